@@ -1,0 +1,109 @@
+"""One memory budget, which every in-memory cache of the process draws from."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+TOTAL_BYTES = 384 << 20
+_HOLD_SECONDS = 60.0
+
+
+class MemoryBudget:
+    def __init__(self, total_bytes: int) -> None:
+        self.total_bytes = total_bytes
+        self.lock = threading.RLock()
+        self.caches = WeakSet["MemoryCache[Any, Any]"]()
+
+    def used_bytes(self) -> int:
+        with self.lock:
+            return sum(cache.used_bytes for cache in self.caches)
+
+
+BUDGET = MemoryBudget(TOTAL_BYTES)
+
+
+class MemoryCache(Generic[K, V]):
+    """A thread-safe LRU cache that keeps to `usual_bytes`, except for entries that are held.
+
+    Held entries may grow until the whole budget is used. With a fixed size, work whose entries
+    do not fit together, such as a window of shards with millions of tiny samples, would build
+    each of them again for every batch. The newest entry is always kept, however large.
+    """
+
+    def __init__(
+        self, usual_bytes: int, cost: Callable[[V], int], budget: MemoryBudget = BUDGET
+    ) -> None:
+        self.used_bytes = 0
+        self._usual_bytes = usual_bytes
+        self._cost = cost
+        self._budget = budget
+        self._lock = budget.lock
+        self._entries: dict[K, tuple[V, int]] = {}
+        self._idle = OrderedDict[K, None]()
+        self._held_at = OrderedDict[K, float]()
+        with self._lock:
+            budget.caches.add(self)
+
+    def peek(self, key: K) -> V | None:
+        """Gives the entry without counting that as a use."""
+        entry = self._entries.get(key)
+        return None if entry is None else entry[0]
+
+    def get(self, key: K) -> V | None:
+        with self._lock:
+            if key in self._idle:
+                self._idle.move_to_end(key)
+            return self.peek(key)
+
+    def hold(self, key: K) -> V | None:
+        """Like `get`, for work that will need the entry again. It lasts a minute at most."""
+        with self._lock:
+            if key in self._entries:
+                self._idle.pop(key, None)
+                self._held_at[key] = time.monotonic()
+                self._held_at.move_to_end(key)
+            return self.peek(key)
+
+    def release(self, key: K) -> None:
+        """Ends a hold, and makes the entry the next one to be evicted."""
+        with self._lock:
+            if self._held_at.pop(key, None) is not None:
+                self._idle[key] = None
+                self._idle.move_to_end(key, last=False)
+
+    def put(self, key: K, value: V) -> None:
+        cost = self._cost(value)
+        with self._lock:
+            was_held = key in self._held_at
+            self.drop(key)
+            self._make_room(cost)
+            self._entries[key] = value, cost
+            self._idle[key] = None
+            self.used_bytes += cost
+            if was_held:
+                self.hold(key)
+
+    def drop(self, key: K) -> None:
+        with self._lock:
+            if (entry := self._entries.pop(key, None)) is not None:
+                self._idle.pop(key, None)
+                self._held_at.pop(key, None)
+                self.used_bytes -= entry[1]
+
+    def _make_room(self, cost: int) -> None:
+        expired = time.monotonic() - _HOLD_SECONDS
+        while self._held_at and next(iter(self._held_at.values())) < expired:
+            self.release(next(iter(self._held_at)))
+        while self._idle and self.used_bytes > self._usual_bytes:
+            self.drop(next(iter(self._idle)))
+        while (used := self._budget.used_bytes()) and used + cost > self._budget.total_bytes:
+            victim = max(
+                self._budget.caches, key=lambda cache: (bool(cache._idle), cache.used_bytes)
+            )
+            victim.drop(next(iter(victim._idle or victim._held_at)))

@@ -1,0 +1,62 @@
+import gc
+import random
+
+from mdsfs import memory
+from mdsfs.memory import MemoryBudget, MemoryCache
+
+
+def cache_of(usual, budget):
+    return MemoryCache(usual, len, budget)
+
+
+def kept(cache, keys):
+    return [key for key in keys if cache.peek(key) is not None]
+
+
+def test_the_least_recently_used_entry_goes_first():
+    cache = cache_of(20, MemoryBudget(1000))
+    for key in "abc":
+        cache.put(key, bytes(10))
+    cache.get("a")
+    cache.put("d", bytes(10))
+    assert kept(cache, "abcd") == ["a", "c", "d"]
+
+
+def test_held_entries_outgrow_the_usual_size_until_they_are_released():
+    cache = cache_of(20, MemoryBudget(1000))
+    for key in range(9):
+        cache.put(key, bytes(10))
+        cache.hold(key)
+    assert cache.used_bytes == 90
+    for key in range(9):
+        cache.release(key)
+    cache.put("new", bytes(10))
+    assert cache.used_bytes == 30
+
+
+def test_a_hold_that_nobody_renews_ends(monkeypatch):
+    cache = cache_of(5, MemoryBudget(1000))
+    cache.put("old", bytes(10))
+    cache.hold("old")
+    monkeypatch.setattr(memory, "_HOLD_SECONDS", -1)
+    cache.put("new", bytes(10))
+    assert kept(cache, ["old", "new"]) == ["new"]
+
+
+def test_all_caches_together_keep_to_the_budget():
+    rng, budget = random.Random(1), MemoryBudget(500)
+    caches = [cache_of(300, budget) for _ in range(5)]
+    for _ in range(3000):
+        cache, key = rng.choice(caches), rng.randrange(40)
+        value = bytes(rng.randrange(1, 100))
+        cache.put(key, value)
+        assert cache.peek(key) is value
+        rng.choice([cache.hold, cache.release, cache.drop, cache.get])(rng.randrange(40))
+        assert sum(len(c.peek(k) or b"") for c in caches for k in range(40)) <= 500
+
+
+def test_a_cache_that_is_gone_gives_its_memory_back():
+    budget = MemoryBudget(500)
+    cache_of(300, budget).put("a", bytes(200))
+    gc.collect()
+    assert budget.used_bytes() == 0
