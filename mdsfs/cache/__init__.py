@@ -1,1 +1,1 @@
-"""Gives a shard: fetched once, checked, kept on disk and evicted."""
+"""The cache folder on disk: its budget, its locks, publishing and eviction."""

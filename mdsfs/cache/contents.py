@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mdsfs.cache.files import open_private
-from mdsfs.cache.folder import LAYOUT, RECORD_FILES, SHARD_FILE, CacheFolder, on_disk
+from mdsfs.cache.folder import LAYOUT, RECORD_FILES, SHARD_FILE, CacheFolder
 from mdsfs.cache.records import read_record
+from mdsfs.cache.space import on_disk
 from mdsfs.errors import CacheError
 from mdsfs.watch.counters import Counters
 

@@ -27,13 +27,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import xxhash
 
 from mdsfs.cache.files import HeldFile, open_private, try_lock
-from mdsfs.cache.trailer import TRAILER_SIZE
-from mdsfs.dataset.joined import Dataset
-from mdsfs.dataset.source import is_in_place
+from mdsfs.cache.space import on_disk
 from mdsfs.errors import CacheError
 from mdsfs.mounts import mount_holding
 from mdsfs.watch.counters import Counters
@@ -43,33 +40,10 @@ SHARD_FILE = re.compile(r"([0-9a-f]{32})-\d{6}\.(shard|part)")
 RECORD_FILES = f"sources/{'[0-9a-f]' * 32}.source"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
-_BLOCK = 4096
 _LEDGER = struct.Struct("<QQ")
 _REMOTE_FILESYSTEM = re.compile(r"nfs|cifs|smb|lustre|gpfs|beegfs|ceph|wekafs|fuse\.(?!.*overlay)")
 _PIN_RESPECTED = 10.0
 """For so many seconds after its download, nothing evicts a pinned shard."""
-
-
-def on_disk(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
-
-
-def footprint(raw_size: int) -> int:
-    """What a cached shard takes of the budget."""
-    return on_disk(raw_size + TRAILER_SIZE)
-
-
-def smallest_budget(dataset: Dataset, *, range_reads: bool = False) -> int:
-    """Room for the largest shard that has to be cached."""
-    needs = [0]
-    for source in dataset.sources:
-        if not source.index.samples.any():
-            continue
-        largest = source.index.entry(int(np.argmax(source.index.raw_sizes)))
-        by_ranges = range_reads and largest.forms[0].compression is None
-        if not (by_ranges or is_in_place(source, largest)):
-            needs.append(footprint(largest.raw_size))
-    return max(needs)
 
 
 @dataclass(slots=True)

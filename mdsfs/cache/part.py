@@ -7,7 +7,8 @@ from collections.abc import Container
 from contextlib import suppress
 
 from mdsfs.cache.files import HeldFile, open_private, try_lock
-from mdsfs.cache.folder import CacheFolder, footprint, on_disk
+from mdsfs.cache.folder import CacheFolder
+from mdsfs.cache.space import footprint, on_disk
 from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_progress, write_progress, write_trailer
 from mdsfs.errors import TryAgainError
 

@@ -15,7 +15,8 @@ import msgspec
 import zstandard
 
 from mdsfs.cache.files import open_private
-from mdsfs.cache.folder import LAYOUT, CacheFolder, on_disk
+from mdsfs.cache.folder import LAYOUT, CacheFolder
+from mdsfs.cache.space import on_disk
 from mdsfs.errors import CacheError
 from mdsfs.formats.index import MAX_INDEX_BYTES
 

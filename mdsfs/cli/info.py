@@ -23,8 +23,8 @@ _READERS = {
 @with_options()
 def info(sources: Sequence[str], as_json: bool, options: Options) -> None:
     """Describe a dataset. Only its index is read."""
-    from mdsfs.cache.folder import smallest_budget
-    from mdsfs.cache.versions import read_dataset
+    from mdsfs.cache.space import smallest_budget
+    from mdsfs.shards.versions import read_dataset
     from mdsfs.views.summary import describe
     from mdsfs.views.tokens import describe_tokens
 

@@ -11,7 +11,7 @@ from mdsfs.watch.counters import Counters
 from mdsfs.watch.trace import Trace
 
 if TYPE_CHECKING:
-    from mdsfs.cache.shards import Shards
+    from mdsfs.shards.provider import Shards
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def run(work: Callable[[], Awaitable[T]]) -> T:
 def run_on_shards(
     sources: Sequence[str], options: Options, work: Callable[["Shards"], Awaitable[T]]
 ) -> T:
-    from mdsfs.cache.lifetime import open_shards
+    from mdsfs.shards.opening import open_shards
 
     async def opened() -> T:
         async with open_shards(sources, options, Counters(), Trace(options.trace)) as shards:

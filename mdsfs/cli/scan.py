@@ -35,8 +35,8 @@ def scan(sources: Sequence[str], part: str, options: Options) -> None:
     Later mounts have tokens/*/all.bin, and list files without fetching shards. An interrupted
     scan goes on where it stopped.
     """
-    from mdsfs.scan.layout import MAX_PARTS
-    from mdsfs.scan.run import Part, make_scan
+    from mdsfs.scan.file_format import MAX_PARTS
+    from mdsfs.scan.scanner import Part, make_scan
 
     found = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", part)
     if not found or not 1 <= int(found[1]) <= int(found[2]) <= MAX_PARTS:

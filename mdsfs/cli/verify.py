@@ -11,7 +11,7 @@ from mdsfs.options import Options
 from mdsfs.watch.wording import counted
 
 if TYPE_CHECKING:
-    from mdsfs.cache.shards import Shards
+    from mdsfs.shards.provider import Shards
 
 
 @command("verify", "mdsfs verify s3://bucket/corpus")

@@ -15,7 +15,7 @@ from mdsfs.options import Options
 from mdsfs.watch.wording import counted, size_text
 
 if TYPE_CHECKING:
-    from mdsfs.cache.shards import Shards
+    from mdsfs.shards.provider import Shards
 
 
 @command(
@@ -72,7 +72,7 @@ async def _warm(start: int, stop: int | None, shards: "Shards") -> None:
 
 def _room_for(shards: "Shards", wanted: Sequence[int]) -> int:
     from mdsfs.cache.contents import list_cache
-    from mdsfs.cache.folder import footprint
+    from mdsfs.cache.space import footprint
 
     sizes = [footprint(int(shards.dataset.raw_sizes[number])) for number in wanted]
     # The cache's own records count against its limit too, but never keep out a lone shard.

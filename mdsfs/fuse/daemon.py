@@ -10,7 +10,6 @@ from typing import NoReturn
 import trio
 
 from mdsfs import __version__
-from mdsfs.cache.lifetime import open_shards
 from mdsfs.dataset.joined import Dataset
 from mdsfs.fuse import mountpoint
 from mdsfs.fuse.heap import trim_for_ever, use_one_heap
@@ -20,6 +19,7 @@ from mdsfs.fuse.stopping import after_grace, until_signal
 from mdsfs.mounts import Mount
 from mdsfs.options import Options
 from mdsfs.scan.reader import load_scan
+from mdsfs.shards.opening import open_shards
 from mdsfs.stores.urls import public_name
 from mdsfs.views.tree import build_tree
 from mdsfs.watch.counters import Counters

@@ -16,7 +16,6 @@ import pyfuse3
 import trio
 from pyfuse3 import EntryAttributes, FileInfo, FUSEError, ReaddirToken, RequestContext
 
-from mdsfs.cache.shards import Shards
 from mdsfs.errors import BadNameError, MdsfsError
 from mdsfs.fuse.attributes import Attributes
 from mdsfs.fuse.inodes import (
@@ -31,6 +30,7 @@ from mdsfs.fuse.inodes import (
 )
 from mdsfs.fuse.interrupts import Interrupts
 from mdsfs.fuse.pushes import Pushes
+from mdsfs.shards.provider import Shards
 from mdsfs.views.nodes import BUCKET, Constant, File, Folder, Live
 
 log = logging.getLogger(__name__)

@@ -8,13 +8,13 @@ from pathlib import Path
 import pyfuse3
 import trio
 
-from mdsfs.cache.shards import Shards
 from mdsfs.errors import MdsfsError
 from mdsfs.fuse.interrupts import Interrupts
 from mdsfs.fuse.kernel import raise_limits
 from mdsfs.fuse.mountpoint import mount_on
 from mdsfs.fuse.operations import Operations
 from mdsfs.fuse.pump import pump_requests
+from mdsfs.shards.provider import Shards
 from mdsfs.views.nodes import Folder
 
 _LONGEST_FSNAME = 2048

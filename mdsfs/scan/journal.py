@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Collection
 from typing import IO
 
-from mdsfs.scan.layout import (
+from mdsfs.scan.file_format import (
     Header,
     Notes,
     ScanError,

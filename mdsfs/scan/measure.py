@@ -14,8 +14,8 @@ from mdsfs.formats.model import (
     ShardTable,
     bounds_of,
 )
-from mdsfs.scan.layout import Notes, Tokens, encode_record
-from mdsfs.scan.runs import Run, token_dtypes
+from mdsfs.scan.file_format import Notes, Tokens, encode_record
+from mdsfs.scan.token_columns import Run, token_dtypes
 
 # Small enough to stay in the processor's cache between the copy, the minimum and the maximum.
 _PIECE = 1 << 19

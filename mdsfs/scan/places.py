@@ -10,10 +10,10 @@ from typing import IO
 
 import xxhash
 
-from mdsfs.cache.shards import Shards
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import CacheError
-from mdsfs.scan.layout import Header, ScanFile
+from mdsfs.scan.file_format import Header, ScanFile
+from mdsfs.shards.provider import Shards
 from mdsfs.stores.local import LocalStore
 from mdsfs.stores.model import Guard, Store
 from mdsfs.stores.sources import open_file

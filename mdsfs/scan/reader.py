@@ -15,15 +15,15 @@ import trio
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from mdsfs.cache.retry import retrying
-from mdsfs.cache.shards import Shards
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import MissingError
 from mdsfs.formats.model import Ints, bounds_of
-from mdsfs.scan.layout import Notes, ScanError, ScanFile, Summary, Tokens, frame_size
+from mdsfs.scan.file_format import Notes, ScanError, ScanFile, Summary, Tokens, frame_size
 from mdsfs.scan.measure import fixes_sizes
 from mdsfs.scan.places import Place, cached_path, header_for, of_any_version, place_of, writing_to
-from mdsfs.scan.runs import encoding_in
+from mdsfs.scan.token_columns import encoding_in
+from mdsfs.shards.provider import Shards
+from mdsfs.shards.retry import retrying
 
 log = logging.getLogger(__name__)
 

@@ -26,7 +26,7 @@ from mdsfs.formats.model import (
     ShardTable,
     bounds_of,
 )
-from mdsfs.scan.runs import touched
+from mdsfs.scan.token_columns import touched
 
 BLOCK = 512
 END_MARK = 2 * BLOCK

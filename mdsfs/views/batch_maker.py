@@ -11,9 +11,9 @@ from typing import TypeVar
 import trio
 from cachetools import FIFOCache, LRUCache, TTLCache
 
-from mdsfs.cache.opened import OpenShard
-from mdsfs.cache.shards import Shards
 from mdsfs.errors import DatasetError, MalformedError
+from mdsfs.shards.provider import Shards
+from mdsfs.shards.shard import OpenShard
 from mdsfs.views.batch_layout import OWN, Draft, Layout, Share
 from mdsfs.views.nodes import PUSH_LIMIT
 from mdsfs.views.order import Order

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
-from mdsfs.cache.shards import Shards
 from mdsfs.errors import BadNameError
+from mdsfs.shards.provider import Shards
 from mdsfs.views.batch_layout import fixed_size
 from mdsfs.views.batch_maker import Batch, BatchMaker
 from mdsfs.views.nodes import File, Folder, Naming, Series

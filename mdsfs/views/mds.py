@@ -3,9 +3,9 @@
 import msgspec
 import trio
 
-from mdsfs.cache.opened import OpenShard
-from mdsfs.cache.shards import Shards
 from mdsfs.dataset.joined import Dataset
+from mdsfs.shards.provider import Shards
+from mdsfs.shards.shard import OpenShard
 from mdsfs.views.nodes import File, Folder, Naming, Series
 from mdsfs.views.readahead import InOrder
 

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import DamagedError
 from mdsfs.formats.model import Ints, bounds_of
-from mdsfs.scan.layout import Tokens
+from mdsfs.scan.file_format import Tokens
 from mdsfs.scan.reader import Scan
-from mdsfs.scan.runs import touched
+from mdsfs.scan.token_columns import touched
 from mdsfs.views.nodes import File
 
 _HEADER = struct.Struct("<9sQBQQ")

@@ -5,8 +5,8 @@ from itertools import islice
 
 import numpy as np
 
-from mdsfs.cache.shards import Shards
 from mdsfs.formats.model import Ints
+from mdsfs.shards.provider import Shards
 
 _CONVINCING = 3
 """So many steps in order start a prefetch. A random reader must not pay for any."""

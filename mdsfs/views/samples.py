@@ -10,12 +10,12 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mdsfs.cache.opened import OpenShard
-from mdsfs.cache.shards import Shards
 from mdsfs.errors import DamagedError, MalformedError
 from mdsfs.formats.columns import folder_name
 from mdsfs.formats.model import MALFORMED, Column, Ints, Schema
 from mdsfs.scan.reader import Scan
+from mdsfs.shards.provider import Shards
+from mdsfs.shards.shard import OpenShard
 from mdsfs.views.nodes import PUSH_LIMIT, File, Folder, Naming, Node, Series
 from mdsfs.views.order import Order
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from mdsfs.cache.folder import footprint
-from mdsfs.cache.shards import Shards
+from mdsfs.cache.space import footprint
 from mdsfs.formats.model import Ints
 from mdsfs.plans.epoch import Epoch, Memo, Pool
 from mdsfs.plans.plan import parse_plan
 from mdsfs.plans.prefetch import Prefetcher
 from mdsfs.scan.reader import Scan
+from mdsfs.shards.provider import Shards
 from mdsfs.views.batch_maker import BatchMaker
 from mdsfs.views.batches import batches_folder
 from mdsfs.views.nodes import Constant, File, Folder

@@ -7,11 +7,11 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from mdsfs.cache.opened import OpenShard
-from mdsfs.cache.shards import Shards
 from mdsfs.errors import DamagedError, MalformedError
 from mdsfs.formats.model import Schema
 from mdsfs.scan.reader import Scan
+from mdsfs.shards.provider import Shards
+from mdsfs.shards.shard import OpenShard
 from mdsfs.views.archive import (
     END_MARK,
     Archive,

@@ -6,12 +6,12 @@ import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from mdsfs.cache.opened import OpenShard
-from mdsfs.cache.shards import Shards
 from mdsfs.errors import DamagedError, MalformedError
 from mdsfs.formats.model import MALFORMED, bounds_of
 from mdsfs.scan.reader import Scan
-from mdsfs.scan.runs import Run, encoding_in, touched
+from mdsfs.scan.token_columns import Run, encoding_in, touched
+from mdsfs.shards.provider import Shards
+from mdsfs.shards.shard import OpenShard
 from mdsfs.views.readahead import InOrder
 
 _KEPT_BYTES = 16 << 20

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from mdsfs.cache.shards import Shards
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import DamagedError
 from mdsfs.formats.columns import folder_name
 from mdsfs.scan.reader import Scan
-from mdsfs.scan.runs import token_dtypes
+from mdsfs.scan.token_columns import token_dtypes
+from mdsfs.shards.provider import Shards
 from mdsfs.views.megatron import MegatronIndex, declared_dtype, why_no_index
 from mdsfs.views.nodes import File, Folder, Naming, Node, Series
 from mdsfs.views.readahead import InOrder

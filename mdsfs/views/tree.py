@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from mdsfs.cache.shards import Shards
 from mdsfs.scan.reader import Scan
+from mdsfs.shards.provider import Shards
 from mdsfs.views.batches import batches_folder
 from mdsfs.views.mds import mds_folder
 from mdsfs.views.nodes import Folder, Live, Node

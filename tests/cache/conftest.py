@@ -1,33 +1,5 @@
-"""Fixtures for using the cache without a mount, which costs milliseconds in place of a second."""
+"""The cache is tested through the shard provider, with the same fixtures."""
 
-import contextlib
+from tests.shards.conftest import cache_dir, client, data, store
 
-import pytest
-
-from tests.cache.client import Client, Data
-from tests.rig.corpus import Corpus
-
-
-@pytest.fixture
-def data(tmp_path):
-    """Eight zstd shards of about 40 KB, with hashes."""
-    return Data(Corpus(8, 20, 500), tmp_path / "data", hashes=["xxh64"])
-
-
-@pytest.fixture
-def store(faulty, data):
-    return faulty(data.folder)
-
-
-@pytest.fixture
-def cache_dir(tmp_path):
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def client(cache_dir):
-    """`client(source, **options)` gives an open `Client`. A test's clients share a cache."""
-    with contextlib.ExitStack() as stack:
-        yield lambda source, **options: stack.enter_context(
-            Client(source, **{"cache_dir": cache_dir, **options})
-        )
+__all__ = ["cache_dir", "client", "data", "store"]

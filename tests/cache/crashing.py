@@ -25,14 +25,15 @@ def die_after(count: int, calls: Collection[str], armed: Callable[[], bool] = la
             ("pathlib.py", "pathlib/_local.py", "pathlib/__init__.py")
         ):
             frame = frame.f_back
-        if "mdsfs/cache/" in frame.f_code.co_filename and next(seen) == count:
+        package = os.path.dirname(frame.f_code.co_filename)
+        if package.endswith(("mdsfs/cache", "mdsfs/shards")) and next(seen) == count:
             os.kill(os.getpid(), signal.SIGKILL)
 
     threading.setprofile(watch)
 
 
 def read_and_die(count: int, source: str, options: dict) -> None:
-    from tests.cache.client import Client
+    from tests.shards.client import Client
 
     die_after(count, CALLS)
     with Client(source, **options) as client:

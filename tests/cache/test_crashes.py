@@ -9,12 +9,12 @@ import sys
 
 import pytest
 
-from tests.cache.client import Data, cached, litter
 from tests.cache.crashing import read_and_die
 from tests.rig.corpus import Corpus
 from tests.rig.environment import ROOT
 from tests.rig.mounts import is_mounted
 from tests.rig.usage import disk_use
+from tests.shards.client import Data, cached, litter
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_death_after_each_system_call_of_joining_evicting_fetching_and_publishin
     for record in (tmp_path / "full").glob("v1/sources/*"):
         record.unlink()
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["pytest", "tests.cache.client", "mdsfs.stores.http"])
+    processes.set_forkserver_preload(["pytest", "tests.shards.client", "mdsfs.stores.http"])
 
     states = set()
     for step in itertools.count(1):

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from tests.cache.client import Data, cached, litter
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.needs import need
 from tests.rig.usage import disk_use
+from tests.shards.client import Data, cached, litter
 
 
 @pytest.fixture

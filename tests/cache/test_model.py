@@ -9,9 +9,9 @@ import pytest
 
 from mdsfs.cache.contents import clear_cache
 from mdsfs.errors import ChangedError
-from tests.cache.client import Data, cached, litter, replace
 from tests.rig.corpus import Corpus
 from tests.rig.usage import disk_use
+from tests.shards.client import Data, cached, litter, replace
 
 SHARDS = 8
 FAULTS = ["500", "503", "429", "reset", "cut"]

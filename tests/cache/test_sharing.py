@@ -7,11 +7,11 @@ import time
 import pytest
 
 from mdsfs.errors import CacheError, TryAgainError
-from tests.cache.client import Data, cached, fetched, litter
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.needs import need
 from tests.rig.usage import disk_use
+from tests.shards.client import Data, cached, fetched, litter
 
 
 def test_many_readers_of_three_clients_cause_one_download(data, store, client):

@@ -6,9 +6,9 @@ import os
 import pytest
 import trio
 
-from mdsfs.cache.versions import read_dataset
 from mdsfs.errors import DatasetError, MissingError, UsageError
 from mdsfs.options import Options
+from mdsfs.shards.versions import read_dataset
 from mdsfs.views.summary import describe
 from tests.rig.mds import write_mds
 

@@ -9,11 +9,11 @@ from functools import partial
 import numpy as np
 import trio
 
-from mdsfs.cache.lifetime import open_shards
 from mdsfs.cli.running import visit_shards
 from mdsfs.options import Options
 from mdsfs.scan.reader import load_scan
-from mdsfs.scan.run import Part, make_scan
+from mdsfs.scan.scanner import Part, make_scan
+from mdsfs.shards.opening import open_shards
 from mdsfs.views.mds import mds_folder
 from mdsfs.views.nodes import Folder
 from mdsfs.views.readahead import InOrder

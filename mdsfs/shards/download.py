@@ -7,11 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from mdsfs.cache.checks import examine
-from mdsfs.cache.folder import DISK_FULL, footprint
-from mdsfs.cache.opened import FileShard, StaleError
+from mdsfs.cache.folder import DISK_FULL
 from mdsfs.cache.part import Part, claim, progress_of
-from mdsfs.cache.target import Known, Target
+from mdsfs.cache.space import footprint
 from mdsfs.cache.trailer import Trailer
 from mdsfs.errors import (
     CacheError,
@@ -25,6 +23,9 @@ from mdsfs.errors import (
 from mdsfs.formats.compression import decompress
 from mdsfs.formats.hashes import Digests
 from mdsfs.formats.model import ShardTable
+from mdsfs.shards.checks import examine
+from mdsfs.shards.shard import FileShard, StaleError
+from mdsfs.shards.target import Known, Target
 from mdsfs.watch.counters import Transfer
 
 T = TypeVar("T")

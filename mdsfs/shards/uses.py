@@ -6,8 +6,8 @@ from functools import partial
 
 import trio
 
-from mdsfs.cache.retry import in_thread
-from mdsfs.cache.target import Holdings
+from mdsfs.shards.retry import in_thread
+from mdsfs.shards.target import Holdings
 
 log = logging.getLogger(__name__)
 

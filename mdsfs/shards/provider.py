@@ -13,19 +13,19 @@ from typing import Any, TypeVar
 import trio
 from cachetools import LRUCache, TTLCache
 
-from mdsfs.cache.fetcher import Errand, Fetcher, check_values
-from mdsfs.cache.folder import footprint
-from mdsfs.cache.open_files import OpenFiles
-from mdsfs.cache.opened import FileShard, OpenShard, StaleError
-from mdsfs.cache.ranged import RangedShard
-from mdsfs.cache.retry import in_thread, retrying
-from mdsfs.cache.target import Holdings
-from mdsfs.cache.uses import Uses
+from mdsfs.cache.space import footprint
 from mdsfs.dataset.joined import Dataset
 from mdsfs.dataset.source import is_in_place
 from mdsfs.errors import MdsfsError, StoreError, TryAgainError
 from mdsfs.formats.model import ShardTable
 from mdsfs.options import Options
+from mdsfs.shards.fetcher import Errand, Fetcher, check_values
+from mdsfs.shards.open_files import OpenFiles
+from mdsfs.shards.ranged import RangedShard
+from mdsfs.shards.retry import in_thread, retrying
+from mdsfs.shards.shard import FileShard, OpenShard, StaleError
+from mdsfs.shards.target import Holdings
+from mdsfs.shards.uses import Uses
 from mdsfs.watch.counters import Counters
 
 log = logging.getLogger(__name__)
@@ -86,6 +86,9 @@ class Shards:
         return footprint(entry.raw_size)
 
     def is_at_hand(self, number: int) -> bool:
+        return self.is_open(number)
+
+    def is_open(self, number: int) -> bool:
         """Whether a shard was open when last seen, so that using it should need no download."""
         return number in self._open
 
@@ -126,8 +129,8 @@ class Shards:
                 if isinstance(shard, FileShard):
                     shard.unpin()
 
-    def table_now(self, number: int) -> ShardTable | None:
-        return self._held.tables.get(number)
+    def table_now(self, number: int, *, hold: bool = True) -> ShardTable | None:
+        return self._held.tables.get(number) if hold else self._held.tables.peek(number)
 
     def peek_table(self, number: int) -> ShardTable | None:
         """As `table_now`, for work that can do without: it does not keep the table in memory."""
@@ -195,18 +198,19 @@ class Shards:
             self._prefetchers += 1
             self._nursery.start_soon(self._prefetch_wanted)
 
-    def release(self, number: int) -> None:
+    def release(self, number: int, *, finished: bool = False) -> None:
         """A reader has moved on from this shard, so a prefetch may evict it."""
         self._wanted.pop(number, None)
         self._uses.released(number)
+        if finished:
+            self._uses.finished(number)
         self._held.tables.release(number)
         for load in self._loads.values():
             load.errand.nudge.set()
 
     def finished(self, number: int) -> None:
         """No reader will want this shard soon: evict it before any other."""
-        self.release(number)
-        self._uses.finished(number)
+        self.release(number, finished=True)
 
     def spawn(self, task: Callable[..., Awaitable[object]], *args: Any) -> None:
         """Run work that nobody waits for. Its failure never ends the mount."""

@@ -6,15 +6,15 @@ import os
 from functools import lru_cache
 from pathlib import Path
 
-from mdsfs.cache.checks import PIECE, examine
 from mdsfs.cache.doubts import in_doubt
 from mdsfs.cache.files import HeldFile, open_private, try_lock
-from mdsfs.cache.opened import FileShard, StaleError
-from mdsfs.cache.target import Known, Target
 from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
 from mdsfs.errors import ChangedError, DamagedError, DeniedError, MissingError, TryAgainError
 from mdsfs.formats.hashes import Digests
 from mdsfs.mounts import mount_holding
+from mdsfs.shards.checks import PIECE, examine
+from mdsfs.shards.shard import FileShard, StaleError
+from mdsfs.shards.target import Known, Target
 from mdsfs.stores.model import Guard
 
 log = logging.getLogger(__name__)

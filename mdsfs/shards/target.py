@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from mdsfs.cache.doubts import Doubts
 from mdsfs.cache.files import HeldFile
 from mdsfs.cache.folder import CacheFolder
-from mdsfs.cache.opened import FileShard
-from mdsfs.cache.retry import Patience
-from mdsfs.cache.tables import Tables
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import ChangedError, DamagedError
+from mdsfs.shards.retry import Patience
+from mdsfs.shards.shard import FileShard
+from mdsfs.shards.tables import Tables
 from mdsfs.stores.model import Guard, Stamp, Store
 from mdsfs.watch.trace import Trace
 

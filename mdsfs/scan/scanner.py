@@ -13,12 +13,8 @@ from pathlib import Path
 import trio
 
 from mdsfs.cache.files import try_lock
-from mdsfs.cache.opened import OpenShard
-from mdsfs.cache.retry import retrying
-from mdsfs.cache.shards import Shards
 from mdsfs.errors import DeniedError, MdsfsError, MissingError, UsageError
-from mdsfs.scan.journal import Journal
-from mdsfs.scan.layout import (
+from mdsfs.scan.file_format import (
     ForeignError,
     Header,
     Notes,
@@ -27,9 +23,13 @@ from mdsfs.scan.layout import (
     encode_opening,
     encode_record,
 )
+from mdsfs.scan.journal import Journal
 from mdsfs.scan.measure import measure
 from mdsfs.scan.places import Place, cached_path, header_for, place_of, writing_to
-from mdsfs.scan.runs import token_dtypes
+from mdsfs.scan.token_columns import token_dtypes
+from mdsfs.shards.provider import Shards
+from mdsfs.shards.retry import retrying
+from mdsfs.shards.shard import OpenShard
 from mdsfs.stores.model import Guard
 from mdsfs.stores.sources import upload
 from mdsfs.watch.wording import counted

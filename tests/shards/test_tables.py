@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from mdsfs.cache.tables import Tables
+from mdsfs.shards.tables import Tables
 
 
 def table(mebibytes):

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from mdsfs.errors import CacheError, ChangedError, DatasetError, MissingError
-from tests.cache.client import Data, cached, fetched, replace
 from tests.rig.corpus import Corpus
+from tests.shards.client import Data, cached, fetched, replace
 
 
 @pytest.fixture

@@ -6,12 +6,13 @@ from functools import partial
 
 import trio
 
-from mdsfs.cache.folder import CacheFolder, smallest_budget
-from mdsfs.cache.retry import in_thread
-from mdsfs.cache.shards import Shards
-from mdsfs.cache.target import Holdings
-from mdsfs.cache.versions import read_versions
+from mdsfs.cache.folder import CacheFolder
+from mdsfs.cache.space import smallest_budget
 from mdsfs.options import Options
+from mdsfs.shards.provider import Shards
+from mdsfs.shards.retry import in_thread
+from mdsfs.shards.target import Holdings
+from mdsfs.shards.versions import read_versions
 from mdsfs.watch.counters import Counters
 from mdsfs.watch.trace import Trace
 

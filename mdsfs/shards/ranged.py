@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from cachetools import LRUCache
 
-from mdsfs.cache.opened import OpenShard
-from mdsfs.cache.tables import Tables
 from mdsfs.formats.model import ShardEntry
+from mdsfs.shards.shard import OpenShard
+from mdsfs.shards.tables import Tables
 
 _SMALL_SAMPLE = 64 << 10
 """Up to this size a sample is fetched whole, which is cheaper than a request for each header."""

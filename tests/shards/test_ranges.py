@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from mdsfs.errors import ChangedError, DamagedError
-from tests.cache.client import Data, cached, replace
 from tests.rig.corpus import Corpus
+from tests.shards.client import Data, cached, replace
 
 SPAN = range(500_000, 500_100)
 

@@ -9,8 +9,8 @@ from itertools import repeat
 from typing import TypeVar
 
 from mdsfs.cache.files import HeldFile, try_lock
-from mdsfs.cache.tables import Tables
 from mdsfs.formats.model import ShardEntry, ShardTable
+from mdsfs.shards.tables import Tables
 
 T = TypeVar("T")
 

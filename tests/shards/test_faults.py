@@ -11,10 +11,10 @@ from concurrent.futures import wait
 import pytest
 
 from mdsfs.errors import DamagedError, DeniedError, MissingError, TryAgainError
-from tests.cache.client import Data, cached, fetched, litter
 from tests.rig.corpus import Corpus
 from tests.rig.environment import ACCESS_KEY, wait_until
 from tests.rig.mounts import is_mounted
+from tests.shards.client import Data, cached, fetched, litter
 
 PASSING = ["500", "503", "429", "reset", "silence", "stall", "cut", "short", "flip", "expired"]
 

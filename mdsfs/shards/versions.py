@@ -17,7 +17,6 @@ from mdsfs.cache.records import (
     record_path,
     write_record,
 )
-from mdsfs.cache.retry import in_thread, retrying
 from mdsfs.dataset.joined import MAX_SOURCES, Dataset
 from mdsfs.dataset.source import (
     INDEX_NAME,
@@ -32,6 +31,7 @@ from mdsfs.formats.index import parse_index
 from mdsfs.formats.limits import MAX_SHARDS
 from mdsfs.formats.model import Index
 from mdsfs.options import Options
+from mdsfs.shards.retry import in_thread, retrying
 from mdsfs.stores.model import Stamp, Store
 from mdsfs.stores.sources import open_source
 from mdsfs.stores.urls import public_name

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import trio
 
-from mdsfs.cache.retry import Patience
+from mdsfs.shards.retry import Patience
 
 
 @dataclass(eq=False, slots=True)

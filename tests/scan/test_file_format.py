@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from mdsfs.scan.layout import ScanError, ScanFile, Tokens
+from mdsfs.scan.file_format import ScanError, ScanFile, Tokens
 from mdsfs.scan.reader import Scan
 from tests.rig.mds import write_index, write_shard
 from tests.views.flat import scan, with_shards

@@ -10,8 +10,8 @@ from pathlib import Path
 import trio
 import zstandard
 
-from mdsfs.cache.lifetime import open_shards
 from mdsfs.options import Options
+from mdsfs.shards.opening import open_shards
 from mdsfs.watch.counters import Counters
 from tests.rig.corpus import Corpus
 from tests.rig.mds import read_index

@@ -5,8 +5,8 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from functools import partial
 
-from mdsfs.cache.opened import FileShard, StaleError
-from mdsfs.cache.retry import in_thread
+from mdsfs.shards.retry import in_thread
+from mdsfs.shards.shard import FileShard, StaleError
 
 _MOST_OPEN = 8192
 

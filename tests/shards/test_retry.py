@@ -6,8 +6,8 @@ import pytest
 import trio
 import trio.testing
 
-from mdsfs.cache.retry import Patience, persist
 from mdsfs.errors import ChangedError, DamagedError, DeniedError, MissingError, TryAgainError
+from mdsfs.shards.retry import Patience, persist
 from mdsfs.watch.counters import Counters
 
 

@@ -9,16 +9,16 @@ from typing import TypeVar
 import numpy as np
 import trio
 
-from mdsfs.cache.at_hand import open_cached, open_in_place
-from mdsfs.cache.download import Attempt, Blocked
-from mdsfs.cache.opened import FileShard, OpenShard
-from mdsfs.cache.ranged import RangedShard, RecentSamples
-from mdsfs.cache.retry import Patience, in_thread, persist
-from mdsfs.cache.slots import Slots, Ticket
-from mdsfs.cache.target import Holdings, Known, Target
 from mdsfs.errors import CacheError, DeniedError, MalformedError, MissingError, TryAgainError
 from mdsfs.formats.model import MALFORMED, ShardTable
 from mdsfs.options import Options
+from mdsfs.shards.at_hand import open_cached, open_in_place
+from mdsfs.shards.download import Attempt, Blocked
+from mdsfs.shards.ranged import RangedShard, RecentSamples
+from mdsfs.shards.retry import Patience, in_thread, persist
+from mdsfs.shards.shard import FileShard, OpenShard
+from mdsfs.shards.slots import Slots, Ticket
+from mdsfs.shards.target import Holdings, Known, Target
 from mdsfs.stores.model import Guard
 from mdsfs.watch.counters import Counters
 

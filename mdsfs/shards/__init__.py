@@ -1,0 +1,1 @@
+"""Provides shards: finds each in the cache or fetches it once, and checks it."""
