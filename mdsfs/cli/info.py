@@ -38,7 +38,9 @@ def info(sources: Sequence[str], as_json: bool, options: Options) -> None:
         urls[_SOURCES_SHOWN:] = [f"and {len(urls) - _SOURCES_SHOWN:,} more"]
     smallest = smallest_budget(dataset, range_reads=options.range_reads)
     # Some LitData indexes give no stored size, and of the raw size only an estimate that runs low.
-    about = "" if all(source.index.sized for source in dataset.sources) else "probably over "
+    about = (
+        "" if all(source.index.exact_raw_sizes for source in dataset.sources) else "probably over "
+    )
     stored = dataset.stored_sizes
     say_table(
         [

@@ -88,7 +88,7 @@ class Entries:
             schemas,
             schema_numbers,
             entry,
-            sized=not unpack,
+            exact_raw_sizes=not unpack,
         )
         hashes = np.sort(np.frombuffer(self._name_hashes, np.int64))
         if suspects := set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()):

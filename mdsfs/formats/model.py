@@ -165,7 +165,7 @@ class Index:
     schemas: Sequence[Schema]
     schema_numbers: Ints
     entry: Callable[[int], ShardEntry]
-    sized: bool = True
+    exact_raw_sizes: bool = True
     """False if `raw_sizes` are only estimates, and no bound: see `ShardEntry.unpack`."""
 
 

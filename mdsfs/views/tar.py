@@ -64,7 +64,11 @@ class _Archives(Series):
         dataset, schema = self.dataset, self.dataset.schema(number)
         members = self.members(schema)
         # Some LitData indexes only estimate a shard's size.
-        raw_size = int(dataset.raw_sizes[number]) if dataset.source_of(number).index.sized else None
+        raw_size = (
+            int(dataset.raw_sizes[number])
+            if dataset.source_of(number).index.exact_raw_sizes
+            else None
+        )
         bound = size_bound(members, int(dataset.samples[number]), raw_size)
         if bound is not None or (sizes := self._file_sizes(number, schema)) is None:
             return bound
