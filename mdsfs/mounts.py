@@ -36,6 +36,11 @@ def mount_table() -> list[Mount]:
     return mounts
 
 
+def mount_on(path: Path) -> Mount | None:
+    """The topmost mount on this path, which is the one that the path leads to."""
+    return next((mount for mount in reversed(mount_table()) if Path(mount.path) == path), None)
+
+
 def mount_holding(path: Path) -> Mount | None:
     """The mount in which a resolved path lies. A chroot may show none."""
     above = [mount for mount in reversed(mount_table()) if path.is_relative_to(mount.path)]

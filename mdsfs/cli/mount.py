@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import click
 
 from mdsfs.cli.flags import command, own_log, settle, with_options
+from mdsfs.daemon import mountpoint
+from mdsfs.daemon.service import Service
 from mdsfs.errors import UsageError
-from mdsfs.fuse import mountpoint
-from mdsfs.fuse.service import Service
 from mdsfs.options import DECLARED, Options, from_lists
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.log import default_log_file
@@ -101,7 +101,7 @@ def _mount(sources: Sequence[str], target: str, options: Options, *, foreground:
             faulthandler.enable()  # The watchdog's SIGABRT then shows where the loop was stuck.
             service, detach = Service(os.environ), None
         else:
-            from mdsfs.fuse.background import fork_daemon
+            from mdsfs.daemon.background import fork_daemon
 
             if not options.log_file:
                 own_log().configure(options.log_level, default_log_file(path))
@@ -112,7 +112,7 @@ def _mount(sources: Sequence[str], target: str, options: Options, *, foreground:
             if detach:
                 detach()
 
-        from mdsfs.fuse.daemon import Daemon
+        from mdsfs.daemon.serving import Daemon
 
         Daemon(sources, path, options, own_log(), service, on_ready).run()
     return 0

@@ -24,7 +24,7 @@ def run(work: Callable[[], Awaitable[T]]) -> T:
     """Like `trio.run`, but Ctrl-C ends the process promptly and without a traceback."""
     import trio
 
-    from mdsfs.fuse.stopping import after_grace, die_of, until_signal
+    from mdsfs.daemon.stopping import after_grace, die_of, until_signal
 
     results: list[T] = []
     signals: list[int] = []

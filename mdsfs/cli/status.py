@@ -9,7 +9,8 @@ import click
 
 from mdsfs.cli.flags import command, json_flag
 from mdsfs.cli.output import say, say_json, say_table
-from mdsfs.fuse import mountpoint
+from mdsfs.daemon import mountpoint
+from mdsfs.mounts import mount_on
 from mdsfs.watch.wording import counted, size_text
 
 
@@ -19,7 +20,7 @@ from mdsfs.watch.wording import counted, size_text
 def status(target: str, as_json: bool) -> None:
     """Say whether a mount keeps up, and if not, why."""
     path = mountpoint.locate(target)
-    if (mount := mountpoint.mount_on(path)) and mount.fstype == "autofs":
+    if (mount := mount_on(path)) and mount.fstype == "autofs":
         os.statvfs(path)  # Unlike stat, this makes systemd mount it.
     mountpoint.our_mount_on(path)
     found = mountpoint.read_status(path)

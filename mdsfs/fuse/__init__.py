@@ -1,1 +1,1 @@
-"""The pyfuse3 adapter, and the daemon's life cycle."""
+"""The pyfuse3 adapter, and the one place that picks an errno."""

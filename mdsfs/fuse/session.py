@@ -11,9 +11,9 @@ import trio
 from mdsfs.errors import MdsfsError
 from mdsfs.fuse.interrupts import Interrupts
 from mdsfs.fuse.kernel import raise_limits
-from mdsfs.fuse.mountpoint import mount_on
 from mdsfs.fuse.operations import Operations
 from mdsfs.fuse.pump import pump_requests
+from mdsfs.mounts import mount_on
 from mdsfs.shards.provider import Shards
 from mdsfs.views.nodes import Folder
 
@@ -43,7 +43,7 @@ async def serve(
     except RuntimeError as error:
         raise MdsfsError(
             f"The kernel refused to mount on {mountpoint}. In a container, FUSE needs /dev/fuse "
-            "and CAP_SYS_ADMIN; a user needs fusermount3, and leave to write in the mount point."
+            "and CAP_SYS_ADMIN; a user needs fusermount3, and write permission on the mount point."
         ) from error
     mount = mount_on(mountpoint)
     try:

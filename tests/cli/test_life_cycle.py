@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from mdsfs.daemon import mountpoint
 from mdsfs.errors import MdsfsError
-from mdsfs.fuse import mountpoint
 from tests.rig.command import MDSFS, arguments
 from tests.rig.environment import SECRET_KEY, wait_until
 from tests.rig.mounts import is_mounted, mount_points

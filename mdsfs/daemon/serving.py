@@ -10,13 +10,13 @@ from typing import NoReturn
 import trio
 
 from mdsfs import __version__
+from mdsfs.daemon import mountpoint
+from mdsfs.daemon.heap import trim_for_ever, use_one_heap
+from mdsfs.daemon.service import Service
+from mdsfs.daemon.stopping import after_grace, until_signal
 from mdsfs.dataset.joined import Dataset
-from mdsfs.fuse import mountpoint
-from mdsfs.fuse.heap import trim_for_ever, use_one_heap
-from mdsfs.fuse.service import Service
 from mdsfs.fuse.session import serve
-from mdsfs.fuse.stopping import after_grace, until_signal
-from mdsfs.mounts import Mount
+from mdsfs.mounts import Mount, mount_on
 from mdsfs.options import Options
 from mdsfs.scan.reader import load_scan
 from mdsfs.shards.opening import open_shards
@@ -72,7 +72,7 @@ class Daemon:
             root = build_tree(shards, status.snapshot, scan)
 
             def ready() -> None:
-                self._mount = mountpoint.mount_on(self._path)
+                self._mount = mount_on(self._path)
                 self._log.serving()
                 log.info(
                     "mdsfs %s serves %s on %s: %s in %s, fingerprint %s",
@@ -119,7 +119,7 @@ class Daemon:
 
     def _leave(self) -> NoReturn:
         try:
-            if self._mount and mountpoint.mount_on(self._path) == self._mount:
+            if self._mount and mount_on(self._path) == self._mount:
                 mountpoint.unmount(self._path, lazy=True)
             self._log.summarise(older_than=0)
         finally:

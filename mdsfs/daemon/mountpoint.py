@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mdsfs.errors import MdsfsError, UsageError
-from mdsfs.mounts import Mount, mount_table
+from mdsfs.mounts import Mount, mount_on, mount_table
 from mdsfs.options import Options
 
 T = TypeVar("T")
@@ -29,11 +29,6 @@ def locate(typed: str) -> Path:
     if not typed.strip() or "://" in typed:
         raise UsageError("the mount point must be a folder on this machine, given last")
     return Path(os.path.realpath(os.path.expanduser(typed)))
-
-
-def mount_on(path: Path) -> Mount | None:
-    """The topmost, which is the one that the path leads to."""
-    return next((mount for mount in reversed(mount_table()) if Path(mount.path) == path), None)
 
 
 def our_mount_on(path: Path) -> Mount:

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from mdsfs.daemon.stopping import die_of, stop_signals
 from mdsfs.errors import MdsfsError
-from mdsfs.fuse.stopping import die_of, stop_signals
 
 
 def fork_daemon() -> Callable[[], None]:

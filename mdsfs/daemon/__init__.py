@@ -1,0 +1,1 @@
+"""Builds the serving process from its parts, and stops it."""
