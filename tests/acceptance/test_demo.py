@@ -22,7 +22,7 @@ def run(module, *args, folder):
 
 
 def test_the_demo_shows_that_only_what_is_read_is_fetched(tmp_path):
-    output = run("tests.rig.demo", folder=tmp_path)
+    output = run("scripts.programs.demo", folder=tmp_path)
     fetches = [line for line in output.splitlines() if line.startswith("Fetched so far")]
     assert "shard" not in fetches[0]
     assert "shard.00002.mds.zstd" in fetches[1]

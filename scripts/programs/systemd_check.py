@@ -6,10 +6,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from scripts.programs.container import Container
 from tests.rig.corpus import Corpus
 from tests.rig.environment import ACCESS_KEY, SECRET_KEY, wait_until
 from tests.rig.faulty import FaultyStore
-from tests.service.container import Container
 
 OLD, NEW = (Corpus(shards=4, per_shard=10, mean_tokens=100, seed=seed) for seed in (1, 2))
 UNIT = "mdsfs@corpus"

@@ -1,0 +1,1 @@
+"""The Python behind scripts/demo, soak, shuffle-quality and systemd-check."""
