@@ -4,10 +4,10 @@ import msgspec
 import trio
 
 from mdsfs.dataset.joined import Dataset
+from mdsfs.prefetch.sequential import InOrder
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.nodes import File, Folder, Naming, Series
-from mdsfs.views.readahead import InOrder
 
 
 def mds_folder(shards: Shards, ahead: InOrder) -> Folder:

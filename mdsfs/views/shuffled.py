@@ -9,7 +9,7 @@ from mdsfs.cache.space import footprint
 from mdsfs.formats.model import Ints
 from mdsfs.plans.epoch import Epoch, Memo, Pool
 from mdsfs.plans.plan import parse_plan
-from mdsfs.plans.prefetch import Prefetcher
+from mdsfs.prefetch.lanes import Prefetcher
 from mdsfs.scan.reader import Scan
 from mdsfs.shards.provider import Shards
 from mdsfs.views.batch_maker import BatchMaker

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from mdsfs.errors import DamagedError, MalformedError
 from mdsfs.formats.model import Schema
+from mdsfs.prefetch.sequential import InOrder
 from mdsfs.scan.reader import Scan
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.shard import OpenShard
@@ -22,7 +23,6 @@ from mdsfs.views.archive import (
     size_bound,
 )
 from mdsfs.views.nodes import File, Folder, Naming, Series
-from mdsfs.views.readahead import InOrder
 
 _KEPT_BYTES = 8 << 20
 _KEPT_MEMBERS = 1 << 14

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from mdsfs.errors import DamagedError, MalformedError
 from mdsfs.formats.model import MALFORMED, bounds_of
+from mdsfs.prefetch.sequential import InOrder
 from mdsfs.scan.reader import Scan
 from mdsfs.scan.token_columns import Run, encoding_in, touched
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.shard import OpenShard
-from mdsfs.views.readahead import InOrder
 
 _KEPT_BYTES = 16 << 20
 

@@ -8,12 +8,12 @@ import numpy as np
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import DamagedError
 from mdsfs.formats.columns import folder_name
+from mdsfs.prefetch.sequential import InOrder
 from mdsfs.scan.reader import Scan
 from mdsfs.scan.token_columns import token_dtypes
 from mdsfs.shards.provider import Shards
 from mdsfs.views.megatron import MegatronIndex, declared_dtype, why_no_index
 from mdsfs.views.nodes import File, Folder, Naming, Node, Series
-from mdsfs.views.readahead import InOrder
 from mdsfs.views.token_runs import TokenRuns
 
 _ALL, _INDEX, _NARROW = "all.bin", "all.idx", "all.uint16.bin"

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from mdsfs.prefetch.sequential import InOrder
 from mdsfs.scan.reader import Scan
 from mdsfs.shards.provider import Shards
 from mdsfs.views.batches import batches_folder
 from mdsfs.views.mds import mds_folder
 from mdsfs.views.nodes import Folder, Live, Node
-from mdsfs.views.readahead import InOrder
 from mdsfs.views.samples import sample_trees
 from mdsfs.views.shuffled import shuffled_folder
 from mdsfs.views.summary import describe, json_file

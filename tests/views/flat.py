@@ -11,12 +11,12 @@ import trio
 
 from mdsfs.cli.running import visit_shards
 from mdsfs.options import Options
+from mdsfs.prefetch.sequential import InOrder
 from mdsfs.scan.reader import load_scan
 from mdsfs.scan.scanner import Part, make_scan
 from mdsfs.shards.opening import open_shards
 from mdsfs.views.mds import mds_folder
 from mdsfs.views.nodes import Folder
-from mdsfs.views.readahead import InOrder
 from mdsfs.views.tar import tar_folder
 from mdsfs.views.tokens import tokens_folder
 from mdsfs.watch.counters import Counters

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mdsfs.plans.prefetch import IDLE_SECONDS, MAX_FOLLOWED, Prefetcher
+from mdsfs.prefetch.lanes import IDLE_SECONDS, MAX_FOLLOWED, Prefetcher
 from mdsfs.watch.counters import Counters
 from tests.plans.epochs import epoch_of, shards_of
 

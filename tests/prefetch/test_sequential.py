@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mdsfs.views.readahead import InOrder
+from mdsfs.prefetch.sequential import InOrder
 
 PER_SHARD = 10_000
 

@@ -1,0 +1,1 @@
+"""Watches reads, and tells the shard provider which shards come next and which are done with."""
