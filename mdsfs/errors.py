@@ -1,8 +1,8 @@
-"""The failures that mdsfs foresees. Each message gives the cause and, if there is one, a remedy."""
+"""The errors that mdsfs expects. Each message gives the cause and, if there is one, a remedy."""
 
 
 class MdsfsError(Exception):
-    """A failure that a user can be told of in a line or two."""
+    """An error that is shown to the user as a line or two, without a traceback."""
 
 
 class UsageError(MdsfsError):
@@ -10,19 +10,19 @@ class UsageError(MdsfsError):
 
 
 class DatasetError(MdsfsError):
-    """An index is unreadable, contradicts itself, or is past a limit."""
+    """An index is unreadable, contradicts itself, or exceeds a limit."""
 
 
 class DamagedError(MdsfsError):
-    """A shard's bytes disagree with the index, or with themselves."""
+    """A shard's bytes do not match the index, or its structure is inconsistent."""
 
 
 class MalformedError(MdsfsError):
-    """One value in a sound shard does not follow its column's encoding."""
+    """One value in an otherwise valid shard does not follow its column's encoding."""
 
 
 class BadNameError(MdsfsError):
-    """A plan or a batch size does not parse, or is past a limit."""
+    """A plan or a batch size does not parse, or exceeds a limit."""
 
 
 class CacheError(MdsfsError):
@@ -30,11 +30,11 @@ class CacheError(MdsfsError):
 
 
 class StoreError(MdsfsError):
-    """A store did not deliver. Stores raise one of the four kinds below."""
+    """A request to a store failed. Stores raise one of the four kinds below."""
 
 
 class MissingError(StoreError):
-    """The file is not there."""
+    """The file does not exist."""
 
 
 class DeniedError(StoreError):

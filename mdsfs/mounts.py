@@ -25,14 +25,14 @@ class Mount:
 
 
 def mount_table() -> list[Mount]:
-    """Every mount that this process sees; of two at one path, the later hides the earlier."""
+    """Every mount that this process sees. If two share a path, the later hides the earlier."""
     mounts = []
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        own, _, filesystem = line.partition(b" - ")
-        _, _, device, _, path, options, *_ = map(_unescape, own.split(b" "))
-        fstype, source, more_options = map(_unescape, filesystem.split(b" ")[:3])
-        every_option = frozenset(f"{options},{more_options}".split(","))
-        mounts.append(Mount(Path(path), fstype, source, device, every_option))
+        mount_fields, _, filesystem = line.partition(b" - ")
+        _, _, device, _, path, options, *_ = map(_unescape, mount_fields.split(b" "))
+        fstype, source, fs_options = map(_unescape, filesystem.split(b" ")[:3])
+        all_options = frozenset(f"{options},{fs_options}".split(","))
+        mounts.append(Mount(Path(path), fstype, source, device, all_options))
     return mounts
 
 
@@ -42,9 +42,9 @@ def mount_on(path: Path) -> Mount | None:
 
 
 def mount_holding(path: Path) -> Mount | None:
-    """The mount in which a resolved path lies. A chroot may show none."""
-    above = [mount for mount in reversed(mount_table()) if path.is_relative_to(mount.path)]
-    return max(above, key=lambda mount: len(mount.path.parts), default=None)
+    """The mount that contains a resolved path. Inside a chroot there may be none."""
+    parents = [mount for mount in reversed(mount_table()) if path.is_relative_to(mount.path)]
+    return max(parents, key=lambda mount: len(mount.path.parts), default=None)
 
 
 def _unescape(field: bytes) -> str:

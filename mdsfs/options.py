@@ -25,10 +25,10 @@ def _size(text: str) -> int:
     return int(Decimal(match[1]) * 1024 ** " kmgtp".index(match[2] or " "))
 
 
-def _whole(least: int, most: int) -> Callable[[str], int]:
+def _integer(low: int, high: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if not (re.fullmatch(r"\d{1,20}", text) and least <= int(text) <= most):
-            raise ValueError(f"a whole number from {least} to {most}")
+        if not (re.fullmatch(r"\d{1,20}", text) and low <= int(text) <= high):
+            raise ValueError(f"a whole number from {low} to {high}")
         return int(text)
 
     return parse
@@ -48,7 +48,7 @@ def parse_switch(text: str) -> bool:
 
 
 def _path(text: str) -> Path:
-    # Absolute, because a background daemon leaves its working folder.
+    # Absolute, because a background daemon changes its working directory.
     return Path(os.path.expanduser(text)).absolute()
 
 
@@ -61,7 +61,7 @@ def _mode(text: str) -> int:
 def _account(kind: str, look_up: Callable[[str], tuple[Any, ...]]) -> Callable[[str], int]:
     def parse(text: str) -> int:
         try:
-            return _whole(0, 2**32 - 2)(text) if text.isdecimal() else int(look_up(text)[2])
+            return _integer(0, 2**32 - 2)(text) if text.isdecimal() else int(look_up(text)[2])
         except KeyError:
             raise ValueError(f"a number, or the name of a {kind} on this machine") from None
 
@@ -99,7 +99,7 @@ def _address(text: str) -> tuple[str, int]:
 
 
 def _default_cache_dir() -> Path:
-    # Root's commands, fstab and the system's units then share one cache without being told to.
+    # This way root's commands, fstab entries and system units share one cache by default.
     if os.geteuid() == 0 and not os.environ.get("XDG_CACHE_HOME"):
         return Path("/var/cache/mdsfs")
     return user_cache_path("mdsfs")
@@ -112,9 +112,9 @@ class Option:
     metavar: str | None = None
     """None for a switch."""
     parse: Callable[[str], object] = parse_switch
-    """Raises `ValueError` with a phrase for what it wanted."""
+    """For bad text it raises `ValueError`, with a phrase that describes the valid values."""
     pairs: bool = False
-    """It may be repeated, and each use adds one pair to a mapping."""
+    """The option may be repeated, and each use adds one pair to a mapping."""
     secret: bool = False
 
 
@@ -130,7 +130,7 @@ class Options:
     ] = None
     prefetch_shards: Annotated[
         int,
-        Option("Cache", "Shards to fetch ahead; 0 is off. Default: 4.", "N", _whole(0, 1024)),
+        Option("Cache", "Shards to fetch ahead; 0 is off. Default: 4.", "N", _integer(0, 1024)),
     ] = 4
     offline: Annotated[
         bool, Option("Cache", "Trust the last cached version, and never ask the store.")
@@ -159,18 +159,18 @@ class Options:
     fetch_timeout: Annotated[
         float,
         Option(
-            "Fetching", "Fail after so long with no progress. Default: 120.", "SECONDS", _seconds
+            "Fetching", "Fail after this long without progress. Default: 120.", "SECONDS", _seconds
         ),
     ] = 120.0
     max_downloads: Annotated[
-        int, Option("Fetching", "Downloads at a time. Default: 8.", "N", _whole(1, 256))
+        int, Option("Fetching", "Downloads at a time. Default: 8.", "N", _integer(1, 256))
     ] = 8
     range_reads: Annotated[
         bool,
-        Option("Fetching", "Fetch only the bytes that are read of raw shards. Checks no hash."),
+        Option("Fetching", "Fetch only the parts of raw shards that are read. Checks no hash."),
     ] = False
     allow_other: Annotated[
-        bool, Option("Mount", "Let other users in, as far as the owner and the modes allow.")
+        bool, Option("Mount", "Let other users read, subject to the files' owner and modes.")
     ] = False
     uid: Annotated[
         int | None,
@@ -193,7 +193,7 @@ class Options:
         ),
     ] = field(default_factory=dict)
     scan_file: Annotated[
-        str | None, Option("Dataset", "Where the scan lies, if not in the cache.", "PATH|URL", str)
+        str | None, Option("Dataset", "The scan's location. Default: the cache.", "PATH|URL", str)
     ] = None
     expect_fingerprint: Annotated[
         str | None,
@@ -216,8 +216,8 @@ class Options:
 _hints = get_type_hints(Options, include_extras=True)
 DECLARED: Mapping[str, Option] = {f.name: _hints[f.name].__metadata__[0] for f in fields(Options)}
 
-# Meant for mount(8) or systemd, or without effect on a read-only mount that has no devices.
-_GENERIC = re.compile(
+# Options to ignore: they are for mount(8) or systemd, or have no effect on a read-only mount.
+_IGNORED = re.compile(
     r"ro|rw|defaults|_netdev|nofail|a?sync|dirsync|silent|loud|default_permissions"
     r"|(no)?(auto|dev|suid|exec|users?|owner|group|mand|iversion|(dir|rel|strict)?atime|lazytime)"
     r"|(user|comment)=.*|x-.*",
@@ -245,9 +245,9 @@ def variable_of(name: str) -> str:
 
 
 def from_lists(lists: Iterable[str], *, sloppy: bool = False) -> list[Setting]:
-    """The settings in the arguments of `-o`. `sloppy` passes over unknown names."""
+    """The settings in the arguments of `-o`. `sloppy` ignores unknown names."""
     settings = []
-    for item in _items(",".join(lists)):
+    for item in _split_list(",".join(lists)):
         typed, equals, text = (part.strip() for part in item.partition("="))
         name = typed.lower().lstrip("-").replace("-", "_")
         if name in DECLARED:
@@ -255,7 +255,7 @@ def from_lists(lists: Iterable[str], *, sloppy: bool = False) -> list[Setting]:
             settings.append(Setting(name, "true" if bare_switch else text, f"-o {name}"))
         elif name == "remount":
             raise UsageError("a live mount's options cannot change: unmount it, and mount it again")
-        elif not (sloppy or _GENERIC.fullmatch(item)):
+        elif not (sloppy or _IGNORED.fullmatch(item)):
             (nearest,) = difflib.get_close_matches(name, DECLARED, n=1, cutoff=0)
             raise UsageError(f"unknown option {typed!r}; the nearest known one is {nearest}")
     return settings
@@ -268,12 +268,12 @@ def from_environment(environ: Mapping[str, str]) -> list[Setting]:
         Setting(name, text, variable)
         for name, variable in variables
         if (value := environ.get(variable, "").strip())
-        for text in (_items(value) if DECLARED[name].pairs else [value])
+        for text in (_split_list(value) if DECLARED[name].pairs else [value])
     ]
 
 
 def misspelt_variables(environ: Mapping[str, str]) -> dict[str, str]:
-    """Each unknown MDSFS_* variable that resembles a known one, with that one."""
+    """Maps each unknown MDSFS_* variable to the known one that it resembles, if any."""
     known = [*(name.upper() for name in DECLARED), "SOURCE", "MOUNTPOINT"]
     return {
         variable: variable_of(nearest)
@@ -284,7 +284,7 @@ def misspelt_variables(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def resolve(settings: Sequence[Setting]) -> Options:
-    """A later setting wins over an earlier one; for a mapping, key by key."""
+    """A later setting overrides an earlier one. Mappings are merged key by key."""
     values: dict[str, Any] = {}
     last = {setting.name: setting for setting in settings}
     for setting in settings:
@@ -295,7 +295,7 @@ def resolve(settings: Sequence[Setting]) -> Options:
     return Options(**values)
 
 
-def _items(listed: str) -> list[str]:
+def _split_list(listed: str) -> list[str]:
     """Split at commas, except between double quotes, as mount(8) does."""
     return [item.strip().replace('"', "") for item in _LIST_ITEM.findall(listed) if item.strip()]
 
@@ -306,6 +306,6 @@ def _parse(setting: Setting) -> object:
         raise UsageError(f"{setting.spelling} needs a value")
     try:
         return option.parse(setting.text.strip())
-    except ValueError as wanted:
+    except ValueError as expected:
         given = "" if option.secret else f", not {setting.text!r}"
-        raise UsageError(f"{setting.spelling} takes {wanted}{given}") from None
+        raise UsageError(f"{setting.spelling} takes {expected}{given}") from None

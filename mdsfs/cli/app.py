@@ -1,4 +1,4 @@
-"""The list of commands. Each imports what is heavy only when it runs."""
+"""The list of commands. Each one imports slow modules only when it runs."""
 
 import click
 

@@ -22,7 +22,7 @@ from mdsfs.watch.log import Log
 
 log = logging.getLogger(__name__)
 
-READING = [n for n, option in DECLARED.items() if option.group != "Mount" and n != "metrics_addr"]
+_DATASET_OPTIONS = [n for n in DECLARED if DECLARED[n].group != "Mount" and n != "metrics_addr"]
 """The options of a command that reads a dataset without mounting it."""
 
 
@@ -33,13 +33,13 @@ class Command(click.Command):
             if record := isinstance(parameter, click.Option) and parameter.get_help_record(ctx):
                 option = DECLARED.get(parameter.name or "")
                 groups.setdefault(option.group if option else "Options", []).append(record)
-        for title, records in groups.items():
+        for title, rows in groups.items():
             with formatter.section(title):
-                formatter.write_dl(records)
+                formatter.write_dl(rows)
 
 
 def command(name: str, *examples: str) -> Callable[[Callable[..., int | None]], click.Command]:
-    """Makes a command of a function, which may return its exit status."""
+    """Turns a function into a command. The function may return an exit status."""
     epilog = "\n  ".join(("\b\nExample:", *examples))
     return click.command(name, cls=Command, epilog=epilog)
 
@@ -51,9 +51,9 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def with_options(
-    names: Collection[str] = READING,
+    names: Collection[str] = _DATASET_OPTIONS,
 ) -> Callable[[Callable[..., int | None]], Callable[..., int | None]]:
-    """Adds these flags and `-o`, and gives the function their result as `options`."""
+    """Adds these flags and `-o`, and passes their values to the function as `options`."""
 
     def decorate(function: Callable[..., int | None]) -> Callable[..., int | None]:
         @functools.wraps(function)
@@ -63,7 +63,7 @@ def with_options(
                 for name in names
                 for text in arguments.pop(name)
             ]
-            return function(options=settle([*from_lists(listed), *flags]), **arguments)
+            return function(options=load_options([*from_lists(listed), *flags]), **arguments)
 
         for name in reversed(list(names)):
             _flag(name)(resolved)
@@ -79,16 +79,16 @@ def with_options(
     return decorate
 
 
-def settle(settings: Sequence[Setting]) -> Options:
-    """The options that these settings and the environment come to. Starts the log they ask for."""
+def load_options(settings: Sequence[Setting]) -> Options:
+    """Combine the settings with the environment's variables, and configure the log from them."""
     options = resolve([*from_environment(os.environ), *settings])
-    own_log().configure(options.log_level, options.log_file)
+    command_log().configure(options.log_level, options.log_file)
     for variable, nearest in misspelt_variables(os.environ).items():
         log.warning("%s is ignored; did you mean %s?", variable, nearest)
     return options
 
 
-def own_log() -> Log:
+def command_log() -> Log:
     found: Log = click.get_current_context().obj
     return found
 
@@ -102,7 +102,7 @@ def _flag(name: str) -> Callable[[Callable[..., Any]], object]:
             help=option.help,
             callback=lambda context, parameter, given: ["true"] if given else [],
         )
-    # The type only tells the shell to complete a path: the declaration's parser does the checking.
+    # The type only tells the shell to complete a path: the option's own parser checks the value.
     is_path = option.metavar in ("DIR", "FILE", "PATH|URL")
     return click.option(
         flag_of(name),

@@ -1,4 +1,4 @@
-"""The entry points. They import nothing until Ctrl-C can no longer print a traceback."""
+"""The entry points. They reset SIGINT before any slow import, so Ctrl-C prints no traceback."""
 
 import os
 import signal
@@ -18,5 +18,5 @@ def _run(program: str) -> None:
     from mdsfs.cli.app import COMMANDS
     from mdsfs.cli.outcome import exit_status
 
-    # An ordinary exit would tear the interpreter down under threads that are stuck in a download.
+    # A normal exit would shut the interpreter down while threads may still be stuck in a download.
     os._exit(exit_status(COMMANDS[program], program, sys.argv[1:]))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import click
 
-from mdsfs.cli.flags import command, own_log, settle, with_options
+from mdsfs.cli.flags import command, command_log, load_options, with_options
 from mdsfs.daemon import mountpoint
 from mdsfs.daemon.service import Service
 from mdsfs.errors import UsageError
@@ -78,7 +78,7 @@ def helper(
     """The helper that mount(8) runs for the type mdsfs."""
     # For umount, fusermount3 and a profile's credential_process. HOME is found through passwd.
     os.environ.setdefault("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
-    options = settle(from_lists(listed, sloppy=sloppy))
+    options = load_options(from_lists(listed, sloppy=sloppy))
     sources = split_sources(source)
     if verbose:
         click.echo(printable(f"mounting {' '.join(map(public_name, sources))} on {target}"))
@@ -104,7 +104,7 @@ def _mount(sources: Sequence[str], target: str, options: Options, *, foreground:
             from mdsfs.daemon.background import fork_daemon
 
             if not options.log_file:
-                own_log().configure(options.log_level, default_log_file(path))
+                command_log().configure(options.log_level, default_log_file(path))
             service, detach = Service({}), fork_daemon()
 
         def on_ready() -> None:
@@ -114,5 +114,5 @@ def _mount(sources: Sequence[str], target: str, options: Options, *, foreground:
 
         from mdsfs.daemon.serving import Daemon
 
-        Daemon(sources, path, options, own_log(), service, on_ready).run()
+        Daemon(sources, path, options, command_log(), service, on_ready).run()
     return 0

@@ -1,4 +1,4 @@
-"""How a command ends: its exit status, and a failure as a line or two."""
+"""Runs a command, and turns its result or its error into a message and an exit status."""
 
 import logging
 import sys
@@ -14,22 +14,22 @@ log = logging.getLogger(__name__)
 
 
 def exit_status(command: click.Command, program: str, arguments: Sequence[str]) -> int:
-    own_log = Log()
-    own_log.install()
+    handler = Log()
+    handler.install()
     try:
-        status = command.main(arguments, program, standalone_mode=False, obj=own_log) or 0
-    except SystemExit as leaving:  # click's, after shell completion or a closed pipe.
-        status = leaving.code or 0
+        status = command.main(arguments, program, standalone_mode=False, obj=handler) or 0
+    except SystemExit as request:  # click raises it after completion or a closed pipe.
+        status = request.code or 0
     except Exception as failure:
         status = _report(failure)
-    own_log.summarise(older_than=0)
+    handler.summarise(older_than=0)
     with suppress(OSError):
         sys.stdout.flush()
     return int(status)
 
 
 def _report(failure: BaseException) -> int:
-    # trio wraps a task's failure in a group for each nursery. The first is the cause of the rest.
+    # trio wraps a task's failure in one group per nursery. The first failure caused the rest.
     while isinstance(failure, BaseExceptionGroup):
         failure = failure.exceptions[0]
     if isinstance(failure, click.exceptions.NoArgsIsHelpError):
@@ -47,6 +47,6 @@ def _report(failure: BaseException) -> int:
             "%s%s", f"{failure.filename}: " if failure.filename else "", failure.strerror or failure
         )
         return 1
-    log.debug("the traceback of what follows", exc_info=failure)
+    log.debug("the traceback of the next error", exc_info=failure)
     log.error("unexpected %r; this is a bug, and --log-level debug shows where", failure)
     return 1

@@ -17,7 +17,7 @@ def say_json(document: object) -> None:
 
 
 def say_table(rows: Sequence[Sequence[str]]) -> None:
-    """Never wrapped or cut to the terminal's width, so that paths can be copied and grepped."""
+    """Rows are never wrapped or truncated, so that paths can be copied and grepped."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

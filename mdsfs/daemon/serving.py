@@ -73,7 +73,7 @@ class Daemon:
 
             def ready() -> None:
                 self._mount = mount_on(self._path)
-                self._log.serving()
+                self._log.use_daemon_format()
                 log.info(
                     "mdsfs %s serves %s on %s: %s in %s, fingerprint %s",
                     __version__,

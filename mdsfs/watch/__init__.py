@@ -1,1 +1,1 @@
-"""What a mount tells of itself: counters, status, metrics, log and trace."""
+"""Monitoring of a mount: counters, status, metrics, log and trace."""

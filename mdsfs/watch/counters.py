@@ -1,17 +1,17 @@
-"""The live counts of one process. Only the trio thread writes them, unless a field says so."""
+"""The counters of one process. Only the trio thread writes them, except where a field notes it."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
 class Transfer:
-    """A download under way."""
+    """A download in progress."""
 
     shard: int
     url: str
     size: int | None
     started: float
-    """By `time.monotonic`."""
+    """A `time.monotonic` value."""
     received: int = 0
     """Written by the thread that downloads."""
 
@@ -22,21 +22,21 @@ class Counters:
     served_bytes: int = 0
     failed_requests: int = 0
     hits: int = 0
-    """Uses of a shard that waited for no download."""
+    """Uses of a shard that did not have to wait for a download."""
     misses: int = 0
     downloads: int = 0
     downloaded_bytes: int = 0
     repeated_downloads: int = 0
-    """Downloads of a shard that this process had had before."""
+    """Downloads of a shard that this process has fetched before."""
     retries: int = 0
     evictions: int = 0
     cache_bytes: int = 0
-    """As last seen by a thread that works on the cache folder; so is the budget."""
+    """This and `cache_budget` are written by the threads that work on the cache folder."""
     cache_budget: int = 0
     waited_seconds: float = 0.0
-    """Summed over the waits that have ended."""
+    """The total of the waits for a shard that have ended."""
     waits: dict[object, float] = field(default_factory=dict)
-    """When each wait for a shard that is still going on began, by `time.monotonic`."""
+    """The `time.monotonic` start of each wait for a shard that has not ended."""
     transfers: dict[int, Transfer] = field(default_factory=dict)
     advice: dict[str, str] = field(default_factory=dict)
-    """Standing warnings for the status, by topic."""
+    """Warnings that stay in the status for as long as they apply, by topic."""

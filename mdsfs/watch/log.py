@@ -21,7 +21,7 @@ from mdsfs.watch.wording import printable, without_secrets
 MAX_LOG_BYTES = 8 << 20
 SUMMARY_SECONDS = 60
 DISTINCT_LINES = 10
-"""How many different lines one logging call may write before the rest are only counted."""
+"""How many different lines one call site may log in a summary period. The rest are counted."""
 
 _SYSLOG_PRIORITY = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
 
@@ -34,29 +34,29 @@ class Problem:
 
 
 @dataclass(slots=True)
-class _Burst:
-    """What one logging call has said lately."""
+class _CallSite:
+    """What one call site has logged in the current summary period."""
 
-    began: float
+    started: float
     last: logging.LogRecord
     shown: set[str] = field(default_factory=set)
-    withheld: int = 0
+    suppressed: int = 0
 
 
 class Log(logging.Handler):
-    """Writes to standard error as a command does, and from `serving` on as a daemon does."""
+    """Writes short messages to standard error, and dated lines after `use_daemon_format`."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__()
         self._clock = clock
         self._problems: deque[Problem] = deque(maxlen=10)
-        self._bursts: dict[tuple[str, int], _Burst] = {}
+        self._sites: dict[tuple[str, int], _CallSite] = {}
         self._file: logging.handlers.RotatingFileHandler | None = None
         self._journal = _stderr_is_journal()
-        self._serving = False
+        self._is_daemon = False
 
     def install(self) -> None:
-        # Other libraries stay unheard at any level: botocore and urllib3 log signed requests.
+        # Other libraries' logs are dropped, because botocore and urllib3 log signed requests.
         logging.getLogger().addHandler(logging.NullHandler())
         logging.raiseExceptions = False
         for name in ("mdsfs", "pyfuse3"):
@@ -71,14 +71,14 @@ class Log(logging.Handler):
             self._file = _LogFile(path, maxBytes=MAX_LOG_BYTES, backupCount=1, encoding="utf-8")
         except OSError as error:
             raise MdsfsError(
-                f"cannot write the log {path}: {error.strerror}; give --log-file another place"
+                f"cannot write the log {path}: {error.strerror}; give --log-file another path"
             ) from None
 
-    def serving(self) -> None:
-        self._serving = True
+    def use_daemon_format(self) -> None:
+        self._is_daemon = True
 
     @property
-    def place(self) -> str:
+    def destination(self) -> str:
         if self._file:
             return self._file.baseFilename
         if self._journal:
@@ -92,26 +92,26 @@ class Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if record.levelno > logging.DEBUG and not getattr(record, "always", False):
-            site = (record.pathname, record.lineno)
-            burst = self._bursts.setdefault(site, _Burst(self._clock(), record))
-            if message in burst.shown or len(burst.shown) >= DISTINCT_LINES:
-                burst.withheld += 1
-                burst.last = logging.makeLogRecord({**vars(record), "exc_info": None})
+            location = (record.pathname, record.lineno)
+            site = self._sites.setdefault(location, _CallSite(self._clock(), record))
+            if message in site.shown or len(site.shown) >= DISTINCT_LINES:
+                site.suppressed += 1
+                site.last = logging.makeLogRecord({**vars(record), "exc_info": None})
                 return
-            burst.shown.add(message)
+            site.shown.add(message)
         self._write(record, message)
 
     def summarise(self, older_than: float = SUMMARY_SECONDS) -> None:
-        """Say how many lines were withheld, and let their calls speak again."""
+        """Log how many lines each call site had suppressed, and start a new period for it."""
         self.acquire()
         try:
-            for site, burst in list(self._bursts.items()):
-                if (age := self._clock() - burst.began) < older_than:
+            for location, site in list(self._sites.items()):
+                if (age := self._clock() - site.started) < older_than:
                     continue
-                del self._bursts[site]
-                if burst.withheld:
-                    summary = f"{burst.withheld:,} more like this in {age:.0f} s"
-                    self._write(burst.last, f"{summary}: {burst.last.getMessage()}")
+                del self._sites[location]
+                if site.suppressed:
+                    summary = f"{site.suppressed:,} more like this in {age:.0f} s"
+                    self._write(site.last, f"{summary}: {site.last.getMessage()}")
         finally:
             self.release()
 
@@ -128,11 +128,11 @@ class Log(logging.Handler):
         dated = f"{when} {level}: " + "\n".join(lines)
         if self._file:
             self._file.handle(logging.makeLogRecord({"msg": dated}))
-            if self._serving:
+            if self._is_daemon:
                 return
         if self._journal:
             text = "\n".join(f"<{_SYSLOG_PRIORITY[record.levelname]}>{line}" for line in lines)
-        elif self._serving or record.levelno == logging.DEBUG:
+        elif self._is_daemon or record.levelno == logging.DEBUG:
             text = dated
         elif record.levelno >= logging.WARNING:
             text = ("mdsfs: warning: " if level == "warning" else "mdsfs: ") + "\n".join(lines)
@@ -146,7 +146,7 @@ class Log(logging.Handler):
 
 class _LogFile(logging.handlers.RotatingFileHandler):
     def shouldRollover(self, record: logging.LogRecord) -> int:
-        # A daemon outlives a clean-up of its log's folder, or logrotate's rename.
+        # Reopen the file if it was deleted, or if logrotate renamed it.
         if self.stream and not os.path.exists(self.baseFilename):
             Path(self.baseFilename).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.stream.close()
@@ -155,13 +155,13 @@ class _LogFile(logging.handlers.RotatingFileHandler):
 
 
 def default_log_file(mountpoint: Path) -> Path:
-    """The host is in the name because a cluster's nodes share their home folders."""
+    """The file name includes the host name because a cluster's nodes share their home folders."""
     name = os.fsencode(mountpoint).replace(b"/", b"-")[-160:]
     return user_log_path("mdsfs") / f"{socket.gethostname()}{os.fsdecode(name)}.log"
 
 
 def _stderr_is_journal() -> bool:
-    # Children inherit the variable, so systemd.exec(5) says to compare it with the stream.
+    # Child processes inherit the variable, so systemd.exec(5) says to compare it with the stream.
     if "JOURNAL_STREAM" not in os.environ:
         return False
     stderr = os.fstat(2)

@@ -1,4 +1,4 @@
-"""The Prometheus metrics. They are read off the counters at each scrape, so reads pay nothing."""
+"""The Prometheus metrics. Each scrape reads the counters, so they add no work to a file read."""
 
 import time
 from collections.abc import Iterator
@@ -22,28 +22,28 @@ class Metrics(Collector):
             ("opens", now.opens, "Files opened."),
             ("served_bytes", now.served_bytes, "Bytes given to the kernel."),
             ("failed_requests", now.failed_requests, "Requests that were answered with EIO."),
-            ("hits", now.hits, "Uses of a shard that waited for no download."),
+            ("hits", now.hits, "Uses of a shard that did not wait for a download."),
             ("misses", now.misses, "Uses of a shard that waited for a download."),
             ("downloads", now.downloads, "Shards downloaded."),
             ("downloaded_bytes", now.downloaded_bytes, "Bytes downloaded."),
-            ("repeated_downloads", now.repeated_downloads, "Downloads of a shard had before."),
+            ("repeated_downloads", now.repeated_downloads, "Shards downloaded once more."),
             ("retries", now.retries, "Requests to the store that were tried again."),
             ("evictions", now.evictions, "Shards evicted from the cache."),
-            ("waited_seconds", waited_seconds(now, time.monotonic()), "Readers' time in waiting."),
+            ("waited_seconds", waited_seconds(now, time.monotonic()), "Time spent waiting."),
             ("busy_seconds", busy_seconds(), "Time the serving thread ran or was ready to run."),
         ):
             yield CounterMetricFamily(f"mdsfs_{name}", meaning, value=total)
         for name, level, meaning in (
-            ("cache_bytes", now.cache_bytes, "Disk that the cache takes."),
-            ("cache_budget_bytes", now.cache_budget, "Disk that the cache may take."),
-            ("transfers", len(now.transfers), "Downloads under way."),
-            ("waiting_readers", len(now.waits), "Readers that wait for a shard."),
+            ("cache_bytes", now.cache_bytes, "Disk space that the cache uses."),
+            ("cache_budget_bytes", now.cache_budget, "Disk space that the cache may use."),
+            ("transfers", len(now.transfers), "Downloads in progress."),
+            ("waiting_readers", len(now.waits), "Readers that are waiting for a shard."),
         ):
             yield GaugeMetricFamily(f"mdsfs_{name}", meaning, value=level)
 
 
 def serve_metrics(counters: Counters, host: str, port: int) -> None:
-    """Serve from a thread that ends with the process."""
+    """Serve the metrics from a thread that ends with the process."""
     registry = CollectorRegistry()
     registry.register(Metrics(counters))
     try:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 RECENT_SECONDS = 10
 THRASH_SECONDS = 60
-"""Longer, because a slow store may deliver only a few shards in ten seconds."""
+"""Thrashing is judged over a longer time: a slow store delivers few shards in ten seconds."""
 THRASH_WARNING_SECONDS = 600
 
 _TOTALS = (
@@ -36,8 +36,8 @@ _TOTALS = (
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
-    """The totals at one moment, or their growth between two."""
+class Totals:
+    """The counters at one moment, or their increase between two moments."""
 
     seconds: float
     busy_seconds: float
@@ -53,9 +53,9 @@ class Reading:
     retries: float
     evictions: float
 
-    def since(self, earlier: "Reading") -> "Reading":
+    def since(self, earlier: "Totals") -> "Totals":
         before = asdict(earlier)
-        return Reading(**{name: value - before[name] for name, value in asdict(self).items()})
+        return Totals(**{name: value - before[name] for name, value in asdict(self).items()})
 
     def rate(self, amount: float) -> float:
         return amount / max(self.seconds, 1)
@@ -67,18 +67,18 @@ class Verdict:
     detail: str
 
 
-def judge(recent: Reading, longer: Reading) -> Verdict:
-    # A cache smaller than the dataset repeats every download once an epoch, and that is no fault.
-    # Thrashing is fetching again and again for far fewer bytes than were fetched.
+def verdict_for(recent: Totals, minute: Totals) -> Verdict:
+    # A cache that is smaller than the dataset repeats every download once an epoch, which is fine.
+    # It is thrashing only if the readers also use far fewer bytes than are downloaded.
     if (
-        longer.repeated_downloads >= max(3, longer.downloads / 4)
-        and longer.downloaded_bytes > 2 * longer.served_bytes
+        minute.repeated_downloads >= max(3, minute.downloads / 4)
+        and minute.downloaded_bytes > 2 * minute.served_bytes
     ):
         return Verdict(
             "thrashing the cache",
-            f"{longer.repeated_downloads:.0f} of the last {longer.downloads:.0f} downloads "
-            "were of shards that it had had before. Read in the order of a plan under shuffled/, "
-            "or raise --cache-size.",
+            f"{minute.repeated_downloads:.0f} of the last {minute.downloads:.0f} downloads "
+            "were of shards that it had fetched before. Read in the order of a plan under "
+            "shuffled/, or raise --cache-size.",
         )
     if (waiting := recent.rate(recent.waited_seconds)) >= 0.1:
         remedy = (
@@ -92,8 +92,8 @@ def judge(recent: Reading, longer: Reading) -> Verdict:
     if (busy := recent.rate(recent.busy_seconds)) >= 0.75:
         return Verdict(
             "limited by the daemon's core",
-            f"its serving thread is {min(busy, 1):.0%} busy. Read batches/ in place of a file a "
-            "sample, leave it a free core, or spread the readers over several mounts.",
+            f"its serving thread is {min(busy, 1):.0%} busy. Read batches/ instead of single "
+            "samples, leave it a free core, or spread the readers over several mounts.",
         )
     if recent.failed_requests:
         failures = counted(int(recent.failed_requests), "request")
@@ -104,8 +104,8 @@ def judge(recent: Reading, longer: Reading) -> Verdict:
 
 
 def waited_seconds(counters: Counters, now: float) -> float:
-    """With the waits that are still going on, or a total outage would show no waiting at all."""
-    return counters.waited_seconds + sum(now - began for began in list(counters.waits.values()))
+    """Includes the waits that have not ended. Otherwise an outage would show no waiting."""
+    return counters.waited_seconds + sum(now - started for started in list(counters.waits.values()))
 
 
 def busy_seconds() -> float:
@@ -118,7 +118,7 @@ def busy_seconds() -> float:
 
 
 class Status:
-    """Lives on the serving loop, which calls `tick` about once a second."""
+    """Builds status.json. Only the serving loop uses it, and calls `tick` about once a second."""
 
     def __init__(
         self,
@@ -137,22 +137,22 @@ class Status:
         self._cache_dir = cache_dir
         self._clock = clock
         self._busy = busy
-        self._began = clock()
-        self._readings = deque([self._read()], maxlen=4 * THRASH_SECONDS)
+        self._started = clock()
+        self._history = deque([self._totals_now()], maxlen=4 * THRASH_SECONDS)
         self._next_warning = 0.0
 
     def tick(self) -> Verdict:
-        now = self._read()
-        verdict = self._judge(now)
-        self._readings.append(now)
+        now = self._totals_now()
+        verdict = self._verdict(now)
+        self._history.append(now)
         if verdict.name == "thrashing the cache" and now.seconds >= self._next_warning:
             log.warning("%s: %s", verdict.name, verdict.detail)
             self._next_warning = now.seconds + THRASH_WARNING_SECONDS
         return verdict
 
     def snapshot(self) -> bytes:
-        counters, now = self._counters, self._read()
-        recent, verdict = self._growth(now, RECENT_SECONDS), self._judge(now)
+        counters, now = self._counters, self._totals_now()
+        recent, verdict = self._increase(now, RECENT_SECONDS), self._verdict(now)
         uses = recent.hits + recent.misses
         status = {
             "verdict": verdict.name,
@@ -163,7 +163,7 @@ class Status:
             "version": __version__,
             "pid": os.getpid(),
             "uptime_seconds": round(now.seconds, 1),
-            "log": self._log.place,
+            "log": self._log.destination,
             "cache_dir": str(self._cache_dir),
             "cache_bytes": counters.cache_bytes,
             "cache_budget": counters.cache_budget,
@@ -193,17 +193,17 @@ class Status:
         }
         return json.dumps(status, indent=2).encode() + b"\n"
 
-    def _read(self) -> Reading:
+    def _totals_now(self) -> Totals:
         now = self._clock()
         totals = {name: getattr(self._counters, name) for name in _TOTALS}
-        # Or the rate would be nothing for a minute, and then a whole shard a second.
+        # Count unfinished downloads too, or the rate would be zero until a shard is complete.
         totals["downloaded_bytes"] += sum(t.received for t in self._counters.transfers.values())
         waited = waited_seconds(self._counters, now)
-        return Reading(now - self._began, self._busy(), waited, **totals)
+        return Totals(now - self._started, self._busy(), waited, **totals)
 
-    def _growth(self, now: Reading, seconds: float) -> Reading:
-        inside = (past for past in self._readings if now.seconds - past.seconds <= seconds)
-        return now.since(next(inside, self._readings[-1]))
+    def _increase(self, now: Totals, seconds: float) -> Totals:
+        inside = (past for past in self._history if now.seconds - past.seconds <= seconds)
+        return now.since(next(inside, self._history[-1]))
 
-    def _judge(self, now: Reading) -> Verdict:
-        return judge(self._growth(now, RECENT_SECONDS), self._growth(now, THRASH_SECONDS))
+    def _verdict(self, now: Totals) -> Verdict:
+        return verdict_for(self._increase(now, RECENT_SECONDS), self._increase(now, THRASH_SECONDS))

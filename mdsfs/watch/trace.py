@@ -19,9 +19,9 @@ _END = b"\n]\n"
 
 
 class Trace:
-    """Each span is written when it ends, over the closing bracket and with a new one.
+    """Writes each span when it ends, replacing the file's closing bracket and adding a new one.
 
-    So the file is whole at any moment, even after a crash. A full file moves to FILE.1.
+    The file is therefore always valid JSON, even after a crash. A full file is renamed to FILE.1.
     """
 
     def __init__(self, path: Path | None, limit: int = MAX_TRACE_BYTES) -> None:
@@ -31,7 +31,7 @@ class Trace:
         self._ids = itertools.count(1)
         if path is not None:
             try:
-                self._begin(path)
+                self._start_file(path)
             except OSError as error:
                 raise MdsfsError(
                     f"cannot write the trace {path}: {error.strerror}; give --trace another file"
@@ -42,21 +42,21 @@ class Trace:
 
     @contextmanager
     def _span(self, name: str, category: str, args: dict[str, object]) -> Iterator[None]:
-        began = time.monotonic_ns() // 1000
+        started = time.monotonic_ns() // 1000
         try:
             yield
         except BaseException as error:
             args["ended_by"] = type(error).__name__
             raise
         finally:
-            # Asynchronous events, because the spans of trio's tasks overlap on one thread.
+            # The format's "async" events are used because trio's tasks overlap on one thread.
             shared = {"name": name, "cat": category, "id": next(self._ids)}
             self._append(
-                _event(**shared, ph="b", ts=began, args=args),
+                _event(**shared, ph="b", ts=started, args=args),
                 _event(**shared, ph="e", ts=time.monotonic_ns() // 1000),
             )
 
-    def _begin(self, path: Path) -> None:
+    def _start_file(self, path: Path) -> None:
         head = b"[\n" + _event(name="process_name", ph="M", args={"name": "mdsfs"})
         path.write_bytes(head + _END)
         self._length = len(head)
@@ -69,7 +69,7 @@ class Trace:
             try:
                 if self._length + len(added) + len(_END) > self._limit:
                     self._path.replace(f"{self._path}.1")
-                    self._begin(self._path)
+                    self._start_file(self._path)
                 with self._path.open("r+b") as file:
                     file.seek(self._length)
                     file.write(added + _END)

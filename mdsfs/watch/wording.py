@@ -19,10 +19,10 @@ def counted(count: int, noun: str) -> str:
 
 
 def printable(text: str) -> str:
-    """One line that cannot steer a terminal or forge a log record."""
+    """Escape control characters, so that the text cannot drive a terminal or forge a log line."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def without_secrets(text: str) -> str:
-    """Our own messages hold none, but one may quote an argument or a library's exception."""
+    """Remove logins and query strings from URLs, which an argument or an exception may quote."""
     return _URL_QUERY.sub(r"\1", _URL_USER.sub("", text))

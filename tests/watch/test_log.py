@@ -16,7 +16,7 @@ class Rig:
         self.path = path
         self.log = Log(clock=lambda: self.now)
         self.log.configure("warning", path)
-        self.log.serving()
+        self.log.use_daemon_format()
         self.logger = logging.Logger("mdsfs.test")
         self.logger.addHandler(self.log)
 
