@@ -1,1 +1,1 @@
-"""Shuffled orders, as pure functions of a plan and the sizes of the shards."""
+"""Shuffled orders, computed from a plan and the shards' sample counts, with no I/O."""

@@ -1,4 +1,4 @@
-"""How positions are shared out among lanes, and how a lane alternates between its pools."""
+"""Interleaves a plan's pools, so that each lane draws on them evenly and in proportion."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,20 +7,12 @@ from itertools import accumulate
 import numpy as np
 
 from mdsfs.formats.model import Ints
-from mdsfs.plans.hashing import scatter
-
-
-def dealt_before(hands: Ints, count: int, first: int | Ints, cards: int | Ints) -> Ints:
-    """Deal `cards` round `count` hands, beginning at `first`: how many go to the lower hands?"""
-    first, rounds, extra = first % count, cards // count, cards % count
-    wrapped = np.minimum(hands, np.maximum(first + extra - count, 0))
-    total: Ints = hands * rounds + np.minimum(np.maximum(hands - first, 0), extra) + wrapped
-    return total
+from mdsfs.plans.hashing import splitmix
 
 
 @dataclass(frozen=True, slots=True)
 class Pace:
-    """Takes `part` of `total` steps, as evenly as a straight line crosses pixels."""
+    """Picks `part` of `total` steps, evenly spaced, as Bresenham's line algorithm does."""
 
     part: int
     total: int
@@ -34,10 +26,10 @@ class Pace:
 
 
 class Blend:
-    """Halves the pools again and again, and at each level paces one half against the other.
+    """Splits the pools in half recursively, and interleaves the two halves at each level.
 
-    A level is never a whole sample off its share. Each lane has its own phase, so that the lanes
-    do not all turn to a small pool at the same step.
+    Each half stays within one sample of its proportion. Each lane has its own phase, so that the
+    lanes do not all draw on a small pool at the same step.
     """
 
     def __init__(self, counts: Sequence[int], lanes: int, key: np.uint64) -> None:
@@ -46,7 +38,7 @@ class Blend:
         self._key = key
 
     def split(self, lanes: Ints, steps: Ints) -> Iterator[tuple[int, Ints, Ints]]:
-        """Each pool, which of the steps draw on it, and how often their lanes did so before."""
+        """Yield each pool, the indexes of the steps that draw on it, and those draws' numbers."""
         pending = [(0, len(self._bounds) - 1, np.arange(len(steps)), steps)]
         while pending:
             low, high, chosen, steps = pending.pop()
@@ -56,7 +48,7 @@ class Blend:
                 yield low, chosen, steps
                 continue
             part, total, phase = self._halve(low, high, lanes[chosen])
-            # steps * part can pass 2**63, so it is divided in two goes.
+            # steps * part can overflow int64, so the high and low bits are divided separately.
             upper, carry = np.divmod((steps >> 20) * part, total)
             lower, rest = np.divmod((carry << 20) + (steps & 0xFFFFF) * part + phase, total)
             taken, left = (upper << 20) + lower, rest + part >= total
@@ -65,7 +57,7 @@ class Blend:
             pending.append((middle, high, chosen[~left], (steps - taken)[~left]))
 
     def paces(self, lane: int) -> dict[int, list[Pace]]:
-        """For each pool that the lane draws on, the paces that lead to it from the lane's steps."""
+        """For each pool that the lane draws on, the paces that map its steps to those draws."""
         found: dict[int, list[Pace]] = {}
         pending: list[tuple[int, int, list[Pace]]] = [(0, len(self._bounds) - 1, [])]
         while pending:
@@ -90,5 +82,5 @@ class Blend:
             for pool in (low, middle, high)
         )
         total = stop - start
-        phase = scatter(self._key, lanes + (middle << 32)) % total.view(np.uint64)
+        phase = splitmix(self._key, lanes + (middle << 32)) % total.view(np.uint64)
         return between - start, total, phase.view(np.int64)

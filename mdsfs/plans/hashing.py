@@ -1,6 +1,7 @@
-"""The only source of chance in a plan: integer hashes that no library's version can change.
+"""Keyed hashes and permutations, the only source of randomness in this package.
 
-Every constant here is part of version 1's order.
+They are written out here because numpy's generators may change between its releases. Every
+constant is part of a released order, so none may change.
 """
 
 import hashlib
@@ -24,7 +25,7 @@ def derive_key(*parts: int | str) -> np.uint64:
     return np.uint64(int.from_bytes(digest, "little"))
 
 
-def scatter(key: np.uint64 | Hashes, numbers: Ints) -> Hashes:
+def splitmix(key: np.uint64 | Hashes, numbers: Ints) -> Hashes:
     """SplitMix64's output for the state `key + number * golden ratio`."""
     state: Hashes = numbers.view(np.uint64) * _GOLDEN
     state += key
@@ -37,19 +38,19 @@ def scatter(key: np.uint64 | Hashes, numbers: Ints) -> Hashes:
 
 
 def permute(keys: Hashes, sizes: Ints, numbers: Ints) -> Ints:
-    """Where each number goes, under the permutation of `range(size)` that its key picks.
+    """Map each number through the permutation of `range(size)` that its key selects.
 
-    This is a Feistel network on a nearly square grid. A grid of powers of two would save the
-    divisions, but overshoot by up to four times, and each overshoot costs another whole turn.
+    This is a Feistel network on a nearly square grid, and a result past `size` is mapped again.
+    A grid of powers of two would need no division, but up to three in four results would be past.
     """
-    # Exact: IEEE 754 fixes the rounding of a square root, and sizes are far below 2**52.
+    # This is exact: IEEE 754 fixes the rounding of a square root, and sizes are far below 2**52.
     rows = np.sqrt(sizes - 1).astype(np.int64) + 1
     columns = (sizes + rows - 1) // rows
     row, column = np.divmod(numbers, columns)
     for turn in range(0, _ROUNDS, 2):
-        row += (scatter(keys, column * _ROUNDS + turn) >> _32).view(np.int64)
+        row += (splitmix(keys, column * _ROUNDS + turn) >> _32).view(np.int64)
         row %= rows
-        column += (scatter(keys, row * _ROUNDS + (turn + 1)) >> _32).view(np.int64)
+        column += (splitmix(keys, row * _ROUNDS + (turn + 1)) >> _32).view(np.int64)
         column %= columns
     moved: Ints = row * columns + column
     outside = np.flatnonzero(moved >= sizes)

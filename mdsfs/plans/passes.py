@@ -1,10 +1,10 @@
-"""One pass of every lane over its share of some samples: dealing, cutting and windowing.
+"""One pass over some samples: deals their shards to the lanes, and groups them into windows.
 
-A piece is a run of samples within one shard and one lane.
+A segment is a run of consecutive samples within one shard and one lane.
 
     shards, in dealt order   | 5      | 0    | 3        | 1   | 4       | 2    |
     cut into lanes           | lane 0              | lane 1                    |
-    pieces, in epoch order   | 0    | 3   | 5      | 4       | 3  | 2    | 1   |
+    segments, in epoch order | 0    | 3   | 5      | 4       | 3  | 2    | 1   |
     windows of two           |            |        |              |            |
 """
 
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mdsfs.formats.model import Ints, bounds_of
-from mdsfs.plans.hashing import Hashes, permute, scatter
+from mdsfs.plans.hashing import Hashes, permute, splitmix
 
 _INDEX_BITS = 24
 _TIME_BITS = 24
@@ -22,13 +22,13 @@ _TIME_BITS = 24
 
 @dataclass(frozen=True, slots=True)
 class Pass:
-    """The lanes lie end to end, and a place counts samples along them. Arrays go by pieces."""
+    """The lanes are laid end to end, and a place is a sample's offset in that line."""
 
     shards: Ints
     shifts: Ints
-    """A sample's number less its place, were its window not mixed."""
+    """For each segment, its first sample's number minus its first place."""
     places: Ints
-    """Where each piece begins, and the last one ends."""
+    """Where each segment begins, and the last one ends."""
     windows: Ints
     """The place at which each window begins, and the last one ends."""
     key: np.uint64
@@ -41,7 +41,7 @@ class Pass:
         windows = self.windows.searchsorted(places, "right") - 1
         starts = self.windows[windows]
         sizes = self.windows[windows + 1] - starts
-        mixed = starts + permute(scatter(self.key, windows), sizes, places - starts)
+        mixed = starts + permute(splitmix(self.key, windows), sizes, places - starts)
         return mixed + self.shifts[self.places.searchsorted(mixed, "right") - 1]
 
     def window_at(self, place: int) -> tuple[range, list[int]]:
@@ -55,7 +55,7 @@ class Pass:
 @dataclass(frozen=True, slots=True)
 class PassKeys:
     deal: np.uint64
-    """Which lane a shard falls to. It must not depend on the epoch."""
+    """Decides each shard's lane, so it must not depend on the epoch."""
     order: np.uint64
     mix: np.uint64
 
@@ -65,7 +65,7 @@ def make_pass(firsts: Ints, runs: Sequence[range], cuts: Ints, window: int, keys
     shards, starts, sizes = (
         np.concatenate(part) for part in zip(*(_clip(firsts, run) for run in runs), strict=True)
     )
-    dealt = _sorting(scatter(keys.deal, shards) >> np.uint64(_INDEX_BITS))
+    dealt = _argsort(splitmix(keys.deal, shards) >> np.uint64(_INDEX_BITS))
     shards, starts, bounds = shards[dealt], starts[dealt], bounds_of(sizes[dealt])
 
     edges = np.sort(np.concatenate((bounds, cuts)))
@@ -84,13 +84,13 @@ def make_pass(firsts: Ints, runs: Sequence[range], cuts: Ints, window: int, keys
         shards=shards[order],
         shifts=starts[order] - places[:-1],
         places=places,
-        windows=places[np.append(_opens_window(lanes, window), True)],
+        windows=places[np.append(_starts_window(lanes, window), True)],
         key=keys.mix,
     )
 
 
 def _clip(firsts: Ints, run: range) -> tuple[Ints, Ints, Ints]:
-    """Each shard that has samples in the run, the first of them, and how many."""
+    """The shards that have samples in the run, and each one's first such sample and count."""
     first = int(firsts.searchsorted(run.start, "right")) - 1
     bounds = firsts[first : firsts.searchsorted(run.stop) + 1].clip(run.start, run.stop)
     sizes = np.diff(bounds)
@@ -99,22 +99,21 @@ def _clip(firsts: Ints, run: range) -> tuple[Ints, Ints, Ints]:
 
 
 def _epoch_order(shards: Ints, lanes: Ints, key: np.uint64) -> Ints:
-    """Shuffle each lane's pieces, keeping the lanes in order.
+    """Shuffle each lane's segments, keeping the lanes in order.
 
-    A shard that is cut gets one time for all its pieces, and the whole shards are spaced evenly in
-    time. So neighbouring lanes reach a shard that they share together, and a small cache fetches
-    it once.
+    All segments of one shard get the same time, and uncut shards are spaced evenly in time. So
+    neighbouring lanes reach a shared shard together, and a small cache fetches it only once.
     """
-    times = (scatter(key, shards) >> np.uint64(64 - _TIME_BITS)).view(np.int64)
+    times = (splitmix(key, shards) >> np.uint64(64 - _TIME_BITS)).view(np.int64)
     whole = np.flatnonzero(np.bincount(shards)[shards] == 1)
-    whole = whole[_sorting(lanes[whole] << _TIME_BITS | times[whole])]
+    whole = whole[_argsort(lanes[whole] << _TIME_BITS | times[whole])]
     ranks, counts = _ranks(lanes[whole])
     times[whole] = ((2 * ranks + 1) << (_TIME_BITS - 1)) // counts
-    return _sorting(lanes << _TIME_BITS | times)
+    return _argsort(lanes << _TIME_BITS | times)
 
 
-def _opens_window(lanes: Ints, window: int) -> np.typing.NDArray[np.bool_]:
-    """Part each lane's pieces evenly: a last window of one shard would hardly be shuffled."""
+def _starts_window(lanes: Ints, window: int) -> np.typing.NDArray[np.bool_]:
+    """Split each lane's segments evenly: a last window of one shard would hardly be shuffled."""
     ranks, counts = _ranks(lanes)
     windows = (counts + window - 1) // window
     return ranks * windows % counts < windows
@@ -126,8 +125,8 @@ def _ranks(lanes: Ints) -> tuple[Ints, Ints]:
     return np.arange(len(lanes)) - bounds_of(counts)[lanes], counts[lanes]
 
 
-def _sorting(keys: Hashes | Ints) -> Ints:
-    """A stable argsort of 40-bit keys. Packed so, it is several times as fast as numpy's own."""
+def _argsort(keys: Hashes | Ints) -> Ints:
+    """A stable argsort of 40-bit keys. Sorting key and index as one number is much faster."""
     packed = keys.view(np.uint64) << np.uint64(_INDEX_BITS) | np.arange(len(keys), dtype=np.uint64)
     packed.sort()
     return packed.view(np.int64) & ((1 << _INDEX_BITS) - 1)

@@ -1,4 +1,4 @@
-"""A plan's keys, their limits, and how a folder name spells them."""
+"""Parses a plan's folder name, and checks its keys against their limits."""
 
 import re
 from dataclasses import dataclass
@@ -30,14 +30,14 @@ class Plan:
     lanes: int = 1
     window: int = 8
     span: tuple[int, int | None] = (0, None)
-    """The key `range`. None is the dataset's end."""
+    """The value of the key `range`. None stands for the dataset's end."""
     repeat: tuple[Fraction, ...] | None = None
-    """Exact, since as floats 0.29 times 100 samples would give 28 positions."""
+    """Exact fractions: with floats, 0.29 times 100 samples would give 28 positions."""
     version: int = 1
 
 
 def parse_plan(name: str) -> Plan:
-    """Raises `BadNameError`. What depends on the dataset is checked by `Epoch`."""
+    """Raises `BadNameError`. `Epoch` makes the checks that depend on the dataset."""
     given = _pairs(name)
     if "seed" not in given:
         raise BadNameError("a plan needs a seed, as in seed=7,epoch=0,lanes=8")

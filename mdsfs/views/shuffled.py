@@ -7,7 +7,7 @@ import numpy as np
 
 from mdsfs.cache.space import footprint
 from mdsfs.formats.model import Ints
-from mdsfs.plans.epoch import Epoch, Memo, Pool
+from mdsfs.plans.epoch import Epoch, OrderCache, Pool
 from mdsfs.plans.plan import parse_plan
 from mdsfs.prefetch.lanes import Prefetcher
 from mdsfs.scan.reader import Scan
@@ -21,11 +21,11 @@ from mdsfs.views.summary import describe, json_file
 
 
 def shuffled_folder(shards: Shards, scan: Scan | None) -> Folder:
-    dataset, memo, maker = shards.dataset, Memo(), BatchMaker(shards)
+    dataset, orders, maker = shards.dataset, OrderCache(), BatchMaker(shards)
     prefetcher = Prefetcher(shards, fetch=shards.options.prefetch_shards > 0)
 
     def plan_folder(name: str) -> Folder:
-        epoch = Epoch(parse_plan(name), dataset.firsts, dataset.groups, memo)
+        epoch = Epoch(parse_plan(name), dataset.firsts, dataset.groups, orders)
         order = _Shuffled(epoch, prefetcher)
         return Folder(
             {

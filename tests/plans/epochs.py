@@ -4,14 +4,14 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from mdsfs.plans.epoch import Epoch, Memo
+from mdsfs.plans.epoch import Epoch, OrderCache
 from mdsfs.plans.plan import parse_plan
 
 
-def epoch_of(name, *sources, memo=None):
+def epoch_of(name, *sources, cache=None):
     """Each source is a list of its shards' sample counts."""
     groups = [range(*pair) for pair in pairwise([0, *accumulate(map(len, sources))])]
-    return Epoch(parse_plan(name), firsts_of(*sources), groups, memo or Memo())
+    return Epoch(parse_plan(name), firsts_of(*sources), groups, cache or OrderCache())
 
 
 def order_of(name, *sources):

@@ -14,7 +14,7 @@ def key(*parts):
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def scatter(state, number):
+def splitmix(state, number):
     state = (state + number * 0x9E3779B97F4A7C15) & MASK
     state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & MASK
     state = ((state ^ state >> 27) * 0x94D049BB133111EB) & MASK
@@ -27,8 +27,8 @@ def permute(state, size, number):
     while True:
         row, column = divmod(number, columns)
         for turn in (0, 2, 4, 6):
-            row = (row + (scatter(state, 8 * column + turn) >> 32)) % rows
-            column = (column + (scatter(state, 8 * row + turn + 1) >> 32)) % columns
+            row = (row + (splitmix(state, 8 * column + turn) >> 32)) % rows
+            column = (column + (splitmix(state, 8 * row + turn + 1) >> 32)) % columns
         number = row * columns + column
         if number < size:
             return number
@@ -36,15 +36,15 @@ def permute(state, size, number):
 
 def one_pass(shares, shard_of, window, order, mix):
     """`shares` has each lane's samples in dealt order. Gives them in the order of reading."""
-    pieces = []
+    segments = []
     for share in shares:
         runs = groupby(enumerate(share), lambda item: (shard_of[item[1]], item[1] - item[0]))
-        pieces.append([[sample for _, sample in run] for _, run in runs])
-    cuts = Counter(shard_of[piece[0]] for lane in pieces for piece in lane)
+        segments.append([[sample for _, sample in run] for _, run in runs])
+    cuts = Counter(shard_of[segment[0]] for lane in segments for segment in lane)
     result, windows_before = [], 0
-    for lane in pieces:
-        times = [scatter(order, shard_of[piece[0]]) >> 40 for piece in lane]
-        whole = [n for n, piece in enumerate(lane) if cuts[shard_of[piece[0]]] == 1]
+    for lane in segments:
+        times = [splitmix(order, shard_of[segment[0]]) >> 40 for segment in lane]
+        whole = [n for n, segment in enumerate(lane) if cuts[shard_of[segment[0]]] == 1]
         for rank, n in enumerate(sorted(whole, key=times.__getitem__)):
             times[n] = (2 * rank + 1) * 2**23 // len(whole)
         windows = [[] for _ in range(-(-len(lane) // window))]
@@ -52,7 +52,7 @@ def one_pass(shares, shard_of, window, order, mix):
             windows[rank * len(windows) // len(lane)] += lane[n]
         result.append([])
         for number, held in enumerate(windows, windows_before):
-            state = scatter(mix, number)
+            state = splitmix(mix, number)
             result[-1] += [held[permute(state, len(held), i)] for i in range(len(held))]
         windows_before += len(windows)
     return result
@@ -69,7 +69,7 @@ def blend(streams, low, high, lane, state):
     middle = (low + high) // 2
     left, right = (blend(streams, *half, lane, state) for half in ((low, middle), (middle, high)))
     part, total = len(left), len(left) + len(right)
-    phase = scatter(state, middle * 2**32 + lane) % max(total, 1)
+    phase = splitmix(state, middle * 2**32 + lane) % max(total, 1)
     left, right = iter(left), iter(right)
     taken = [(step * part + phase) // max(total, 1) for step in range(total + 1)]
     return [next(left if after > before else right) for before, after in pairwise(taken)]
@@ -82,7 +82,7 @@ def order(sources, seed, epoch=0, lanes=1, window=8, span=None, repeat=None):
     start, stop = span or (0, len(shard_of))
 
     def dealt(samples):
-        return sorted(samples, key=lambda i: scatter(key("deal", seed), shard_of[i]) >> 24)
+        return sorted(samples, key=lambda i: splitmix(key("deal", seed), shard_of[i]) >> 24)
 
     streams, offset = [], 0
     for source, factor in enumerate(repeat or [1]):

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mdsfs.plans.blend import Blend
-from mdsfs.plans.epoch import PASS_BYTES, Memo
-from mdsfs.plans.hashing import derive_key, permute, scatter
+from mdsfs.plans.epoch import PASS_BYTES, OrderCache
+from mdsfs.plans.hashing import derive_key, permute, splitmix
 from tests.plans import reference
 from tests.plans.epochs import epoch_of, firsts_of, order_of, shards_of
 
@@ -108,7 +108,7 @@ def test_version_1_never_changes(name, start, digest):
 
 def test_the_hash_is_splitmix64():
     """These are the first outputs of its author's C program for the seed 1234567."""
-    assert scatter(np.uint64(1234567), np.arange(1, 4)).tolist() == [
+    assert splitmix(np.uint64(1234567), np.arange(1, 4)).tolist() == [
         6457827717110365317,
         3203168211198807973,
         9817491932198370423,
@@ -130,7 +130,7 @@ def test_the_largest_windows_and_lanes_do_not_overflow():
 @pytest.mark.parametrize("size", [2, 3, 5, 12])
 def test_even_in_a_tiny_window_any_two_samples_come_first_equally_often(size):
     trials = 400 * size * (size - 1)
-    keys, sizes = scatter(derive_key("any"), np.arange(trials)), np.full(trials, size)
+    keys, sizes = splitmix(derive_key("any"), np.arange(trials)), np.full(trials, size)
     pairs = zip(*(permute(keys, sizes, np.full(trials, n)).tolist() for n in (0, 1)), strict=True)
     counts = Counter(pairs)
     assert len(counts) == size * (size - 1)
@@ -238,11 +238,11 @@ def test_the_windows_that_prefetch_follows_are_those_that_are_read(plan):
 
 
 def test_a_billion_samples_need_no_table_and_many_plans_no_more_memory():
-    source, memo = np.full(100_000, 12_000), Memo()
+    source, cache = np.full(100_000, 12_000), OrderCache()
     tracemalloc.start()
     try:
         for seed in range(25):
-            epoch = epoch_of(f"seed={seed},lanes=1024", source, memo=memo)
+            epoch = epoch_of(f"seed={seed},lanes=1024", source, cache=cache)
             assert epoch.sample(0) != epoch.sample(epoch.count - 1)
             if not seed:
                 assert tracemalloc.get_traced_memory()[1] < 30 << 20
