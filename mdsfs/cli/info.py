@@ -29,16 +29,16 @@ def info(sources: Sequence[str], as_json: bool, options: Options) -> None:
     from mdsfs.views.tokens import describe_tokens
 
     dataset = run(lambda: read_dataset(sources, options))
-    found = describe(dataset)
+    summary = describe(dataset)
     if as_json:
-        say_json(found | {"tokens": describe_tokens(dataset, None)})
+        say_json(summary | {"tokens": describe_tokens(dataset, None)})
         return
     urls = [source.url for source in dataset.sources]
     if len(urls) > _SOURCES_SHOWN + 1:
         urls[_SOURCES_SHOWN:] = [f"and {len(urls) - _SOURCES_SHOWN:,} more"]
     smallest = smallest_budget(dataset, range_reads=options.range_reads)
-    # Some LitData indexes give no stored size, and of the raw size only an estimate that runs low.
-    about = (
+    # Some LitData indexes give no stored size, and only a low estimate of the raw size.
+    qualifier = (
         "" if all(source.index.exact_raw_sizes for source in dataset.sources) else "probably over "
     )
     stored = dataset.stored_sizes
@@ -49,11 +49,11 @@ def info(sources: Sequence[str], as_json: bool, options: Options) -> None:
             ("fingerprint", dataset.fingerprint),
             ("samples", f"{dataset.num_samples:,} in {counted(dataset.num_shards, 'shard')}"),
             ("stored size", "not in the index" if -1 in stored else size_text(int(stored.sum()))),
-            ("raw size", about + size_text(int(dataset.raw_sizes.sum()))),
-            ("smallest cache", about + _cache_text(smallest) if smallest else "none is needed"),
+            ("raw size", qualifier + size_text(int(dataset.raw_sizes.sum()))),
+            ("smallest cache", qualifier + _cache_text(smallest) if smallest else "none is needed"),
         ]
     )
-    columns = found["columns"]
+    columns = summary["columns"]
     if columns and dataset.num_samples:
         say()
         rows = [
@@ -62,14 +62,14 @@ def info(sources: Sequence[str], as_json: bool, options: Options) -> None:
         say_table([("column", "encoding", "dtype", "path"), *rows])
         say()
         say("To read sample i, once it is mounted on the folder `mount`:")
-        say(f"  {_reading_line(columns)}")
+        say(f"  {_example_code(columns)}")
 
 
 def _cache_text(size: int) -> str:
     return f"{size_text(size)} (--cache-size {-(-size // 1024)}K)"
 
 
-def _reading_line(columns: Mapping[str, Mapping[str, Any]]) -> str:
+def _example_code(columns: Mapping[str, Mapping[str, Any]]) -> str:
     paths = [column["path"] for column in columns.values()]
     path = next((path for path in paths if path.endswith(".npy")), paths[0])
     numbered = path.replace("/{bucket:", "/{i // 10000:").replace("/{index:", "/{i:")

@@ -1,1 +1,1 @@
-"""Index and shard bytes to samples and values. No I/O."""
+"""Parses indexes and shards into samples and values. Nothing here does any I/O."""

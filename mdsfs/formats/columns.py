@@ -1,4 +1,4 @@
-"""The rules that columns follow in every format: names, declared dtypes, unknown encodings."""
+"""The rules for columns in every format: their names, --column-dtype, and unknown encodings."""
 
 import logging
 import re
@@ -10,7 +10,7 @@ import numpy as np
 from mdsfs.errors import DatasetError, UsageError
 from mdsfs.formats.encodings.arrays import BareArray
 from mdsfs.formats.encodings.numbers import NUMBER_DTYPES
-from mdsfs.formats.encodings.plain import Plain
+from mdsfs.formats.encodings.plain import RawBytes
 from mdsfs.formats.limits import MAX_COLUMN_NAME_BYTES, MAX_COLUMNS
 
 log = logging.getLogger(__name__)
@@ -19,8 +19,8 @@ _UNSAFE = re.compile(r"^\.|[/%\x00-\x1f\x7f-\x9f]")
 
 
 def folder_name(column: str) -> str:
-    """Percent-encode what would make a name leave its folder, hide, or drive a terminal."""
-    if not column:  # As a table's unnamed first column is. No other name is spelled so.
+    """Percent-encodes slashes, control characters and a first dot, to make a safe folder name."""
+    if not column:  # A table's first column is often unnamed. No other name encodes to "%".
         return "%"
     return _UNSAFE.sub(lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode()), column)
 
@@ -31,7 +31,7 @@ def check_column_count(count: int) -> None:
 
 
 def check_column_names(names: Sequence[str]) -> None:
-    """Each must be able to name a folder of its own."""
+    """Checks that each column can have a folder of its own."""
     check_column_count(len(names))
     seen = set()
     for name in names:
@@ -46,11 +46,15 @@ def check_column_names(names: Sequence[str]) -> None:
 
 
 def choose_encoding(
-    column: str, spelling: str, known: Plain | None, size: int | None, dtypes: Mapping[str, str]
-) -> Plain:
-    """The `known` encoding, or bytes if there is none, or the array that `dtypes` declares."""
+    column: str,
+    encoding_name: str,
+    known: RawBytes | None,
+    size: int | None,
+    dtypes: Mapping[str, str],
+) -> RawBytes:
+    """Returns the array that `dtypes` declares, or else the `known` encoding, or else raw bytes."""
     if column not in dtypes:
-        return known or _unknown(spelling, size)
+        return known or _unknown_encoding(encoding_name, size)
     declared = dtypes[column].strip().lower()
     if declared not in NUMBER_DTYPES:
         raise UsageError(
@@ -58,21 +62,19 @@ def choose_encoding(
         )
     dtype = np.dtype(declared).newbyteorder("<")
     if known is not None and known.extension != "bin":
-        # One option may cover sources of which only the older ones keep their tokens as bytes.
+        # The option applies to all sources, and only some of them may store tokens as bytes.
         if known.dtype is not None and known.dtype == dtype:
             return known
-        raise UsageError(
-            f"--column-dtype is for columns of bytes, and {column!r} is {spelling!r:.80}; drop it"
-        )
+        raise UsageError(f"--column-dtype is for bytes, and {column!r} is {encoding_name!r:.80}")
     if size is None:
-        return BareArray(spelling, dtype)
+        return BareArray(encoding_name, dtype)
     if size % dtype.itemsize:
         raise UsageError(f"--column-dtype: the {size} bytes of {column!r} are not whole {dtype}s")
-    return BareArray(spelling, dtype, (size // dtype.itemsize,), size)
+    return BareArray(encoding_name, dtype, (size // dtype.itemsize,))
 
 
 @lru_cache(maxsize=1024)
-def _unknown(spelling: str, size: int | None) -> Plain:
-    """Cached, so that a corpus of many folders warns once."""
-    log.warning("the encoding %.80r is unknown or redefined; it is served as bytes", spelling)
-    return Plain(spelling, "bin", size)
+def _unknown_encoding(encoding_name: str, size: int | None) -> RawBytes:
+    """This is cached so that a dataset of many folders logs the warning only once."""
+    log.warning("the encoding %.80r is unknown or redefined; it is served as bytes", encoding_name)
+    return RawBytes(encoding_name, "bin", size)

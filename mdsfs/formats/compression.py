@@ -2,31 +2,32 @@
 
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import IO, cast
 
 import zstandard
 
 from mdsfs.errors import DamagedError
 
-_PIECE = 1 << 20
+_OUTPUT_BYTES = 1 << 20
 
 # The densest snappy element is a three-byte copy of 64 bytes.
 _SNAPPY_MAX_RATIO = 22
 
 
 def decompress(name: str | None, chunks: Iterator[bytes], raw_size: int) -> Iterator[bytes]:
-    """Give exactly `raw_size` bytes in pieces, having taken every chunk, or raise `DamagedError`.
+    """Consumes every chunk and yields exactly `raw_size` bytes, or raises `DamagedError`.
 
-    `name` is the index's, with or without a level. An error raised by `chunks` passes unchanged.
+    `name` is the codec as the index gives it, such as `zstd:7`. Errors from `chunks` pass through.
     """
-    filled = filter(None, chunks)
+    nonempty = filter(None, chunks)
     size = 0
-    for piece in filled if name is None else CODECS[name.partition(":")[0]](filled, raw_size):
-        size += len(piece)
+    for output in CODECS[name.partition(":")[0]](nonempty, raw_size) if name else nonempty:
+        size += len(output)
         if size > raw_size:
             raise DamagedError(f"it holds more than the {raw_size} bytes that the index declares")
-        if piece:
-            yield piece
+        if output:
+            yield output
     if size < raw_size:
         raise DamagedError(f"it holds {size} bytes, but the index declares {raw_size}")
 
@@ -35,73 +36,64 @@ def _invalid(codec: str, cause: object) -> DamagedError:
     return DamagedError(f"it is not valid {codec} data: {cause}")
 
 
-class _ChunkReader:
-    """zstandard takes whatever `read` gives, so chunks reach it without a copy."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-
-    def read(self, size: int) -> bytes:
-        return next(self._chunks, b"")
-
-
 def _zstd(chunks: Iterator[bytes], raw_size: int) -> Iterator[bytes]:
-    # A decompressobj would be simpler, but has no bound on what one chunk inflates to.
-    source = cast(IO[bytes], _ChunkReader(chunks))
+    # A decompressobj would be simpler, but it puts no limit on the output for one chunk.
+    # zstandard accepts any length from `read`, so the chunks reach it without a copy.
+    source = cast(IO[bytes], SimpleNamespace(read=lambda size: next(chunks, b"")))
     reader = zstandard.ZstdDecompressor().stream_reader(source, read_across_frames=True)
     try:
-        while piece := reader.read(_PIECE):
-            yield piece
+        while output := reader.read(_OUTPUT_BYTES):
+            yield output
     except zstandard.ZstdError as error:
         raise _invalid("zstd", error) from None
 
 
 def _gzip(chunks: Iterator[bytes], raw_size: int) -> Iterator[bytes]:
-    inflater = zlib.decompressobj(wbits=31)
+    decoder = zlib.decompressobj(wbits=31)
     try:
         for chunk in chunks:
             while chunk:
-                if inflater.eof:  # Parallel compressors write many members.
-                    inflater = zlib.decompressobj(wbits=31)
-                yield inflater.decompress(chunk, _PIECE)
-                chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+                if decoder.eof:  # Parallel compressors write many members.
+                    decoder = zlib.decompressobj(wbits=31)
+                yield decoder.decompress(chunk, _OUTPUT_BYTES)
+                chunk = decoder.unused_data if decoder.eof else decoder.unconsumed_tail
     except zlib.error as error:
         raise _invalid("gzip", error) from None
-    if not inflater.eof:
+    if not decoder.eof:
         raise _invalid("gzip", "it is cut short")
 
 
 def _bzip2(chunks: Iterator[bytes], raw_size: int) -> Iterator[bytes]:
     import bz2
 
-    inflater = bz2.BZ2Decompressor()
+    decoder = bz2.BZ2Decompressor()
     for chunk in chunks:
-        while chunk or not (inflater.needs_input or inflater.eof):
-            if inflater.eof:
-                inflater = bz2.BZ2Decompressor()
+        while chunk or not (decoder.needs_input or decoder.eof):
+            if decoder.eof:
+                decoder = bz2.BZ2Decompressor()
             try:
-                piece = inflater.decompress(chunk, _PIECE)
+                output = decoder.decompress(chunk, _OUTPUT_BYTES)
             except OSError as error:
                 raise _invalid("bzip2", error) from None
-            yield piece
-            chunk = inflater.unused_data
-    if not inflater.eof:
+            yield output
+            chunk = decoder.unused_data
+    if not decoder.eof:
         raise _invalid("bzip2", "it is cut short")
 
 
 def _brotli(chunks: Iterator[bytes], raw_size: int) -> Iterator[bytes]:
     import brotli  # type: ignore[import-untyped]
 
-    inflater = brotli.Decompressor()
+    decoder = brotli.Decompressor()
     try:
         for chunk in chunks:
-            piece = inflater.process(chunk, output_buffer_limit=_PIECE)
-            while piece or not inflater.can_accept_more_data():
-                yield piece
-                piece = inflater.process(b"", output_buffer_limit=_PIECE)
+            output = decoder.process(chunk, output_buffer_limit=_OUTPUT_BYTES)
+            while output or not decoder.can_accept_more_data():
+                yield output
+                output = decoder.process(b"", output_buffer_limit=_OUTPUT_BYTES)
     except brotli.error as error:
         raise _invalid("brotli", error) from None
-    if not inflater.is_finished():
+    if not decoder.is_finished():
         raise _invalid("brotli", "it is cut short")
 
 
@@ -125,8 +117,8 @@ def _snappy(chunks: Iterator[bytes], raw_size: int) -> Iterator[bytes]:
     except cramjam.DecompressionError as error:
         raise _invalid("snappy", error) from None
     del block
-    for start in range(0, claimed, _PIECE):
-        yield bytes(memoryview(raw)[start : start + _PIECE])
+    for start in range(0, claimed, _OUTPUT_BYTES):
+        yield bytes(memoryview(raw)[start : start + _OUTPUT_BYTES])
 
 
 CODECS: Mapping[str, Callable[[Iterator[bytes], int], Iterator[bytes]]] = {

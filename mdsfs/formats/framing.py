@@ -1,4 +1,4 @@
-"""Finds the values in a shard. MDS and LitData frame them alike.
+"""Finds the values in a raw shard, whose layout is the same in MDS and LitData.
 
     shard:   u32 N | N+1 u32 offsets, from the shard's start | a preamble (MDS only) | N samples
     sample:  a u32 size for each column that has no fixed size | every column's bytes
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from mdsfs.errors import DamagedError, MalformedError, MdsfsError
 from mdsfs.formats.block import Block
 from mdsfs.formats.encodings.arrays import ShapedArray
-from mdsfs.formats.encodings.plain import UNSURE, Plain
+from mdsfs.formats.encodings.plain import UNDECIDED, RawBytes
 from mdsfs.formats.model import MALFORMED, Column, ColumnTable, Ints, Read, ShardEntry, ShardTable
 
 _Table = NDArray[np.uint32]
@@ -26,48 +26,57 @@ BOUNDS = struct.Struct("<II")
 _BLOCK_BYTES = 4 << 20
 _BLOCK_ROWS = 1 << 15
 
-# Above this mean size, a few small reads a sample cost less than copying the samples.
-_LARGE_SAMPLE = 128 << 10
+
+def header_size(samples: int) -> int:
+    return 4 * (samples + 2)
+
+
+def parse_offsets(header: bytes, samples: int) -> NDArray[np.uint32]:
+    """Checks a shard's count and offsets against the index's count, and returns the offsets."""
+    words = np.frombuffer(header, "<u4")
+    if words[0] != samples:
+        raise DamagedError(f"it has {words[0]} samples, but the index says {samples}")
+    if (words[2:] < words[1:-1]).any():
+        raise DamagedError("its offsets run backwards, as they do in a shard of over 4 GiB")
+    return words[1:]
+
+
+def check_first_offset(offsets: NDArray[np.uint32], *, has_preamble: bool) -> None:
+    header = header_size(len(offsets) - 1)
+    if offsets[0] < header or (offsets[0] > header and not has_preamble):
+        raise DamagedError(f"its samples start at byte {offsets[0]}, its header ends at {header}")
 
 
 class Framing:
-    """A `Schema` whose every column has a fixed size in `sizes`, or None for a stored one."""
+    """The `Schema` of this layout. `sizes` has None for a column whose size is in each sample."""
 
-    preamble = True
+    has_preamble = True
     """Whether other bytes may lie between the offsets and the first sample."""
 
-    ragged = False
+    allows_mismatched_samples = False
     """Whether the writer lets through samples that do not match the columns."""
 
     def __init__(
-        self, names: Sequence[str], encodings: Sequence[Plain], sizes: Sequence[int | None]
+        self, names: Sequence[str], encodings: Sequence[RawBytes], sizes: Sequence[int | None]
     ) -> None:
-        self.columns = tuple(map(Column, names, encodings))
+        self.columns: Sequence[Column] = tuple(map(Column, names, encodings))
         self._encodings = encodings
         self._fixed = [size or 0 for size in sizes]
         self._variable = [number for number, size in enumerate(sizes) if size is None]
         self._head = struct.Struct(f"<{len(self._variable)}I")
-        self._smallest = self._head.size + sum(self._fixed)
-        self._open_dtypes = {
+        self._min_sample_size = self._head.size + sum(self._fixed)
+        self._arrays_of_any_dtype = {
             number: encoding
             for number, encoding in enumerate(encodings)
             if isinstance(encoding, ShapedArray) and encoding.dtype is None
         }
 
     def offsets(self, read: Read, shard: ShardEntry) -> NDArray[np.uint32]:
-        header = 4 * (shard.samples + 2)
-        if header + shard.samples * self._smallest > shard.raw_size:
+        header = header_size(shard.samples)
+        if header + shard.samples * self._min_sample_size > shard.raw_size:
             raise DamagedError(f"{shard.raw_size} bytes cannot hold {shard.samples} samples")
-        count = int.from_bytes(read(0, 4), "little")
-        if count != shard.samples:
-            raise DamagedError(f"it has {count} samples, but the index says {shard.samples}")
-        offsets = np.frombuffer(read(4, header - 4), "<u4")
-        if offsets[0] < header or (offsets[0] > header and not self.preamble):
-            raise DamagedError(
-                f"its samples start at byte {offsets[0]}, its header ends at {header}"
-            )
-        if (offsets[1:] < offsets[:-1]).any():
-            raise DamagedError("its offsets run backwards, as they do in a shard of over 4 GiB")
+        offsets = parse_offsets(read(0, header), shard.samples)
+        check_first_offset(offsets, has_preamble=self.has_preamble)
         if offsets[-1] != shard.raw_size:
             raise DamagedError(
                 f"its samples end at byte {offsets[-1]}, but the index gives it {shard.raw_size}"
@@ -76,7 +85,7 @@ class Framing:
 
     def locate(self, read: Read, row: int) -> Sequence[tuple[int, int]]:
         start, stop = BOUNDS.unpack(read(4 + 4 * row, 8))
-        if stop - start < self._smallest:
+        if stop - start < self._min_sample_size:
             raise self._mismatch(row)
         sizes: Sequence[int] = self._fixed
         if head := self._head.size:
@@ -92,53 +101,36 @@ class Framing:
 
     def table(self, read: Read, shard: ShardEntry) -> ShardTable:
         offsets = self.offsets(read, shard).astype(np.int64)
-        # The three planes are those of a ColumnTable, in its order.
+        # The first axis is a ColumnTable's starts, value sizes and file sizes.
         table = np.zeros((3, len(self.columns), shard.samples), np.uint32)
         table[1:] = MALFORMED
-        dtypes = {number: np.zeros(shard.samples, np.uint8) for number in self._open_dtypes}
-        for first, last in _runs(offsets):
+        dtypes = {number: np.zeros(shard.samples, np.uint8) for number in self._arrays_of_any_dtype}
+        for first, last in _row_blocks(offsets):
             bounds = offsets[first : last + 1]
-            if bounds[-1] - bounds[0] > _LARGE_SAMPLE * (last - first):
-                for row in range(first, last):
-                    self._fill_row(read, row, table, dtypes)
-            else:
-                block = Block(read, int(bounds[0]), int(bounds[-1]))
-                self._fill_run(block, first, bounds, table, dtypes)
-        return ShardTable(
-            {
-                column.name: ColumnTable(table[0, n], table[1, n], table[2, n], dtypes.get(n))
-                for n, column in enumerate(self.columns)
-            }
-        )
+            self._fill_block(Block(read, bounds), first, bounds, table, dtypes)
+        columns = {
+            column.name: ColumnTable(table[0, n], table[1, n], table[2, n], dtypes.get(n))
+            for n, column in enumerate(self.columns)
+        }
+        return ShardTable(columns)
 
     def value_sizes(self, block: Block, starts: Ints, lengths: Ints) -> Ints:
-        """What these samples say of their values' sizes, with a row for each column."""
+        """Returns the sizes of these samples' stored values, with a row for each column."""
         sizes = np.empty((len(self.columns), len(starts)), np.int64)
         sizes[:] = np.array(self._fixed)[:, None]
-        sizes[self._variable] = block.pick(starts, "<u4", len(self._variable)).T
+        sizes[self._variable] = block.gather(starts, "<u4", len(self._variable)).T
         return sizes
 
-    def _fill_row(self, read: Read, row: int, table: _Table, dtypes: _Dtypes) -> None:
-        try:
-            spans = self.locate(read, row)
-        except MalformedError:
-            return
-        for number, (encoding, span) in enumerate(zip(self._encodings, spans, strict=True)):
-            table[:, number, row] = _examine(encoding, read, *span)
-        for number, array in self._open_dtypes.items():
-            if table[1, number, row] != MALFORMED:
-                dtypes[number][row] = ord(array.layout(read, *spans[number])[0].char)
-
-    def _fill_run(
+    def _fill_block(
         self, block: Block, first: int, bounds: Ints, table: _Table, dtypes: _Dtypes
     ) -> None:
         lengths = np.diff(bounds)
-        rows = np.flatnonzero(lengths >= self._smallest)
+        rows = np.flatnonzero(lengths >= self._min_sample_size)
         sizes = self.value_sizes(block, bounds[rows], lengths[rows])
-        sound = sizes.sum(axis=0) + self._head.size == lengths[rows]
-        if np.count_nonzero(sound) < len(lengths):
-            rows, sizes = rows[sound], sizes[:, sound]
-            if not self.ragged:
+        valid = sizes.sum(axis=0) + self._head.size == lengths[rows]
+        if np.count_nonzero(valid) < len(lengths):
+            rows, sizes = rows[valid], sizes[:, valid]
+            if not self.allows_mismatched_samples:
                 raise self._mismatch(first + np.setdiff1d(np.arange(len(lengths)), rows)[0])
 
         found = np.empty((3, *sizes.shape), np.int64)
@@ -147,29 +139,26 @@ class Framing:
         heads = {number: found[0, number].copy() for number in dtypes}
         for number, encoding in enumerate(self._encodings):
             starts, value_sizes, file_sizes = column = found[:, number]
-            skips, file_sizes[:] = encoding.survey(block, starts, value_sizes)
-            unsure = np.flatnonzero(file_sizes == UNSURE)
-            spans = column[:2, unsure].T.tolist()
+            skips, file_sizes[:] = encoding.measure_many(block, starts, value_sizes)
+            undecided = np.flatnonzero(file_sizes == UNDECIDED)
+            spans = column[:2, undecided].T.tolist()
             starts += skips
             value_sizes -= skips
             if spans:
-                column[:, unsure] = np.transpose(
-                    [_examine(encoding, block.read, *s) for s in spans]
-                )
+                entries = [_table_entry(encoding, block.read, *span) for span in spans]
+                column[:, undecided] = np.transpose(entries)
         table[:, :, first + rows] = found
-        for number, array in self._open_dtypes.items():
-            sound = found[1, number] != MALFORMED
-            dtypes[number][first + rows[sound]] = array.dtype_chars(block, heads[number][sound])
+        for number, array in self._arrays_of_any_dtype.items():
+            valid = found[1, number] != MALFORMED
+            dtypes[number][first + rows[valid]] = array.dtype_chars(block, heads[number][valid])
 
     def _mismatch(self, row: int) -> MdsfsError:
-        kind = MalformedError if self.ragged else DamagedError
-        return kind(
-            f"the sizes of the values in row {row} of the shard do not add up to its length"
-        )
+        kind = MalformedError if self.allows_mismatched_samples else DamagedError
+        return kind(f"the sizes of the values in row {row} do not add up to the row's length")
 
 
-def _runs(offsets: Ints) -> Iterator[tuple[int, int]]:
-    """Cut the rows into runs of one block at most, or else of one row."""
+def _row_blocks(offsets: Ints) -> Iterator[tuple[int, int]]:
+    """Yields ranges of rows that fit in one block. A larger row is a range of its own."""
     first = 0
     while first < len(offsets) - 1:
         fitting = int(offsets.searchsorted(offsets[first] + _BLOCK_BYTES, "right")) - 1
@@ -178,8 +167,8 @@ def _runs(offsets: Ints) -> Iterator[tuple[int, int]]:
         first = last
 
 
-def _examine(encoding: Plain, read: Read, start: int, size: int) -> tuple[int, int, int]:
-    """One value's entry in a `ColumnTable`."""
+def _table_entry(encoding: RawBytes, read: Read, start: int, size: int) -> tuple[int, int, int]:
+    """Returns one value's start, value size and file size, for a `ColumnTable`."""
     try:
         outline = encoding.outline(read, start, size)
     except MalformedError:

@@ -11,7 +11,7 @@ from mdsfs.errors import DamagedError
 
 ALGORITHMS: Mapping[str, Callable[[], Any]] = {
     **{
-        # A host in FIPS mode offers md5 only to callers who say that it guards against accidents.
+        # A host in FIPS mode refuses md5 unless the caller says that it is not for security.
         name: partial(hashlib.new, name, usedforsecurity=False)
         for name in hashlib.algorithms_guaranteed
         if not name.startswith("shake_")
@@ -21,14 +21,14 @@ ALGORITHMS: Mapping[str, Callable[[], Any]] = {
 
 
 class Digests:
-    """Every expected digest of one file, computed as its bytes pass."""
+    """Computes every hash that the index gives for one file, as the bytes of the file arrive."""
 
     def __init__(self, expected: Mapping[str, str]) -> None:
         self._running = [(name, ALGORITHMS[name](), digest) for name, digest in expected.items()]
 
-    def update(self, piece: bytes) -> None:
+    def update(self, data: bytes) -> None:
         for _, state, _ in self._running:
-            state.update(piece)
+            state.update(data)
 
     def check(self) -> None:
         for name, state, expected in self._running:

@@ -1,4 +1,4 @@
-"""Recognises an index's format, or says why the file is no index."""
+"""Recognises an index's format, or explains why the file is not an index."""
 
 from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping
@@ -14,13 +14,13 @@ __all__ = ["MAX_INDEX_BYTES", "parse_index"]
 
 
 def _parse_litdata(data: bytes, column_dtypes: Mapping[str, str]) -> Index:
-    """Imported late, so that an MDS mount starts no slower for it."""
+    """The import is here so that it does not slow the start of an MDS mount."""
     from mdsfs.formats.litdata.index import parse_litdata
 
     return parse_litdata(data, column_dtypes)
 
 
-# Each format, under the top-level key that only its indexes have.
+# The parser of each format, under a top-level key that only that format has.
 _FORMATS: Mapping[str, Callable[[bytes, Mapping[str, str]], Index]] = {
     "shards": parse_mds,
     "chunks": _parse_litdata,
@@ -42,12 +42,11 @@ def parse_index(data: bytes, column_dtypes: Mapping[str, str]) -> Index:
     except RecursionError:
         raise DatasetError("the index is nested too deeply, past the limit of 500 levels") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise DatasetError(f"the index {_fault(data, error)}") from None
-    keys_wanted = " or ".join(map(repr, _FORMATS))
-    raise DatasetError(f"the index is neither MDS nor LitData: it has no {keys_wanted}")
+        raise DatasetError(f"the index {_explain_bad_json(data, error)}") from None
+    raise DatasetError("the index is neither MDS nor LitData: it has no 'shards' or 'chunks'")
 
 
-def _fault(data: bytes, error: Exception) -> str:
+def _explain_bad_json(data: bytes, error: Exception) -> str:
     start = data[:4096].lstrip()
     if not start:
         return "is empty; was its upload finished?"

@@ -15,7 +15,7 @@ MAX_COLUMN_NAME_BYTES = 255
 MAX_BASENAME_LENGTH = 4096
 
 MAX_SHARD_BYTES = (1 << 32) - 2
-"""Offsets in a shard have 32 bits, and the largest such number stands for a malformed value."""
+"""Offsets in a shard have 32 bits, and the largest such number is reserved for `MALFORMED`."""
 
 MAX_LIST_ITEMS = 100_000
-"""In one value. Each item costs a tar header, however small it is."""
+"""The most images in one value. Each costs a tar header, however small the image is."""

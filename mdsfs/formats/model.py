@@ -1,4 +1,8 @@
-"""What the rest of mdsfs knows of an index, a shard and a value, whatever the format."""
+"""How the rest of mdsfs sees an index, a shard and a value, whatever the format.
+
+A *raw shard* is a shard as the cache holds it: decompressed, and laid out as in `framing`.
+A *stored value* is the bytes that one column of one sample has in it.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,18 +14,18 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 
 Read = Callable[[int, int], bytes]
-"""Gives exactly `size` bytes at `offset` of a raw shard: `read(offset, size)`."""
+"""`read(offset, size)` returns exactly `size` bytes of a raw shard."""
 
-Unpack = Callable[[Iterator[bytes]], tuple[int, Iterator[bytes]]]
-"""From a stored file's chunks, the raw shard's size and then its bytes, as `decompress` gives."""
+Unpacked = tuple[int, Iterator[bytes]]
+"""The size of a raw shard, and its bytes in order."""
 
 MALFORMED = 0xFFFF_FFFF
-"""Stands for a size in a `ColumnTable` where the file cannot be made."""
+"""The size that a `ColumnTable` gives to a file that cannot be made from its stored value."""
 
 
 @dataclass(frozen=True, slots=True)
 class Outline:
-    """A value's files, as far as the start of its stored bytes tells.
+    """How a stored value maps to its files.
 
     The file in `values/` is `stored[skip:]`. The file in `samples/` is `header + stored[skip:]`,
     unless `header` is None: then `Encoding.render` must make it from the whole value.
@@ -32,47 +36,32 @@ class Outline:
 
 
 class Encoding(Protocol):
-    """How one column's stored bytes become files. Methods raise `MalformedError`."""
+    """Turns the stored values of one column into files. Its methods raise `MalformedError`."""
 
-    @property
-    def name(self) -> str:
-        """As the index spells it."""
-
-    @property
-    def extension(self) -> str:
-        """Of the file in `samples/`, without the dot."""
-
-    @property
-    def is_array(self) -> bool: ...
-
-    @property
-    def dtype(self) -> np.dtype[Any] | None:
-        """Of an array's elements or of a number, where the index fixes it."""
-
-    @property
-    def shape(self) -> tuple[int, ...] | None:
-        """Where the index fixes it; `()` for a number."""
-
-    @property
-    def value_size(self) -> int | None:
-        """The size of every file in `values/`, where the index fixes it."""
-
-    @property
-    def file_size(self) -> int | None:
-        """The size of every file in `samples/`, where the index fixes it."""
-
-    @property
-    def max_growth(self) -> int | None:
-        """At most how many bytes longer a `samples/` file is than its stored value, if bounded."""
+    name: str
+    """The encoding's name in the index."""
+    extension: str
+    """The extension of the file in `samples/`, without the dot."""
+    is_array: bool
+    dtype: np.dtype[Any] | None
+    """The dtype of a number or of an array's elements, if the index fixes it."""
+    shape: tuple[int, ...] | None
+    """The shape of every value, if the index fixes it. A number has the shape `()`."""
+    value_size: int | None
+    """The size of every file in `values/`, if the index fixes it."""
+    file_size: int | None
+    """The size of every file in `samples/`, if the index fixes it."""
+    max_growth: int | None
+    """How much longer than its stored value a file in `samples/` can be, if there is a bound."""
 
     def outline(self, read: Read, start: int, size: int) -> Outline:
-        """Check the value stored at `start`, reading no more of it than its own header."""
+        """Checks the value that is stored at `start`, and reads only its header to do so."""
 
     def render(self, stored: bytes) -> bytes:
-        """The whole file in `samples/`."""
+        """Returns the whole file in `samples/`."""
 
     def to_json(self, stored: bytes) -> bytes:
-        """The value as it stands in a file in `rows/`."""
+        """Returns the value as it appears in a file in `rows/`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,16 +72,16 @@ class Column:
 
 @dataclass(frozen=True, slots=True)
 class ColumnTable:
-    """One column of one shard, with an element for each sample."""
+    """Where one column's values lie in one shard. Each array has an element for each sample."""
 
     starts: NDArray[np.uint32]
-    """Where in the raw shard the bytes of the `values/` file begin."""
+    """The offset in the raw shard of the bytes of the file in `values/`."""
     value_sizes: NDArray[np.uint32]
-    """Of the file in `values/`, or `MALFORMED`."""
+    """The size of the file in `values/`, or `MALFORMED`."""
     file_sizes: NDArray[np.uint32]
-    """Of the file in `samples/`, or `MALFORMED`."""
+    """The size of the file in `samples/`, or `MALFORMED`."""
     dtypes: NDArray[np.uint8] | None = None
-    """`ord(dtype.char)` of each array, where the index does not fix the column's dtype."""
+    """`ord(dtype.char)` of each array, if the index does not fix the column's dtype."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,30 +96,29 @@ class ShardTable:
 
 
 class Schema(Protocol):
-    """A shard's columns and framing. Shards that agree share one. Methods raise `DamagedError`."""
+    """Finds the values in the shards that have these columns. Its methods raise `DamagedError`."""
 
-    @property
-    def columns(self) -> Sequence[Column]: ...
+    columns: Sequence[Column]
 
     def offsets(self, read: Read, shard: "ShardEntry") -> NDArray[np.uint32]:
-        """Check all that precedes the samples, and give the N+1 bounds of the N samples."""
+        """Checks the shard's header, and returns the N+1 offsets that bound its N samples."""
 
     def locate(self, read: Read, row: int) -> Sequence[tuple[int, int]]:
-        """The start and size of each stored value of one sample, in column order.
+        """Returns the start and size of each stored value of one sample, in column order.
 
-        The shard has passed `offsets`. This is the hot path of a file a sample.
+        The shard must have been checked by `offsets`. This runs for every sample file that is read.
         """
 
     def table(self, read: Read, shard: "ShardEntry") -> ShardTable:
-        """Check the whole structure, reading forward a few megabytes at a time."""
+        """Checks the whole shard's structure, reading forward a few megabytes at a time."""
 
 
 @dataclass(frozen=True, slots=True)
 class StoredFile:
-    """One form in which a store may hold a shard."""
+    """One form of a shard, compressed or raw, as a file in the store."""
 
     name: str
-    """Relative to the source, and never outside it."""
+    """A path relative to the source, which never leads outside it."""
     size: int | None
     hashes: Mapping[str, str]
     compression: str | None
@@ -138,39 +126,39 @@ class StoredFile:
 
 @dataclass(frozen=True, slots=True)
 class ShardEntry:
-    """What an index says of one shard."""
+    """What an index says about one shard."""
 
     samples: int
     raw_size: int
     raw_hashes: Mapping[str, str]
     forms: Sequence[StoredFile]
-    """The compressed form first. Any one is enough."""
+    """The files that hold the shard, the compressed one first. Any one of them is enough."""
     schema: Schema
-    unpack: Unpack | None = None
-    """Set where the index does not give the raw size, so that `raw_size` is only an estimate.
+    unpack: Callable[[Iterator[bytes]], Unpacked] | None = None
+    """Makes the raw shard from a stored file, where decompressing it is not enough.
 
-    It stands in for `decompress`. The schema must be given an entry with the size that it found.
+    `raw_size` is then only an estimate, so give the schema an entry with the size that this finds.
     """
 
 
 @dataclass(frozen=True, slots=True)
 class Index:
-    """A parsed index. The arrays have an element for each shard."""
+    """A parsed index. Each array has an element for each shard."""
 
     format: str
     samples: Ints
     raw_sizes: Ints
     stored_sizes: Ints
-    """Of each shard's first form, or -1 where the index does not say."""
+    """The size of each shard's first form, or -1 if the index does not give it."""
     schemas: Sequence[Schema]
     schema_numbers: Ints
     entry: Callable[[int], ShardEntry]
     exact_raw_sizes: bool = True
-    """False if `raw_sizes` are only estimates, and no bound: see `ShardEntry.unpack`."""
+    """False if `raw_sizes` are estimates, which may be too low: see `ShardEntry.unpack`."""
 
 
 def bounds_of(sizes: NDArray[np.integer[Any]]) -> Ints:
-    """Where each of some pieces starts when they are laid end to end, and where the last ends."""
+    """Returns the N+1 offsets that bound N items of these sizes when they lie end to end."""
     bounds = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, dtype=np.int64, out=bounds[1:])
     return bounds

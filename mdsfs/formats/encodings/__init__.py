@@ -1,1 +1,1 @@
-"""How one stored value becomes its files, for the kinds of value that formats share."""
+"""The encodings that the formats have in common. Each turns a stored value into its files."""

@@ -1,10 +1,11 @@
-"""Arrays, served as `.npy`: what all layouts share, and the layout with no header of its own."""
+"""Arrays, which are served as `.npy` files."""
 
 import json
 import math
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from functools import lru_cache
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -13,36 +14,46 @@ from numpy.typing import NDArray
 
 from mdsfs.errors import MalformedError
 from mdsfs.formats.block import Block
-from mdsfs.formats.encodings.npy import LONGEST_HEADER, USUAL_HEADER, npy_header
-from mdsfs.formats.encodings.plain import UNSURE, Plain
+from mdsfs.formats.encodings.npy import (
+    MAX_HEADER_SIZE,
+    MAX_STANDARD_RANK,
+    STANDARD_HEADER_SIZE,
+    npy_header,
+)
+from mdsfs.formats.encodings.plain import UNDECIDED, RawBytes, require_header
 from mdsfs.formats.model import Ints, Outline, Read
+from mdsfs.memory import MemoryCache
 
-Dtypes = Mapping[int, np.dtype[Any]]
-
-Layout = tuple[np.dtype[Any], tuple[int, ...], int]
+ArrayHeader = tuple[np.dtype[Any], tuple[int, ...], int]
 """An array's dtype, its shape, and the length of the stored header before its elements."""
+
+_FIRST_READ = 64
+"""Enough for nearly every stored header, so that one read is usually all that it takes."""
 
 # An empty array of shape (n, 0) is n lists in JSON, and nothing in the shard bounds n.
 _MAX_EMPTY_LISTS = 1 << 20
 
+# Every read of an array needs a .npy header, which is slow to make, and the shapes repeat.
+_outlines = MemoryCache[ArrayHeader, Outline](8 << 20, lambda _: 600)
 
-class Array(Plain, ABC):
+
+class Array(RawBytes, ABC):
     is_array = True
-    max_growth: int | None = LONGEST_HEADER
+    max_growth: int | None = MAX_HEADER_SIZE
 
     def __init__(self, name: str, dtype: np.dtype[Any] | None) -> None:
         super().__init__(name, "npy")
         self.dtype = dtype
 
     @abstractmethod
-    def layout(self, read: Read, start: int, size: int) -> Layout:
-        """What the value says of itself, not yet checked against its size."""
+    def parse_header(self, read: Read, start: int, size: int) -> ArrayHeader:
+        """Reads the value's own header, without checking it against the value's size."""
 
     def outline(self, read: Read, start: int, size: int) -> Outline:
-        layout = self.layout(read, start, size)
-        outline, expected = _outline(layout)
-        if size != expected:
-            dtype, shape, _ = layout
+        dtype, shape, skip = header = self.parse_header(read, start, size)
+        if (outline := _outlines.peek(header)) is None:
+            _outlines.put(header, outline := Outline(skip, npy_header(dtype, shape)))
+        if size != (expected := skip + math.prod(shape) * dtype.itemsize):
             raise MalformedError(
                 f"it has {size} bytes, but a {dtype} array of shape {shape} takes {expected}"
             )
@@ -52,73 +63,103 @@ class Array(Plain, ABC):
         outline = self.outline(reader_of(stored), 0, len(stored))
         return b"".join((outline.header or b"", memoryview(stored)[outline.skip :]))
 
-    def elements(self, stored: bytes) -> NDArray[Any]:
+    def to_json(self, stored: bytes) -> bytes:
         read = reader_of(stored)
         self.outline(read, 0, len(stored))
-        dtype, shape, skip = self.layout(read, 0, len(stored))
+        dtype, shape, skip = self.parse_header(read, 0, len(stored))
         try:
-            return np.frombuffer(stored, dtype, offset=skip).reshape(shape)
+            array = np.frombuffer(stored, dtype, offset=skip).reshape(shape)
         except ValueError as error:  # Before numpy 2, an array had at most 32 axes.
             raise MalformedError(str(error)) from None
-
-    def to_json(self, stored: bytes) -> bytes:
-        return array_to_json(self.elements(stored))
+        return _array_to_json(array)
 
 
 class ShapedArray(Array):
-    """Each value begins with its shape and, unless the column fixes it, a number for its dtype."""
+    """Each value is a prefix that gives its dtype and rank, then its dimensions and elements."""
 
-    def __init__(self, name: str, dtype: np.dtype[Any] | None, dtypes: Dtypes) -> None:
+    def __init__(self, name: str, dtype: np.dtype[Any] | None, prefix_size: int) -> None:
         super().__init__(name, dtype)
-        self._dtypes = dtypes
-        self._itemsizes = np.array([dtypes[n].itemsize if n in dtypes else 0 for n in range(256)])
-        self._chars = np.array([ord(dtypes[n].char) if n in dtypes else 0 for n in range(256)])
+        self._prefix_size = prefix_size
+        self._prefixes: dict[bytes, tuple[np.dtype[Any], struct.Struct]] = {}
 
     @abstractmethod
+    def parse_prefix(self, prefix: bytes) -> tuple[np.dtype[Any], str, int]:
+        """Returns the dtype, the `struct` format of one dimension (such as `<I`), and the rank."""
+
+    def parse_header(self, read: Read, start: int, size: int) -> ArrayHeader:
+        head = read(start, size if size < _FIRST_READ else _FIRST_READ)
+        prefix = head[: self._prefix_size]
+        if prefix not in self._prefixes:
+            require_header(size, self._prefix_size, "an array")
+            dtype, word, rank = self.parse_prefix(prefix)
+            self._prefixes[prefix] = dtype, struct.Struct(f"{word[0]}{rank}{word[1]}")
+        dtype, dimensions = self._prefixes[prefix]
+        skip = self._prefix_size + dimensions.size
+        if skip > len(head):
+            require_header(size, skip, "an array")
+            head = read(start, skip)
+        return dtype, dimensions.unpack_from(head, self._prefix_size), skip
+
+    def measure_many(self, block: Block, starts: Ints, sizes: Ints) -> tuple[Ints | int, Ints]:
+        skips, file_sizes = np.zeros_like(sizes), np.full_like(sizes, UNDECIDED)
+        readable = np.flatnonzero(sizes >= self._prefix_size)
+        for (dtype, word, rank), chosen in self._group_by_prefix(block, starts[readable]):
+            skip = self._prefix_size + rank * struct.calcsize(word)
+            rows = readable[chosen & (sizes[readable] > skip) & (rank <= MAX_STANDARD_RANK)]
+            shapes = block.gather(starts[rows] + self._prefix_size, word, rank)
+            # An integer product could overflow to the right size. Floats are exact below 2**53.
+            with np.errstate(over="ignore", invalid="ignore"):
+                expected = shapes.prod(axis=1, dtype=np.float64) * dtype.itemsize
+            rows = rows[expected == sizes[rows] - skip]
+            skips[rows], file_sizes[rows] = skip, sizes[rows] - skip + STANDARD_HEADER_SIZE
+        return skips, file_sizes
+
     def dtype_chars(self, block: Block, starts: Ints) -> Ints:
-        """`ord(dtype.char)` of each of these values, which have passed `outline`."""
+        """Returns `ord(dtype.char)` of each of these values, which `outline` must have checked."""
+        chars = np.zeros_like(starts)
+        for (dtype, _, _), chosen in self._group_by_prefix(block, starts):
+            chars[chosen] = ord(dtype.char)
+        return chars
+
+    def _group_by_prefix(
+        self, block: Block, starts: Ints
+    ) -> Iterator[tuple[tuple[np.dtype[Any], str, int], NDArray[np.bool_]]]:
+        """Yields each valid prefix, parsed, with a mask of the values that have it."""
+        prefixes = block.gather(starts, f"u{self._prefix_size}", 1)[:, 0]
+        same = (prefixes == prefixes[:1]).all()
+        for prefix in prefixes[:1] if same else np.unique(prefixes):
+            with suppress(MalformedError):
+                yield self.parse_prefix(prefix.tobytes()), prefixes == prefix
 
 
 class BareArray(Array):
-    """Elements and nothing else: of a fixed shape, or flat and as long as the value."""
+    """An array with no stored header. It has a fixed shape, or else it is flat, of any length."""
 
     def __init__(
-        self,
-        name: str,
-        dtype: np.dtype[Any],
-        shape: tuple[int, ...] | None = None,
-        size: int | None = None,
+        self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...] | None = None
     ) -> None:
         super().__init__(name, dtype)
         self._dtype = dtype
         self.shape = shape
-        self._header_size = USUAL_HEADER if shape is None else len(npy_header(dtype, shape))
+        self._header_size = STANDARD_HEADER_SIZE if shape is None else len(npy_header(dtype, shape))
         self.max_growth = self._header_size
-        if size is not None:
-            self.value_size = size
-            self.file_size = self._header_size + size
+        if shape is not None:
+            self.value_size = math.prod(shape) * dtype.itemsize
+            self.file_size = self._header_size + self.value_size
 
-    def layout(self, read: Read, start: int, size: int) -> Layout:
+    def parse_header(self, read: Read, start: int, size: int) -> ArrayHeader:
         return self._dtype, self.shape or (size // self._dtype.itemsize,), 0
 
-    def survey(self, block: Block, starts: Ints, sizes: Ints) -> tuple[Ints | int, Ints]:
-        sound = sizes == self.value_size if self.shape else sizes % self._dtype.itemsize == 0
-        return 0, np.where(sound, sizes + self._header_size, UNSURE)
+    def measure_many(self, block: Block, starts: Ints, sizes: Ints) -> tuple[Ints | int, Ints]:
+        valid = sizes == self.value_size if self.shape else sizes % self._dtype.itemsize == 0
+        return 0, np.where(valid, sizes + self._header_size, UNDECIDED)
 
 
 def reader_of(stored: bytes) -> Read:
     return lambda offset, size: stored[offset : offset + size]
 
 
-def usual_file_sizes(shapes: NDArray[Any], itemsizes: Ints | int, data_sizes: Ints) -> Ints:
-    """Of arrays that share a rank of at most `USUAL_RANK`, given a row of dimensions for each."""
-    # Integers could wrap round to the right size. A float is exact wherever it is small enough.
-    with np.errstate(over="ignore", invalid="ignore"):
-        expected = shapes.prod(axis=1, dtype=np.float64) * itemsizes
-    return np.where((expected == data_sizes) & (data_sizes > 0), data_sizes + USUAL_HEADER, UNSURE)
-
-
-def array_to_json(array: NDArray[Any]) -> bytes:
+def _array_to_json(array: NDArray[Any]) -> bytes:
     if not array.size and math.prod(array.shape[: array.shape.index(0)]) > _MAX_EMPTY_LISTS:
         raise MalformedError(f"an empty array of shape {array.shape} is too long as JSON")
     if array.dtype.kind == "c":
@@ -129,10 +170,3 @@ def array_to_json(array: NDArray[Any]) -> bytes:
         # msgspec is many times faster, but would write NaN and the infinities as null.
         return json.dumps(array.tolist(), separators=(",", ":")).encode()
     return msgspec.json.encode(array.tolist())
-
-
-@lru_cache(maxsize=1 << 14)
-def _outline(layout: Layout) -> tuple[Outline, int]:
-    """With the stored size that the layout implies. Lengths repeat, and this is a hot path."""
-    dtype, shape, skip = layout
-    return Outline(skip, npy_header(dtype, shape)), skip + math.prod(shape) * dtype.itemsize

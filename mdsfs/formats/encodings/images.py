@@ -10,7 +10,7 @@ import numpy as np
 from mdsfs.errors import MalformedError
 from mdsfs.formats.encodings.arrays import reader_of
 from mdsfs.formats.encodings.npy import npy_header
-from mdsfs.formats.encodings.plain import Plain, Rebuilt
+from mdsfs.formats.encodings.plain import RawBytes, Rendered, require_header
 from mdsfs.formats.limits import MAX_LIST_ITEMS, MAX_SHARD_BYTES
 from mdsfs.formats.model import Read
 
@@ -31,7 +31,7 @@ _LONGEST_MODE = max(map(len, _MODES))
 _TAR_BLOCK = 512
 
 
-class Pixels(Rebuilt):
+class Pixels(Rendered):
     """u32 width, u32 height, u32 length of the mode; the mode; the rows of pixels.
 
     Mode `1` packs eight pixels into a byte, and starts each row on a new byte.
@@ -40,10 +40,9 @@ class Pixels(Rebuilt):
     def __init__(self, name: str) -> None:
         super().__init__(name, "npy")
 
-    def _describe(self, read: Read, start: int, size: int) -> tuple[int, int, bytes]:
+    def _parse_header(self, read: Read, start: int, size: int) -> tuple[int, int, bytes]:
         head = read(start, min(size, _PIXELS_HEAD.size + _LONGEST_MODE))
-        if size < _PIXELS_HEAD.size:
-            raise MalformedError(f"{size} bytes are too few for an image's header")
+        require_header(size, _PIXELS_HEAD.size, "an image")
         width, height, length = _PIXELS_HEAD.unpack_from(head)
         mode = head[_PIXELS_HEAD.size :][:length]
         if len(mode) != length or mode not in _MODES:
@@ -56,12 +55,12 @@ class Pixels(Rebuilt):
         return width, height, mode
 
     def measure(self, read: Read, start: int, size: int) -> int:
-        return _within_limit(_pixel_sizes(*self._describe(read, start, size))[1])
+        return _check_file_size(_pixel_sizes(*self._parse_header(read, start, size))[1])
 
     def render(self, stored: bytes) -> bytes:
-        width, height, mode = self._describe(reader_of(stored), 0, len(stored))
+        width, height, mode = self._parse_header(reader_of(stored), 0, len(stored))
         _, file_size, header = _pixel_sizes(width, height, mode)
-        _within_limit(file_size)
+        _check_file_size(file_size)
         pixels = memoryview(stored)[_PIXELS_HEAD.size + len(mode) :]
         if mode == b"1" and pixels:
             rows = np.frombuffer(pixels, np.uint8).reshape(height, -1)
@@ -69,21 +68,19 @@ class Pixels(Rebuilt):
         return header + pixels
 
 
-class ImageList(Rebuilt):
-    """`lead` unused bytes; u32 count; that many u32 sizes; the items."""
+class ImageList(Rendered):
+    """`padding` unused bytes; u32 count; that many u32 sizes; the items."""
 
-    def __init__(self, name: str, item: Plain, lead: int) -> None:
+    def __init__(self, name: str, item: RawBytes, padding: int) -> None:
         super().__init__(name, "tar")
         self._item = item
-        self._lead = lead
+        self._padding = padding
 
     def _items(self, read: Read, start: int, size: int) -> list[tuple[int, int]]:
-        head = self._lead + 4
-        if size < head:
-            raise MalformedError(f"{size} bytes are too few for a list's header")
-        count = int.from_bytes(read(start + self._lead, 4), "little")
-        if head + 4 * count > size:
-            raise MalformedError(f"{size} bytes are too few for a list of {count} items")
+        head = self._padding + 4
+        require_header(size, head, "a list")
+        count = int.from_bytes(read(start + self._padding, 4), "little")
+        require_header(size, head + 4 * count, f"a list of {count} items")
         if count > MAX_LIST_ITEMS:
             raise MalformedError(f"it lists {count:,} items, and the limit is {MAX_LIST_ITEMS:,}")
         sizes = struct.unpack(f"<{count}I", read(start + head, 4 * count) if count else b"")
@@ -95,7 +92,7 @@ class ImageList(Rebuilt):
     def measure(self, read: Read, start: int, size: int) -> int:
         sizes = [self._item.measure(read, *item) for item in self._items(read, start, size)]
         blocks = 2 + sum(1 + math.ceil(size / _TAR_BLOCK) for size in sizes)
-        return _within_limit(blocks * _TAR_BLOCK)
+        return _check_file_size(blocks * _TAR_BLOCK)
 
     def render(self, stored: bytes) -> bytes:
         import tarfile
@@ -118,7 +115,7 @@ class ImageList(Rebuilt):
 
 @lru_cache(maxsize=1024)
 def _pixel_sizes(width: int, height: int, mode: bytes) -> tuple[int, int, bytes]:
-    """The stored size, the size of the `.npy` file, and its header."""
+    """Returns an image's stored size, the size of its `.npy` file, and that file's header."""
     typestr, channels = _MODES[mode]
     dtype, shape = np.dtype(typestr), (height, width, *channels)
     header = npy_header(dtype, shape)
@@ -127,7 +124,7 @@ def _pixel_sizes(width: int, height: int, mode: bytes) -> tuple[int, int, bytes]
     return _PIXELS_HEAD.size + len(mode) + packed, len(header) + unpacked, header
 
 
-def _within_limit(file_size: int) -> int:
+def _check_file_size(file_size: int) -> int:
     if file_size > MAX_SHARD_BYTES:
         raise MalformedError(f"its file would have {file_size} bytes, and the limit is 4 GiB")
     return file_size

@@ -2,8 +2,8 @@
 
     \\x93NUMPY  01 00  u16 length  {'descr': …, 'fortran_order': False, 'shape': …, }  spaces  \\n
 
-numpy's own writer pads to a multiple of 64 after leaving room to grow, so its length varies with
-the release. Ours is 128 wherever the text fits, and readers may rely on that.
+The length of numpy's own header varies between its releases. Ours takes 128 bytes whenever the text
+fits, and readers may rely on that.
 """
 
 import math
@@ -13,17 +13,17 @@ import numpy as np
 
 from mdsfs.errors import MalformedError
 
-USUAL_HEADER = 128
-LONGEST_HEADER = 320
+STANDARD_HEADER_SIZE = 128
+MAX_HEADER_SIZE = 320
 MAX_RANK = 64
 
-USUAL_RANK = 16
-"""An array of up to this many axes that is not empty, and fits in a shard, has the usual header."""
+MAX_STANDARD_RANK = 16
+"""Up to this many axes, a non-empty array that fits in a shard has the standard header size."""
 
 
 def npy_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     if len(shape) > MAX_RANK or math.prod(filter(None, shape)) * dtype.itemsize >= 1 << 63:
         raise MalformedError(f"no array can have the shape {shape!s:.200}")
     text = f"{{'descr': '{dtype.str}', 'fortran_order': False, 'shape': {shape}, }}".encode()
-    length = max(USUAL_HEADER, (10 + len(text) + 1 + 63) // 64 * 64) - 10
+    length = max(STANDARD_HEADER_SIZE, (10 + len(text) + 1 + 63) // 64 * 64) - 10
     return b"\x93NUMPY\x01\x00%b%b\n" % (length.to_bytes(2, "little"), text.ljust(length - 1))

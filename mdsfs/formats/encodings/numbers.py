@@ -1,4 +1,4 @@
-"""One number or truth value, served as JSON."""
+"""One number or boolean, served as JSON."""
 
 import json
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from mdsfs.errors import MalformedError
 from mdsfs.formats.block import Block
-from mdsfs.formats.encodings.plain import RENDERED, UNSURE, Plain
+from mdsfs.formats.encodings.plain import RENDERED, UNDECIDED, RawBytes
 from mdsfs.formats.model import Ints, Outline, Read
 
 NUMBER_DTYPES = (
@@ -18,8 +18,8 @@ NUMBER_DTYPES = (
 _LONGEST_FLOAT = "-2.2250738585072014e-308"
 
 
-class Number(Plain):
-    """Spaces pad the text to its dtype's longest, so that `stat` needs no shard."""
+class Number(RawBytes):
+    """The text is padded with spaces to one length for the dtype, so `stat` needs no shard."""
 
     shape = ()
 
@@ -34,24 +34,24 @@ class Number(Plain):
         self.file_size = self._width + 1
         self.max_growth = self.file_size - self._dtype.itemsize
 
-    def _check(self, size: int) -> None:
+    def _check_size(self, size: int) -> None:
         if size != self.value_size:
             raise MalformedError(f"it has {size} bytes, but {self.name} takes {self.value_size}")
 
     def outline(self, read: Read, start: int, size: int) -> Outline:
-        self._check(size)
+        self._check_size(size)
         return RENDERED
 
     def render(self, stored: bytes) -> bytes:
         return self.to_json(stored).ljust(self._width) + b"\n"
 
     def to_json(self, stored: bytes) -> bytes:
-        self._check(len(stored))
+        self._check_size(len(stored))
         number = np.frombuffer(stored, self._dtype).item()
         return b"%d" % number if type(number) is int else json.dumps(number).encode()
 
     def measure(self, read: Read, start: int, size: int) -> int:
         return self._width + 1
 
-    def survey(self, block: Block, starts: Ints, sizes: Ints) -> tuple[Ints | int, Ints]:
-        return 0, np.where(sizes == self.value_size, self._width + 1, UNSURE)
+    def measure_many(self, block: Block, starts: Ints, sizes: Ints) -> tuple[Ints | int, Ints]:
+        return 0, np.where(sizes == self.value_size, self._width + 1, UNDECIDED)

@@ -1,7 +1,6 @@
 """Values that are served as they are stored: bytes, media files, pickles, text and JSON."""
 
 import json
-from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Callable
 from typing import Any
@@ -13,15 +12,20 @@ from mdsfs.errors import MalformedError
 from mdsfs.formats.block import Block
 from mdsfs.formats.model import Ints, Outline, Read
 
-UNSURE = -1
-"""A file size from `survey` that leaves the value to `outline` and `measure`."""
+UNDECIDED = -1
+"""What `measure_many` gives for a value that `outline` and `measure` must check singly."""
 
 AS_STORED = Outline(0, b"")
 RENDERED = Outline(0, None)
 
 
-class Plain:
-    """Bytes that mdsfs does not look into. Other encodings override what differs."""
+def require_header(size: int, header_size: int, what: str) -> None:
+    if size < header_size:
+        raise MalformedError(f"{size} bytes are too few for the header of {what}")
+
+
+class RawBytes:
+    """The `Encoding` of bytes that mdsfs does not parse, and the base class of all the others."""
 
     is_array = False
     dtype: np.dtype[Any] | None = None
@@ -44,31 +48,31 @@ class Plain:
         return b'"%b"' % b64encode(stored)
 
     def measure(self, read: Read, start: int, size: int) -> int:
-        """The length of what `render` gives, for a value whose outline has no header."""
+        """Returns the length of what `render` gives, for a value whose outline has no header."""
         return size
 
-    def survey(self, block: Block, starts: Ints, sizes: Ints) -> tuple[Ints | int, Ints]:
-        """For many values, each outline's `skip` and the size of each file in `samples/`."""
+    def measure_many(self, block: Block, starts: Ints, sizes: Ints) -> tuple[Ints | int, Ints]:
+        """Returns each value's `Outline.skip`, and the size of each value's file in `samples/`."""
         return 0, sizes
 
 
-class Rebuilt(Plain, ABC):
-    """As stored in `values/`, even if malformed. The file in `samples/` is made from it."""
+class Rendered(RawBytes):
+    """`render` makes the file in `samples/`. `values/` has it as stored, even if malformed."""
 
     max_growth = None
 
     def outline(self, read: Read, start: int, size: int) -> Outline:
         return RENDERED
 
-    @abstractmethod
-    def measure(self, read: Read, start: int, size: int) -> int: ...
+    def measure(self, read: Read, start: int, size: int) -> int:
+        return len(self.render(read(start, size)))
 
-    def survey(self, block: Block, starts: Ints, sizes: Ints) -> tuple[Ints | int, Ints]:
-        return 0, np.full_like(sizes, UNSURE)
+    def measure_many(self, block: Block, starts: Ints, sizes: Ints) -> tuple[Ints | int, Ints]:
+        return 0, np.full_like(sizes, UNDECIDED)
 
 
-class Text(Plain):
-    """UTF-8. In a row it is what `parse` makes of it: a string, or the number that it spells."""
+class Text(RawBytes):
+    """UTF-8 text. In `rows/` it is the result of `parse`, which is a string or a number."""
 
     def __init__(self, name: str, parse: Callable[[str], str | float] = str) -> None:
         super().__init__(name, "txt")
@@ -83,12 +87,12 @@ class Text(Plain):
         return msgspec.json.encode(value) if isinstance(value, str) else json.dumps(value).encode()
 
 
-class Json(Plain):
+class Json(RawBytes):
     def __init__(self, name: str) -> None:
         super().__init__(name, "json")
 
     def to_json(self, stored: bytes) -> bytes:
-        # Unchecked, a value such as `1, "label": 2` would change the row around it.
+        # Without this check, a value such as `1, "label": 2` would add a key to its row.
         try:
             json.loads(stored.decode(), parse_int=len)
         except (ValueError, RecursionError) as error:

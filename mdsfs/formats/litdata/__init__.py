@@ -1,1 +1,1 @@
-"""LitData, whose chunks are shards here, and whose leaves are columns."""
+"""LitData. What it calls a chunk is a shard here, and each leaf of a sample is a column."""

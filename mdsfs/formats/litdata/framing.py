@@ -1,29 +1,29 @@
-"""How LitData's two loaders differ from the framing that they share with MDS."""
+"""How the samples of LitData's two loaders differ from the layout of MDS."""
 
 from collections.abc import Sequence
 
 from mdsfs.formats.block import Block
-from mdsfs.formats.encodings.plain import Plain
+from mdsfs.formats.encodings.plain import RawBytes
 from mdsfs.formats.framing import BOUNDS, Framing
 from mdsfs.formats.model import Ints, Read
 
 
-class Pytrees(Framing):
+class PytreeFraming(Framing):
     """Every leaf has a stored size. The writer checks only its first sample against the tree."""
 
-    preamble = False
-    ragged = True
+    has_preamble = False
+    allows_mismatched_samples = True
 
-    def __init__(self, names: Sequence[str], encodings: Sequence[Plain]) -> None:
+    def __init__(self, names: Sequence[str], encodings: Sequence[RawBytes]) -> None:
         super().__init__(names, encodings, [None] * len(names))
 
 
-class Documents(Framing):
+class TokenFraming(Framing):
     """A sample is one array of tokens, with no size before it."""
 
-    preamble = False
+    has_preamble = False
 
-    def __init__(self, name: str, encoding: Plain) -> None:
+    def __init__(self, name: str, encoding: RawBytes) -> None:
         super().__init__([name], [encoding], [0])
 
     def locate(self, read: Read, row: int) -> Sequence[tuple[int, int]]:

@@ -9,13 +9,15 @@ from msgspec import Raw
 
 from mdsfs.errors import DatasetError
 from mdsfs.formats.columns import check_column_count, check_column_names, choose_encoding
-from mdsfs.formats.entries import Entries, Form, check_shard_count
+from mdsfs.formats.framing import header_size
+from mdsfs.formats.index_builder import Form, IndexBuilder, check_shard_count
+from mdsfs.formats.litdata import arrow_tables
+from mdsfs.formats.litdata.arrow_tables import Field
+from mdsfs.formats.litdata.chunks import decompressed_stream, unpack_samples
+from mdsfs.formats.litdata.data_spec import column_name, leaf_paths
 from mdsfs.formats.litdata.encodings import litdata_encoding
-from mdsfs.formats.litdata.framing import Documents, Pytrees
-from mdsfs.formats.litdata.leaves import column_name, leaf_paths
-from mdsfs.formats.litdata.packing import Unpacked, outer_stream, unpack_samples
-from mdsfs.formats.litdata.records import Field, Records, import_arrow, may_be_tables
-from mdsfs.formats.model import Index, Schema
+from mdsfs.formats.litdata.framing import PytreeFraming, TokenFraming
+from mdsfs.formats.model import Index, Schema, Unpacked
 
 _MAX_CONFIG_BYTES = 32 << 20
 _WHOLLY_COMPRESSED = re.compile(r"\.zstd(:\d+)?\.bin$")
@@ -28,7 +30,7 @@ class _Chunk(msgspec.Struct, gc=False):
     chunk_bytes: int
 
 
-class _Top(msgspec.Struct):
+class _Document(msgspec.Struct):
     chunks: list[_Chunk]
     config: Raw = Raw(b"null")
     keys: Raw = Raw(b"null")
@@ -47,45 +49,45 @@ class _Config(msgspec.Struct):
 
 def parse_litdata(data: bytes, column_dtypes: Mapping[str, str]) -> Index:
     check_shard_count(data.count(b'"filename":'))
-    top = msgspec.json.decode(data, type=_Top)
-    check_shard_count(len(top.chunks))
-    if len(top.config) > _MAX_CONFIG_BYTES:
+    document = msgspec.json.decode(data, type=_Document)
+    check_shard_count(len(document.chunks))
+    if len(document.config) > _MAX_CONFIG_BYTES:
         raise DatasetError(f"the index's config is over the limit of {_MAX_CONFIG_BYTES >> 20} MiB")
-    config = msgspec.json.decode(top.config, type=_Config | None) or _Config()
-    entries = Entries()
-    if not top.chunks and not config.data_format:
-        return entries.finish("litdata", [])
+    config = msgspec.json.decode(document.config, type=_Config | None) or _Config()
+    builder = IndexBuilder()
+    if not document.chunks and not config.data_format:
+        return builder.finish("litdata", [])
 
     tokens = _holds_tokens(config)
     fields = _leaves(config, tokens)
     unpack: Callable[[int, Iterator[bytes]], Unpacked] | None = None
-    if not tokens and may_be_tables(fields, config.types):
+    if not tokens and arrow_tables.may_hold_tables(fields, config.types):
         if config.ipc_compression:
-            import_arrow()
-        records = Records(fields, config.types)
+            arrow_tables.import_arrow()
+        records = arrow_tables.RecordUnpacker(fields, config.types)
         fields, unpack = records.fields, records.unpack
-    elif config.compression and (config.compression_level or bytes(top.keys) != b"null"):
+    elif config.compression and (config.compression_level or bytes(document.keys) != b"null"):
         # An update by key records a chunk's compressed size where its raw size belongs.
         unpack = _unpack
 
-    for chunk in top.chunks:
+    for chunk in document.chunks:
         raw_size = chunk.chunk_bytes
         whole = _WHOLLY_COMPRESSED.search(chunk.filename) if unpack else config.compression
         # A chunk that must be unpacked counts as compressed, so that it is never read in place.
         compression = config.compression or ("zstd" if unpack else None)
         form: Form = (chunk.filename, None if whole else raw_size, {}, compression)
         if unpack and whole:
-            raw_size = max(raw_size, 4 * (chunk.chunk_size + 2))
-        entries.add(chunk.chunk_size, raw_size, 0, [form])
-    return entries.finish("litdata", [_schema(fields, tokens, column_dtypes)], unpack)
+            raw_size = max(raw_size, header_size(chunk.chunk_size))
+        builder.add(chunk.chunk_size, raw_size, 0, [form])
+    return builder.finish("litdata", [_schema(fields, tokens, column_dtypes)], unpack)
 
 
 def _unpack(samples: int, chunks: Iterator[bytes]) -> Unpacked:
-    return unpack_samples(outer_stream(chunks), samples)
+    return unpack_samples(decompressed_stream(chunks), samples)
 
 
 def _holds_tokens(config: _Config) -> bool:
-    """Or else pytrees. Any other kind of dataset is refused."""
+    """Tells a dataset of tokens from one of pytrees, and refuses any other kind."""
     if config.encryption:
         raise DatasetError("this LitData dataset is encrypted, which mdsfs does not support")
     if config.item_loader == "ParquetLoader":
@@ -94,8 +96,8 @@ def _holds_tokens(config: _Config) -> bool:
             "convert them with litdata.optimize"
         )
     if config.item_loader is None:  # Old indexes do not say, and litdata goes by this rule.
-        spellings = config.data_format or []
-        return len(spellings) == 1 and spellings[0].startswith("no_header_tensor")
+        serializers = config.data_format or []
+        return len(serializers) == 1 and serializers[0].startswith("no_header_tensor")
     if config.item_loader not in (_PYTREES, _TOKENS):
         raise DatasetError(
             f"this LitData dataset needs the loader {config.item_loader!r:.80}; "
@@ -105,18 +107,18 @@ def _holds_tokens(config: _Config) -> bool:
 
 
 def _leaves(config: _Config, tokens: bool) -> Sequence[Field]:
-    spellings = config.data_format
-    if tokens and spellings:
-        return [Field(("tokens",), spellings[0])]
-    if tokens or spellings is None or config.data_spec is None:
+    serializers = config.data_format
+    if tokens and serializers:
+        return [Field(("tokens",), serializers[0])]
+    if tokens or serializers is None or config.data_spec is None:
         raise DatasetError("the index's config lacks its data_format or its data_spec")
-    check_column_count(len(spellings))
+    check_column_count(len(serializers))
     paths = leaf_paths(config.data_spec)
-    if len(paths) != len(spellings):
+    if len(paths) != len(serializers):
         raise DatasetError(
-            f"the index's data_spec has {len(paths)} leaves, but its data_format {len(spellings)}"
+            f"the index's data_spec has {len(paths)} leaves, but its data_format {len(serializers)}"
         )
-    return list(map(Field, paths, spellings))
+    return list(map(Field, paths, serializers))
 
 
 def _schema(fields: Sequence[Field], tokens: bool, dtypes: Mapping[str, str]) -> Schema:
@@ -124,6 +126,6 @@ def _schema(fields: Sequence[Field], tokens: bool, dtypes: Mapping[str, str]) ->
     check_column_names(names)
     encodings = []
     for name, field in zip(names, fields, strict=True):
-        known = litdata_encoding(field.spelling)
-        encodings.append(choose_encoding(name, field.spelling, known, None, dtypes))
-    return Documents(names[0], encodings[0]) if tokens else Pytrees(names, encodings)
+        known = litdata_encoding(field.serializer)
+        encodings.append(choose_encoding(name, field.serializer, known, None, dtypes))
+    return TokenFraming(names[0], encodings[0]) if tokens else PytreeFraming(names, encodings)

@@ -9,18 +9,18 @@ from msgspec import Raw
 from mdsfs.errors import DatasetError
 from mdsfs.formats.columns import check_column_count, check_column_names, choose_encoding
 from mdsfs.formats.encodings.npy import MAX_RANK
-from mdsfs.formats.encodings.plain import Plain
-from mdsfs.formats.entries import Entries, Form, check_shard_count
+from mdsfs.formats.encodings.plain import RawBytes
 from mdsfs.formats.framing import Framing
+from mdsfs.formats.index_builder import Form, IndexBuilder, check_shard_count
 from mdsfs.formats.limits import MAX_SHARD_BYTES
 from mdsfs.formats.mds.encodings import mds_encoding
 from mdsfs.formats.model import Index
 
-_Items = TypeVar("_Items")
+_T = TypeVar("_T")
 _NULL = Raw(b"null")
 _Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_SHARD_BYTES)]
 
-# Room for a name, its hashes and any indentation, but not for a table that would swamp memory.
+# This is room for a name, its hashes and any indentation. More could exhaust memory if decoded.
 _MAX_FILE_TEXT = 1 << 20
 
 
@@ -29,7 +29,7 @@ class _Version(msgspec.Struct):
 
 
 class _Shard(msgspec.Struct, gc=False):
-    """A `Raw` is a view into the index. Decoded all at once, these would take gigabytes."""
+    """Each `Raw` is an undecoded slice of the index. Decoding all at once would take gigabytes."""
 
     format: str
     samples: int
@@ -58,11 +58,11 @@ _decode_zip_file = msgspec.json.Decoder(_File | None).decode
 
 def parse_mds(data: bytes, column_dtypes: Mapping[str, str]) -> Index:
     _check_version(msgspec.json.decode(data, type=_Version).version)
-    # Counting first spares the memory of an index that is far past the limit.
+    # Count before decoding, so that an index far past the limit takes no memory.
     check_shard_count(data.count(b'"raw_data":'))
     shards = msgspec.json.decode(data, type=_Shards).shards
     check_shard_count(len(shards))
-    entries, schemas = Entries(), _Schemas(column_dtypes)
+    builder, schemas = IndexBuilder(), _Schemas(column_dtypes)
     for number, shard in enumerate(shards):
         if shard.format != "mds":
             raise DatasetError(
@@ -72,12 +72,10 @@ def parse_mds(data: bytes, column_dtypes: Mapping[str, str]) -> Index:
         _check_version(shard.version)
         try:
             raw_size, forms = _forms(shard)
-            entries.add(shard.samples, raw_size, schemas.number_of(shard), forms)
+            builder.add(shard.samples, raw_size, schemas.number_of(shard), forms)
         except msgspec.ValidationError as error:
-            raise DatasetError(
-                f"shard {number} of the index is not as MDS has it: {error}"
-            ) from None
-    return entries.finish("mds", schemas.distinct)
+            raise DatasetError(f"shard {number} of the index is not valid MDS: {error}") from None
+    return builder.finish("mds", schemas.distinct)
 
 
 def _check_version(version: object) -> None:
@@ -103,18 +101,18 @@ class _Schemas:
         self.distinct: list[Framing] = []
         self._dtypes = column_dtypes
         self._by_text: dict[tuple[bytes, ...], int] = {}
-        self._last_views: tuple[Raw, ...] = ()
+        self._last_slices: tuple[Raw, ...] = ()
         self._last_number = 0
         self._by_names: dict[tuple[str, ...], int] = {}
-        self._columns: dict[str, tuple[str, int | None, Plain]] = {}
+        self._columns: dict[str, tuple[str, int | None, RawBytes]] = {}
 
     def number_of(self, shard: _Shard) -> int:
-        views = (shard.column_names, shard.column_encodings, shard.column_sizes)
-        if views != self._last_views:
-            text = tuple(map(bytes, views))
+        slices = (shard.column_names, shard.column_encodings, shard.column_sizes)
+        if slices != self._last_slices:
+            text = tuple(map(bytes, slices))
             if text not in self._by_text:
                 self._by_text[text] = self._parse(*text)
-            self._last_views, self._last_number = views, self._by_text[text]
+            self._last_slices, self._last_number = slices, self._by_text[text]
         return self._last_number
 
     def _parse(self, names_text: bytes, encodings_text: bytes, sizes_text: bytes) -> int:
@@ -122,29 +120,27 @@ class _Schemas:
         texts = (names_text, encodings_text, sizes_text)
         check_column_count(max(text.count(b",") for text in texts) // MAX_RANK)
         names = _decode_list("column_names", names_text, tuple[str, ...])
-        spellings = _decode_list("column_encodings", encodings_text, tuple[str, ...])
+        encoding_names = _decode_list("column_encodings", encodings_text, tuple[str, ...])
         sizes = _decode_list("column_sizes", sizes_text, tuple[_Size | None, ...])
         check_column_names(names)
-        if not len(names) == len(spellings) == len(sizes):
-            raise msgspec.ValidationError(
-                "its lists of names, encodings and sizes differ in length"
-            )
-        encodings = list(map(self._encoding, names, spellings, sizes))
+        if not len(names) == len(encoding_names) == len(sizes):
+            raise msgspec.ValidationError("its column names, encodings and sizes differ in length")
+        encodings = list(map(self._encoding, names, encoding_names, sizes))
         if names not in self._by_names:
             self._by_names[names] = len(self.distinct)
             self.distinct.append(Framing(names, encodings, sizes))
         return self._by_names[names]
 
-    def _encoding(self, name: str, spelling: str, size: int | None) -> Plain:
+    def _encoding(self, name: str, encoding_name: str, size: int | None) -> RawBytes:
         if name not in self._columns:
             check_column_count(len(self._columns) + 1)
-            known = mds_encoding(spelling, size)
-            chosen = choose_encoding(name, spelling, known, size, self._dtypes)
-            self._columns[name] = (spelling, size, chosen)
-        first_spelling, first_size, encoding = self._columns[name]
-        if spelling != first_spelling:
+            known = mds_encoding(encoding_name, size)
+            chosen = choose_encoding(name, encoding_name, known, size, self._dtypes)
+            self._columns[name] = (encoding_name, size, chosen)
+        first_name, first_size, encoding = self._columns[name]
+        if encoding_name != first_name:
             raise DatasetError(
-                f"column {name!r} has two encodings, {first_spelling!r:.80} and {spelling!r:.80}; "
+                f"column {name!r} has two encodings, {first_name!r:.80} and {encoding_name!r:.80}; "
                 "mount the parts separately"
             )
         if size != first_size:
@@ -152,7 +148,7 @@ class _Schemas:
         return encoding
 
 
-def _decode_list(key: str, text: bytes, kind: type[_Items]) -> _Items:
+def _decode_list(key: str, text: bytes, kind: type[_T]) -> _T:
     try:
         return msgspec.json.decode(text, type=kind)
     except msgspec.ValidationError as error:

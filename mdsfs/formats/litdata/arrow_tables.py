@@ -1,7 +1,7 @@
-"""Datasets of plain records, which litdata stores as Arrow tables wherever pyarrow is installed.
+"""Unpacks datasets of plain records, which litdata stores as Arrow tables if it has pyarrow.
 
-Only a chunk's own bytes tell whether it is a table or a run of pytrees. Both become shards with
-the same columns. A table keeps nulls, so a field that can be null is a `json` column.
+Only a chunk's own bytes tell whether it holds a table or pytrees, so both become raw shards with
+the same columns. A table can hold nulls, so a field that can be null becomes a `json` column.
 """
 
 import io
@@ -15,24 +15,17 @@ import numpy as np
 
 from mdsfs.errors import DamagedError, DatasetError, MalformedError
 from mdsfs.formats.encodings.arrays import reader_of
+from mdsfs.formats.litdata import chunks
+from mdsfs.formats.litdata.data_spec import Path, column_name
 from mdsfs.formats.litdata.encodings import litdata_encoding
-from mdsfs.formats.litdata.framing import Pytrees
-from mdsfs.formats.litdata.leaves import Path, column_name
-from mdsfs.formats.litdata.nested import dump_json
-from mdsfs.formats.litdata.packing import (
-    Stream,
-    Unpacked,
-    check_size,
-    outer_stream,
-    plain_shard,
-    unpack_samples,
-)
-from mdsfs.formats.model import ShardEntry
+from mdsfs.formats.litdata.framing import PytreeFraming
+from mdsfs.formats.litdata.json_leaf import dump_json
+from mdsfs.formats.model import ShardEntry, Unpacked
 
 _ARROW_MAGIC = b"LDARW01\0"
 
-# What litdata itself would have stored for a value, had the chunk been a run of pytrees.
-_STORE: Mapping[str, Callable[[Any], bytes]] = {
+# How litdata stores a value of each encoding in a chunk of pytrees.
+_SERIALIZERS: Mapping[str, Callable[[Any], bytes]] = {
     "str": str.encode,
     "bytes": lambda value: b"" + value,
     "int": struct.Struct("<q").pack,
@@ -46,12 +39,12 @@ _STORE: Mapping[str, Callable[[Any], bytes]] = {
 @dataclass(frozen=True, slots=True)
 class Field:
     path: Path
-    spelling: str
+    serializer: str
 
 
-def may_be_tables(leaves: Sequence[Field], types: object) -> bool:
-    """Only releases that write tables give `types`."""
-    plain = all(leaf.path and leaf.spelling in _STORE for leaf in leaves)
+def may_hold_tables(leaves: Sequence[Field], types: object) -> bool:
+    """Only the releases that can write tables put `types` in the index."""
+    plain = all(leaf.path and leaf.serializer in _SERIALIZERS for leaf in leaves)
     return plain and isinstance(types, dict)
 
 
@@ -65,15 +58,15 @@ def import_arrow() -> Any:
     return pyarrow
 
 
-class Records:
-    """`fields` are the `leaves` of the first sample, then any that only later samples have."""
+class RecordUnpacker:
+    """`fields` has the `leaves` of the first sample, then the fields of later samples alone."""
 
     def __init__(self, leaves: Sequence[Field], types: Mapping[str, Any]) -> None:
         self._leaves = leaves
-        nullable = dict(_nullable(types, (), inherited=False))
+        nullable = dict(_nullability(types, (), inherited=False))
         self.fields = [
             Field(leaf.path, "json")
-            if nullable.get(leaf.path) and leaf.spelling != "pickle"
+            if nullable.get(leaf.path) and leaf.serializer != "pickle"
             else leaf
             for leaf in leaves
         ]
@@ -82,27 +75,28 @@ class Records:
         self.fields += [Field(path, "json") for path in late]
         self._sizes = struct.Struct(f"<{len(self.fields)}I")
 
-    def unpack(self, samples: int, chunks: Iterator[bytes]) -> Unpacked:
-        stream = outer_stream(chunks)
-        if (chunk := stream.whole()).endswith(_ARROW_MAGIC):
-            return self._shard(self._from_table(chunk), samples)
+    def unpack(self, samples: int, stored: Iterator[bytes]) -> Unpacked:
+        stream = chunks.decompressed_stream(stored)
+        if (chunk := stream.peek_all()).endswith(_ARROW_MAGIC):
+            return self._build_shard(self._from_table(chunk), samples)
         if self.fields == self._leaves:
-            return unpack_samples(stream, samples)
-        return self._shard(self._from_pytrees(stream, samples), samples)
+            return chunks.unpack_samples(stream, samples)
+        return self._build_shard(self._from_pytrees(stream, samples), samples)
 
-    def _shard(self, rows: Iterable[Sequence[bytes] | None], samples: int) -> Unpacked:
+    def _build_shard(self, rows: Iterable[Sequence[bytes] | None], samples: int) -> Unpacked:
         body, lengths = io.BytesIO(), []
         for values in rows:
-            # A sample of no bytes at all stays as malformed as it was.
+            # A malformed sample becomes an empty one, which the schema also finds malformed.
             sample = b"".join([self._sizes.pack(*map(len, values)), *values]) if values else b""
             lengths.append(body.write(sample))
-            check_size(body.tell())
+            chunks.check_size(body.tell())
             if len(lengths) > samples:
                 break
         if len(lengths) != samples:
             raise DamagedError(f"it does not have the {samples} samples that the index gives it")
         body.seek(0)
-        return plain_shard(np.array(lengths, np.int64), None, iter(lambda: body.read(1 << 20), b""))
+        blocks = iter(lambda: body.read(1 << 20), b"")
+        return chunks.build_raw_shard(np.array(lengths, np.int64), None, blocks)
 
     def _from_table(self, chunk: bytes) -> Iterator[Sequence[bytes]]:
         arrow = import_arrow()
@@ -120,15 +114,18 @@ class Records:
                 if 4 * batch.num_rows > len(chunk):
                     raise DamagedError(f"its table cannot have {batch.num_rows} rows")
                 rows = batch.to_pylist()
-                yield from zip(*(_stored(field, rows) for field in self.fields), strict=True)
+                columns = [_serialize_field(field, rows) for field in self.fields]
+                yield from zip(*columns, strict=True)
         except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise DamagedError(f"its Arrow table cannot be read: {error!s:.200}") from None
 
-    def _from_pytrees(self, stream: Stream, samples: int) -> Iterator[Sequence[bytes] | None]:
-        size, pieces = unpack_samples(stream, samples)
+    def _from_pytrees(
+        self, stream: chunks.ByteStream, samples: int
+    ) -> Iterator[Sequence[bytes] | None]:
+        size, pieces = chunks.unpack_samples(stream, samples)
         read = reader_of(b"".join(pieces))
-        encodings = [e for leaf in self._leaves if (e := litdata_encoding(leaf.spelling))]
-        schema = Pytrees([column_name(leaf.path) for leaf in self._leaves], encodings)
+        encodings = [e for leaf in self._leaves if (e := litdata_encoding(leaf.serializer))]
+        schema = PytreeFraming([column_name(leaf.path) for leaf in self._leaves], encodings)
         schema.offsets(read, ShardEntry(samples, size, {}, (), schema))
         late = [b"null"] * (len(self.fields) - len(self._leaves))
         for row in range(samples):
@@ -136,7 +133,7 @@ class Records:
                 columns = zip(self.fields, encodings, schema.locate(read, row), strict=False)
                 yield [
                     read(*span)
-                    if field.spelling == encoding.name
+                    if field.serializer == encoding.name
                     else encoding.to_json(read(*span))
                     for field, encoding, span in columns
                 ] + late
@@ -144,24 +141,24 @@ class Records:
                 yield None
 
 
-def _stored(field: Field, rows: list[Any]) -> list[bytes]:
+def _serialize_field(field: Field, rows: list[Any]) -> list[bytes]:
     for key in field.path:
         rows = [row.get(key) if isinstance(row, dict) else None for row in rows]
     try:
-        return list(map(_STORE[field.spelling], rows))
+        return list(map(_SERIALIZERS[field.serializer], rows))
     except (TypeError, KeyError, struct.error):
         name = column_name(field.path)
-        raise DamagedError(f"its column {name!r} is not all {field.spelling}") from None
+        raise DamagedError(f"its column {name!r} is not all {field.serializer}") from None
 
 
-def _nullable(
+def _nullability(
     fields: Mapping[str, Any], path: Path, inherited: bool
 ) -> Iterator[tuple[Path, bool]]:
-    """A type is a name, or an object with `type`, and perhaps `optional` and `fields`."""
+    """Yields whether each leaf of `types` can be null, as it can if a field above it can."""
     for key, kind in fields.items():
         details = kind if isinstance(kind, dict) else {}
         nullable = inherited or bool(details.get("optional"))
         if isinstance(inner := details.get("fields"), dict):
-            yield from _nullable(inner, (*path, key), nullable)
+            yield from _nullability(inner, (*path, key), nullable)
         else:
             yield (*path, key), nullable

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from mdsfs.errors import MalformedError
-from mdsfs.formats.encodings.plain import Json, Rebuilt
+from mdsfs.formats.encodings.plain import Json, Rendered
 from mdsfs.formats.limits import MAX_SHARD_BYTES
-from mdsfs.formats.model import Read
 
 _TEXT, _STRINGS, _MAPPING, _RECORDS = 0, 1, 5, 6
 _LISTS = {2: np.dtype("<i8"), 3: np.dtype("<f8"), 4: np.dtype("?")}
@@ -25,12 +24,9 @@ _LAST_TAG = 32
 _JSON = Json("json")
 
 
-class Nested(Rebuilt):
+class JsonLeaf(Rendered):
     def __init__(self) -> None:
         super().__init__("json", "json")
-
-    def measure(self, read: Read, start: int, size: int) -> int:
-        return len(self.render(read(start, size)))
 
     def render(self, stored: bytes) -> bytes:
         if not stored or stored[0] > _LAST_TAG:
@@ -49,7 +45,7 @@ class Nested(Rebuilt):
 
 
 def dump_json(value: object) -> bytes:
-    """Bytes become base64, as they do in a row."""
+    """Writes compact JSON, with bytes as base64, as they are in `rows/`."""
     return _encode(value).encode()
 
 
@@ -98,7 +94,7 @@ class _Reader:
     def _records(self) -> list[dict[str, Any]]:
         count = self._count()
         keys = [self._string() for _ in range(self._count())]
-        # Keys are stored once, but JSON spells them out for every record.
+        # The keys are stored once but JSON repeats them for each record, so they need a limit.
         self._key_bytes += count * sum(map(len, keys))
         if not keys or self._key_bytes > MAX_SHARD_BYTES // 16:
             raise ValueError("its records have no keys, or too many")

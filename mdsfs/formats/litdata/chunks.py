@@ -1,36 +1,37 @@
-"""Turns the chunks of litdata 0.2.72 and later into plain shards.
+"""Turns the chunks of litdata 0.2.72 and later into raw shards.
 
 Their index gives only a chunk's stored size, and does not always tell which of these it is:
 
-    whole     zstd over a plain shard
+    whole     zstd over a raw shard
     framed    LDFZ01 0 0 | u16 version | u16 flags | u32 N | u32 rows a frame | u32 F
               | N+1 u32 offsets, from the first sample | F entries of 24 bytes | F zstd frames
-    sampled   a plain shard whose every sample is a zstd frame
+    sampled   a raw shard whose every sample is a zstd frame
     Arrow     anything | an Arrow IPC file of the rows | u32 its length | LDARW01 0
 """
 
 import struct
 from collections.abc import Iterator
 from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import zstandard
+from numpy.typing import NDArray
 
 from mdsfs.errors import DamagedError
 from mdsfs.formats.compression import CODECS, decompress
+from mdsfs.formats.framing import check_first_offset, header_size, parse_offsets
 from mdsfs.formats.limits import MAX_SHARD_BYTES
-from mdsfs.formats.model import Ints
-
-Unpacked = tuple[int, Iterator[bytes]]
+from mdsfs.formats.model import Ints, Unpacked, bounds_of
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _FRAMED_MAGIC = b"LDFZ01\0\0"
-_FRAMED_PREFIX = struct.Struct("<8sHHIII")
+_FRAMED_PREFIX = struct.Struct("<8xHH4s4xI")
 _FRAME_ENTRY_SIZE = 24
 
 
-class Stream:
-    """Chunks of any size, taken by the byte. Memory follows what arrives, not what is asked."""
+class ByteStream:
+    """Reads from an iterator of bytes. Asking for more than it holds allocates nothing extra."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
@@ -51,8 +52,7 @@ class Stream:
         del self._held[:size]
         return taken
 
-    def whole(self) -> bytes:
-        """All that is left, which stays to be taken."""
+    def peek_all(self) -> bytes:
         self._fill(MAX_SHARD_BYTES + 1)
         check_size(len(self._held))
         return bytes(self._held)
@@ -61,40 +61,39 @@ class Stream:
         return chain([bytes(self._held)], self._chunks)
 
 
-def outer_stream(chunks: Iterator[bytes]) -> Stream:
-    """A chunk without the compression, if any, that covers the whole file."""
-    stream = Stream(chunks)
+def decompressed_stream(chunks: Iterator[bytes]) -> ByteStream:
+    """Removes the compression that covers the whole file, if there is any."""
+    stream = ByteStream(chunks)
     if stream.peek(4) == _ZSTD_MAGIC:
-        return Stream(CODECS["zstd"](filter(None, stream.rest()), MAX_SHARD_BYTES))
+        return ByteStream(CODECS["zstd"](filter(None, stream.rest()), MAX_SHARD_BYTES))
     return stream
 
 
-def unpack_samples(stream: Stream, samples: int) -> Unpacked:
-    """Any chunk but an Arrow one. The schema checks the plain shard that this gives."""
+def unpack_samples(stream: ByteStream, samples: int) -> Unpacked:
+    """Unpacks any chunk but an Arrow one. The schema checks the raw shard afterwards."""
     if stream.peek(len(_FRAMED_MAGIC)) == _FRAMED_MAGIC:
-        _, version, flags, count, _, frames = _FRAMED_PREFIX.unpack(
-            stream.take(_FRAMED_PREFIX.size)
-        )
+        version, flags, count, frames = _FRAMED_PREFIX.unpack(stream.take(_FRAMED_PREFIX.size))
         if (version, flags) != (1, 0):
             raise DamagedError(f"its frames are of version {version}.{flags}, and mdsfs reads 1.0")
-        lengths = np.diff(_offsets(stream, count, samples))
+        lengths = np.diff(parse_offsets(count + stream.take(4 * (samples + 1)), samples))
         if frames > samples:
             raise DamagedError(f"it has {frames} frames for {samples} samples")
         stream.take(frames * _FRAME_ENTRY_SIZE)
-        return plain_shard(lengths, "zstd", stream.rest())
-    offsets = _offsets(stream, int.from_bytes(stream.take(4), "little"), samples)
-    if offsets[0] != 4 * (samples + 2):
-        raise DamagedError(f"its samples start at byte {offsets[0]}, not where its header ends")
-    # No sample can begin with this magic: as its first leaf's size, it would be almost 4 GiB.
+        return build_raw_shard(lengths, "zstd", stream.rest())
+    offsets = parse_offsets(stream.take(header_size(samples)), samples)
+    check_first_offset(offsets, has_preamble=False)
+    # A raw sample cannot begin with zstd's magic, which would give its first leaf almost 4 GiB.
     if stream.peek(4) != _ZSTD_MAGIC:
-        return plain_shard(np.diff(offsets), None, stream.rest())
-    body = stream.whole()
-    return plain_shard(_frame_sizes(body, offsets - offsets[0]), "zstd", iter([body]))
+        return build_raw_shard(np.diff(offsets), None, stream.rest())
+    body = stream.peek_all()
+    return build_raw_shard(_frame_sizes(body, offsets - offsets[0]), "zstd", iter([body]))
 
 
-def plain_shard(lengths: Ints, compression: str | None, body: Iterator[bytes]) -> Unpacked:
-    """A shard of samples with these lengths, which `body` holds end to end."""
-    offsets = np.concatenate(([4 * (len(lengths) + 2)], lengths)).cumsum()
+def build_raw_shard(
+    lengths: NDArray[Any], compression: str | None, body: Iterator[bytes]
+) -> Unpacked:
+    """Puts a header before `body`, which holds samples of these lengths end to end."""
+    offsets = bounds_of(lengths) + header_size(len(lengths))
     size = check_size(int(offsets[-1]))
     header = len(lengths).to_bytes(4, "little") + offsets.astype("<u4").tobytes()
     return size, chain([header], decompress(compression, body, size - len(header)))
@@ -106,16 +105,7 @@ def check_size(size: int) -> int:
     return size
 
 
-def _offsets(stream: Stream, count: int, samples: int) -> Ints:
-    if count != samples:
-        raise DamagedError(f"it has {count} samples, but the index says {samples}")
-    offsets = np.frombuffer(stream.take(4 * (count + 1)), "<u4").astype(np.int64)
-    if (np.diff(offsets) < 0).any():
-        raise DamagedError("its offsets run backwards")
-    return offsets
-
-
-def _frame_sizes(body: bytes, offsets: Ints) -> Ints:
+def _frame_sizes(body: bytes, offsets: NDArray[np.uint32]) -> Ints:
     if offsets[-1] != len(body):
         raise DamagedError(f"its samples take {len(body)} bytes, but its offsets {offsets[-1]}")
     view = memoryview(body)

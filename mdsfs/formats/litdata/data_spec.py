@@ -21,11 +21,9 @@ class _Node(msgspec.Struct, gc=False):
 
 
 def leaf_paths(data_spec: str) -> list[Path]:
-    """The keys and positions that lead to each leaf, in the order in which they are stored."""
+    """Returns the keys and positions that lead to each leaf, in the order of the stored leaves."""
     if len(data_spec) > _MAX_SPEC_LENGTH:
-        raise DatasetError(
-            f"the index's data_spec is over the limit of {_MAX_SPEC_LENGTH >> 20} MiB"
-        )
+        raise DatasetError(f"the data_spec is over the limit of {_MAX_SPEC_LENGTH >> 20} MiB")
     try:
         protocol, root = msgspec.json.decode(data_spec, type=tuple[int, _Node])
         if protocol != 1:
@@ -58,5 +56,5 @@ def _keys(node: _Node) -> list[str]:
     if not isinstance(context, list) or len(context) != len(node.children_spec):
         raise ValueError("a mapping's keys do not match its values")
     keys = [str(key) for key in context]
-    "".join(keys).encode()  # JSON can spell half a surrogate pair, which no folder's name can hold.
+    "".join(keys).encode()  # This refuses half a surrogate pair, which JSON allows in a key.
     return keys
