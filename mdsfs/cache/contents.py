@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mdsfs.cache.files import open_private
-from mdsfs.cache.folder import LAYOUT, RECORD_FILES, SHARD_FILE, CacheFolder
-from mdsfs.cache.records import read_record
+from mdsfs.cache.folder import FORMAT_FOLDER, SAVED_SOURCES, SHARD_FILE, CacheFolder
+from mdsfs.cache.saved_sources import read_saved_source
 from mdsfs.cache.space import on_disk
 from mdsfs.errors import CacheError
 from mdsfs.watch.counters import Counters
@@ -29,19 +29,18 @@ def list_cache(root: Path) -> list[CachedSource]:
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     with _explained(root):
-        for version, path in _cached_shards(root):
-            with suppress(FileNotFoundError):
-                sizes[version] += on_disk(path.stat().st_size)
-                counts[version] += 1
-        records = [read_record(path) for path in (root / LAYOUT).glob(RECORD_FILES)]
-    named = {f.version: f for record in records if record for f in record.folders}
+        for version, _, status in cached_shards(root):
+            sizes[version] += on_disk(status.st_size)
+            counts[version] += 1
+        saved = [read_saved_source(path) for path in (root / FORMAT_FOLDER).glob(SAVED_SOURCES)]
+    named = {f.version: f for source in saved if source for f in source.folders}
     current = [CachedSource(f.url, v, f.shards, counts[v], sizes[v]) for v, f in named.items()]
     outdated = [CachedSource(None, v, None, counts[v], sizes[v]) for v in counts if v not in named]
     return sorted(current, key=lambda source: source.url or "") + outdated
 
 
 def clear_cache(root: Path) -> int:
-    """Remove the shards and indexes, and tell how many bytes that freed.
+    """Removes the shards and indexes, and tells how many bytes that freed.
 
     Scans and downloads under way stay. A live mount fetches again what it needs.
     """
@@ -52,11 +51,11 @@ def clear_cache(root: Path) -> int:
             return 0
         try:
             with folder.ledger() as ledger:
-                for _, path in _cached_shards(root):
+                for _, path, status in cached_shards(root):
                     with open_private(path, os.O_RDWR) as file:
-                        freed += on_disk(os.fstat(file.fileno()).st_size)
+                        freed += on_disk(status.st_size)
                         folder.remove(ledger, file, path.name)
-                for path in folder.path.glob(RECORD_FILES):
+                for path in folder.path.glob(SAVED_SOURCES):
                     freed += on_disk(path.stat().st_size)
                     path.unlink()
         finally:
@@ -64,11 +63,12 @@ def clear_cache(root: Path) -> int:
     return freed
 
 
-def _cached_shards(root: Path) -> Iterator[tuple[str, Path]]:
-    with suppress(FileNotFoundError):
-        for path in (root / LAYOUT / "shards").iterdir():
-            if (match := SHARD_FILE.fullmatch(path.name)) and match[2] == "shard":
-                yield match[1], path
+def cached_shards(root: Path) -> Iterator[tuple[str, Path, os.stat_result]]:
+    """The version, path and status of each published shard."""
+    for path in (root / FORMAT_FOLDER).glob("shards/*.shard"):
+        if match := SHARD_FILE.fullmatch(path.name):
+            with suppress(FileNotFoundError):
+                yield match[1], path, path.stat()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The cache folder: its layout, its one budget, and eviction, among any number of processes.
+"""The cache folder: its budget and eviction, shared by any number of processes.
 
     v1/                         every process that uses the cache holds a shared flock on it
     v1/ledger                   u64s: bytes in use, budget, their xxh3; its flock guards all change
@@ -7,8 +7,8 @@
     v1/sources/HASH.source      what --offline needs of one SOURCE
     v1/scans/                   outside the budget
 
-The files are the truth, and the ledger only spares us counting them. It is raised before a file
-grows and lowered after one has gone, so a crash can only leave it too high.
+The files are the truth, and the ledger only saves counting them. It is raised before a file grows
+and lowered after one is removed, so a crash can only leave it too high.
 
 A file is emptied before it is unlinked. That frees the disk even while other processes have it
 open, and they notice, since they check a file's size after each use.
@@ -29,37 +29,44 @@ from pathlib import Path
 
 import xxhash
 
-from mdsfs.cache.files import HeldFile, open_private, try_lock
+from mdsfs.cache.files import AutoClosingFile, open_private, try_lock
 from mdsfs.cache.space import on_disk
+from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import CacheError
 from mdsfs.mounts import mount_holding
 from mdsfs.watch.counters import Counters
 
-LAYOUT = "v1"
+FORMAT_FOLDER = "v1"
 SHARD_FILE = re.compile(r"([0-9a-f]{32})-\d{6}\.(shard|part)")
-RECORD_FILES = f"sources/{'[0-9a-f]' * 32}.source"
+SAVED_SOURCES = f"sources/{'[0-9a-f]' * 32}.source"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 _LEDGER = struct.Struct("<QQ")
 _REMOTE_FILESYSTEM = re.compile(r"nfs|cifs|smb|lustre|gpfs|beegfs|ceph|wekafs|fuse\.(?!.*overlay)")
-_PIN_RESPECTED = 10.0
-"""For so many seconds after its download, nothing evicts a pinned shard."""
+_PIN_SECONDS = 10.0
+"""For this long after its download, nothing evicts a pinned shard."""
+
+
+def shard_name(dataset: Dataset, shard: int) -> str:
+    """A shard's file name in the cache. The index's own names never reach the disk."""
+    source, number = dataset.within_source(shard)
+    return f"{source.version}-{number:06d}.shard"
 
 
 @dataclass(slots=True)
 class Ledger:
     """The ledger, while its lock is held."""
 
-    file: HeldFile
+    file: AutoClosingFile
     used: int
     budget: int
 
     def add(self, size: int) -> None:
         self.used = max(0, self.used + size)
-        os.pwrite(self.file.fileno(), _sealed(_LEDGER.pack(self.used, self.budget)), 0)
+        os.pwrite(self.file.fileno(), _with_checksum(_LEDGER.pack(self.used, self.budget)), 0)
 
 
-def _sealed(numbers: bytes) -> bytes:
+def _with_checksum(numbers: bytes) -> bytes:
     return numbers + xxhash.xxh3_64_intdigest(numbers).to_bytes(8, "little")
 
 
@@ -68,19 +75,20 @@ class CacheFolder:
 
     def __init__(self, root: Path, counters: Counters) -> None:
         self.root = root
-        self.path = root / LAYOUT
+        self.path = root / FORMAT_FOLDER
         self.budget = 0
         self.granted = 0
-        """The budget when we joined. If another process lowers it, one such shard still fits."""
+        """The budget when we joined. If another process lowers it, we still admit one shard."""
         self._counters = counters
         self._membership: int | None = None
         self._oldest_first: deque[tuple[int, str]] = deque()
         self._finished: deque[tuple[int, str]] = deque(maxlen=4096)
-        self._parts: list[str] = []
+        self.downloads: list[str] = []
+        """The names of the partial files that held room at the last count."""
         self._count_expires = 0.0
 
     def join(self, asked: int | None, minimum: int = 0) -> None:
-        """Become a user of the cache, and settle the budget that all its users keep to."""
+        """Becomes a user of the cache, and sets the budget that all its users keep to."""
         try:
             with self.ledger() as ledger:
                 self._count(ledger)
@@ -117,14 +125,14 @@ class CacheFolder:
 
     @contextmanager
     def ledger(self) -> Iterator[Ledger]:
-        """Lock the ledger. If the folder has been deleted, it is made again."""
+        """Locks the ledger. If the folder has been deleted, it is made again."""
         if self._membership is None or not self.shard_path("").is_dir():
             self._create()
         with open_private(self.path / "ledger", os.O_RDWR | os.O_CREAT) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             self._keep_membership()
             saved = os.pread(file.fileno(), _LEDGER.size + 8, 0)
-            if saved == _sealed(saved[: _LEDGER.size]):
+            if saved == _with_checksum(saved[: _LEDGER.size]):
                 used, budget = _LEDGER.unpack_from(saved)
                 # `cache clear` has no budget of its own to put in a new ledger.
                 ledger = Ledger(file, used, budget or self.budget)
@@ -140,7 +148,7 @@ class CacheFolder:
     def make_room(
         self, ledger: Ledger, size: int, grow: Callable[[], None], keep: Container[str] | None
     ) -> bool:
-        """Evict until `size` more bytes fit the budget and the disk, then count them and `grow`.
+        """Evicts until `size` more bytes fit the budget and the disk, and then calls `grow`.
 
         A prefetch names the shards that it must `keep`. False means that others hold the room.
         """
@@ -151,7 +159,7 @@ class CacheFolder:
                 if self.evict_one(ledger, keep):
                     continue
                 # With no other shard left, only bookkeeping is in the way: let one shard in.
-                if self._is_held():
+                if self._others_hold_room():
                     return False
             ledger.add(size)
             try:
@@ -162,7 +170,7 @@ class CacheFolder:
                     raise
                 if self.evict_one(ledger, keep):
                     continue
-                if self._is_held():
+                if self._others_hold_room():
                     return False
                 raise CacheError(
                     f"the disk of {self.root} is full, and the cache has nothing left to evict. "
@@ -171,31 +179,32 @@ class CacheFolder:
             return True
 
     def evict_one(self, ledger: Ledger, keep: Container[str] | None = None) -> bool:
-        """Remove the shard that was least recently used, of those that may go."""
+        """Removes the least recently used shard that may be evicted."""
         if self._evict_listed(ledger, keep, pinned=False):
             return True
         before = ledger.used
         self._count(ledger)
         if ledger.used < before or self._evict_listed(ledger, keep, pinned=False):
             return True
-        # Readers that overlap could pin a shard for ever. They can start again; a wait cannot.
+        # Evict a pinned shard as a last resort. Its readers retry, whereas a download that waits
+        # for room could wait for ever.
         self._count(ledger)
         if keep is None and self._evict_listed(ledger, keep, pinned=True):
             return True
         self._count(ledger)
         return False
 
-    def remove(self, ledger: Ledger, file: HeldFile, name: str) -> None:
-        """Delete an open file of the shards folder, unless another has taken its name."""
-        facts = os.fstat(file.fileno())
+    def remove(self, ledger: Ledger, file: AutoClosingFile, name: str) -> None:
+        """Deletes an open file of the shards folder, unless another has taken its name."""
+        status = os.fstat(file.fileno())
         file.truncate(0)
         with suppress(FileNotFoundError):
-            if os.path.samestat(facts, self.shard_path(name).stat()):
+            if os.path.samestat(status, self.shard_path(name).stat()):
                 self.shard_path(name).unlink()
-                ledger.add(-on_disk(facts.st_size))
+                ledger.add(-on_disk(status.st_size))
 
     def note_uses(self, uses: Mapping[str, int]) -> None:
-        """Record when shards were last used, for every process's eviction to see."""
+        """Records when shards were last used, for every process's eviction to see."""
         for name, moment in uses.items():
             with suppress(FileNotFoundError):
                 path = self.shard_path(name)
@@ -203,12 +212,8 @@ class CacheFolder:
                 if moment == 0:
                     self._finished.append((0, name))
 
-    def downloads(self) -> list[str]:
-        """The names of the downloads that held room at the last count."""
-        return self._parts
-
-    def _is_held(self) -> bool:
-        return bool(self._oldest_first or self._parts)
+    def _others_hold_room(self) -> bool:
+        return bool(self._oldest_first or self.downloads)
 
     def _evict_listed(self, ledger: Ledger, keep: Container[str] | None, *, pinned: bool) -> bool:
         while queue := self._finished or self._oldest_first:
@@ -219,11 +224,11 @@ class CacheFolder:
                 suppress(FileNotFoundError),
                 open_private(self.shard_path(name), os.O_RDWR) as file,
             ):
-                facts = os.fstat(file.fileno())
+                status = os.fstat(file.fileno())
                 if pinned:
-                    may_go = time.time() - facts.st_mtime > _PIN_RESPECTED
+                    may_go = time.time() - status.st_mtime > _PIN_SECONDS
                 else:
-                    may_go = facts.st_atime_ns <= last_use and try_lock(file, fcntl.LOCK_EX)
+                    may_go = status.st_atime_ns <= last_use and try_lock(file, fcntl.LOCK_EX)
                 if may_go:
                     self.remove(ledger, file, name)
                     self._counters.evictions += 1
@@ -231,32 +236,32 @@ class CacheFolder:
         return False
 
     def _count(self, ledger: Ledger) -> None:
-        """Take stock of the folder, and clear away what dead processes left."""
+        """Counts the files afresh, and removes those that dead processes left."""
         began = time.monotonic()
-        shards, parts = [], []
+        shards, downloads = [], []
         bookkeeping = [self.path / name for name in ("", "ledger", "shards", "sources")]
         used = 0
-        for path in [*bookkeeping, *self.path.glob(RECORD_FILES)]:
+        for path in [*bookkeeping, *self.path.glob(SAVED_SOURCES)]:
             with suppress(FileNotFoundError):
                 used += on_disk(path.stat().st_size)
         for entry in os.scandir(self.shard_path("")):
             if not SHARD_FILE.fullmatch(entry.name) or not entry.is_file(follow_symlinks=False):
                 continue
             with suppress(FileNotFoundError):
-                facts = entry.stat()
-                is_part = entry.name.endswith(".part")
-                if is_part or facts.st_size == 0:
+                status = entry.stat()
+                is_partial = entry.name.endswith(".part")
+                if is_partial or status.st_size == 0:
                     with open_private(Path(entry.path), os.O_RDWR) as file:
                         if try_lock(file, fcntl.LOCK_EX):
                             file.truncate(0)
                             os.unlink(entry.path)
                             continue
-                used += on_disk(facts.st_size)
-                if not is_part:
-                    shards.append((facts.st_atime_ns, entry.name))
-                elif facts.st_size:
-                    parts.append(entry.name)
-        self._oldest_first, self._parts = deque(sorted(shards)), parts
+                used += on_disk(status.st_size)
+                if not is_partial:
+                    shards.append((status.st_atime_ns, entry.name))
+                elif status.st_size:
+                    downloads.append(entry.name)
+        self._oldest_first, self.downloads = deque(sorted(shards)), downloads
         ledger.add(used - ledger.used)
         # A small cache is counted nearly every time, and a huge one 2% of the time at most.
         self._count_expires = began + 50 * (time.monotonic() - began)
@@ -276,8 +281,8 @@ class CacheFolder:
                     f"The cache folder {folder} belongs to uid {owner}. Give a folder of your "
                     "own with --cache-dir, or share that user's mount through --allow-other."
                 )
-        # A folder that holds other things too, such as /tmp, is not ours to close.
-        if os.listdir(self.root) == [LAYOUT]:
+        # A folder that holds other things too, such as /tmp, keeps its mode.
+        if os.listdir(self.root) == [FORMAT_FOLDER]:
             self.root.chmod(0o700)
 
     def _keep_membership(self) -> None:

@@ -2,8 +2,8 @@
 
     the raw shard | 1,024 bytes: a JSON object, padded with spaces
 
-One file, so that one rename publishes both. While the file is a download, the first eight bytes
-of the trailer count what has arrived, for the processes that wait for it.
+They share a file, so that one rename publishes both. During the download, the first eight bytes
+of the trailer count the bytes received, for the processes that wait for it.
 """
 
 import os
@@ -17,7 +17,7 @@ TRAILER_SIZE = 1024
 
 class Trailer(msgspec.Struct, frozen=True):
     name: str
-    """The file's own, so that one that was moved is not taken for another."""
+    """The file's own name, so that a file that was renamed is not mistaken for another shard."""
     form: int
     """Which of the shard's forms was fetched."""
     tag: str

@@ -11,6 +11,7 @@ from mdsfs.watch.counters import Counters
 from mdsfs.watch.trace import Trace
 
 if TYPE_CHECKING:
+    from mdsfs.shards.opening import OpenDataset
     from mdsfs.shards.provider import Shards
 
 log = logging.getLogger(__name__)
@@ -43,15 +44,20 @@ def run(work: Callable[[], Awaitable[T]]) -> T:
 
 
 def run_on_shards(
-    sources: Sequence[str], options: Options, work: Callable[["Shards"], Awaitable[T]]
+    sources: Sequence[str],
+    options: Options,
+    work: Callable[["OpenDataset", "Shards"], Awaitable[T]],
 ) -> T:
-    from mdsfs.shards.opening import open_shards
+    from mdsfs.shards.opening import open_dataset, open_shards
 
-    async def opened() -> T:
-        async with open_shards(sources, options, Counters(), Trace(options.trace)) as shards:
-            return await work(shards)
+    async def main() -> T:
+        async with (
+            open_dataset(sources, options, Counters(), Trace(options.trace)) as opened,
+            open_shards(opened) as shards,
+        ):
+            return await work(opened, shards)
 
-    return run(opened)
+    return run(main)
 
 
 async def for_each(
@@ -73,7 +79,10 @@ async def for_each(
 
 
 async def visit_shards(
-    shards: "Shards", doing: str, numbers: Sequence[int], work: Callable[[int], Awaitable[object]]
+    opened: "OpenDataset",
+    doing: str,
+    numbers: Sequence[int],
+    work: Callable[[int], Awaitable[object]],
 ) -> int:
     """Work on each shard, with a show of progress. Names those that fail, and gives their count."""
     failures = unanswered = 0
@@ -87,15 +96,15 @@ async def visit_shards(
             raise
         except MdsfsError as error:
             failures += 1
-            name = f"shard {number} ({shards.dataset.entry(number).forms[0].name!r}): "
+            name = f"shard {number} ({opened.dataset.entry(number).forms[0].name!r}): "
             named = str(error).startswith(f"shard {number} ")
             log.error("%s%s", "" if named else name, error, extra={"always": True})
             unanswered += isinstance(error, TryAgainError)
             # In an outage, each of the remaining shards would wait out --fetch-timeout too.
-            if unanswered >= max(_UNANSWERED, shards.options.max_downloads):
+            if unanswered >= max(_UNANSWERED, opened.options.max_downloads):
                 raise TryAgainError(f"gave up {doing}: the store is not answering") from error
         advance()
 
     with progress(doing, len(numbers)) as advance:
-        await for_each(numbers, shards.options.max_downloads, visit)
+        await for_each(numbers, opened.options.max_downloads, visit)
     return failures

@@ -45,7 +45,9 @@ def scan(sources: Sequence[str], part: str, options: Options) -> None:
         )
     share = Part(int(found[1]), int(found[2]))
     outcome = run_on_shards(
-        sources, options, lambda shards: make_scan(shards, share, partial(visit_shards, shards))
+        sources,
+        options,
+        lambda opened, shards: make_scan(opened, shards, share, partial(visit_shards, opened)),
     )
     read = f"read {counted(outcome.shards_read, 'shard')};"
     if missing := outcome.missing_parts:

@@ -11,6 +11,7 @@ from mdsfs.options import Options
 from mdsfs.watch.wording import counted
 
 if TYPE_CHECKING:
+    from mdsfs.shards.opening import OpenDataset
     from mdsfs.shards.provider import Shards
 
 
@@ -26,9 +27,11 @@ def verify(sources: Sequence[str], options: Options) -> None:
     run_on_shards(sources, options, _verify)
 
 
-async def _verify(shards: "Shards") -> None:
-    every = range(shards.dataset.num_shards)
+async def _verify(opened: "OpenDataset", shards: "Shards") -> None:
+    from mdsfs.shards.verify import verifier
+
+    every = range(opened.dataset.num_shards)
     total = counted(len(every), "shard")
-    if bad := await visit_shards(shards, "verifying", every, shards.verify):
+    if bad := await visit_shards(opened, "verifying", every, verifier(opened, shards)):
         raise MdsfsError(f"{bad:,} of {total} failed the check")
     say(f"checked {total}: none is bad")

@@ -15,6 +15,7 @@ from mdsfs.options import Options
 from mdsfs.watch.wording import counted, size_text
 
 if TYPE_CHECKING:
+    from mdsfs.shards.opening import OpenDataset
     from mdsfs.shards.provider import Shards
 
 
@@ -39,11 +40,11 @@ def warm(sources: Sequence[str], span: str, options: Options) -> None:
     run_on_shards(sources, options, partial(_warm, start, stop))
 
 
-async def _warm(start: int, stop: int | None, shards: "Shards") -> None:
+async def _warm(start: int, stop: int | None, opened: "OpenDataset", shards: "Shards") -> None:
     from mdsfs.cache.contents import list_cache
     from mdsfs.dataset.source import is_in_place
 
-    dataset = shards.dataset
+    dataset = opened.dataset
     if max(start + 1 if start else 0, stop or 0) > dataset.num_shards:
         raise UsageError(
             f"--shards goes past the end: the dataset has {counted(dataset.num_shards, 'shard')}"
@@ -51,31 +52,36 @@ async def _warm(start: int, stop: int | None, shards: "Shards") -> None:
     wanted = [k for k in range(start, stop or dataset.num_shards) if dataset.samples[k]]
     total = counted(len(wanted), "shard")
     cached = [k for k in wanted if not is_in_place(dataset.source_of(k), dataset.entry(k))]
-    need = _room_for(shards, cached)
-    if need > shards.budget:
+    need = _room_for(opened, cached)
+    if need > opened.cache.budget:
         raise CacheError(
             f"{total} cannot fit: that takes {size_text(need)}, and the cache's limit is "
-            f"{size_text(shards.budget)}. Give --cache-size {-(-need // 1024)}K or more, "
+            f"{size_text(opened.cache.budget)}. Give --cache-size {-(-need // 1024)}K or more, "
             "or fewer with --shards A:B"
         )
-    if bad := await visit_shards(shards, "warming", wanted, shards.fill):
+
+    async def fetch(number: int) -> None:
+        await shards.use(number, lambda shard: None, whole=True)
+        shards.release(number)
+
+    if bad := await visit_shards(opened, "warming", wanted, fetch):
         raise MdsfsError(f"{bad:,} of {total} could not be fetched; the others are in the cache")
     versions = {source.version for source in dataset.sources}
-    held = sum(s.cached_shards for s in list_cache(shards.folder.root) if s.version in versions)
-    if shards.counters.evictions and held < len(cached):
+    held = sum(s.cached_shards for s in list_cache(opened.cache.root) if s.version in versions)
+    if opened.counters.evictions and held < len(cached):
         raise CacheError(
             f"only {held:,} of {total} stayed in the cache: they are larger than the index "
             "suggests. Raise --cache-size"
         )
-    say(f"{total} ready; downloaded {size_text(shards.counters.downloaded_bytes)}")
+    say(f"{total} ready; downloaded {size_text(opened.counters.downloaded_bytes)}")
 
 
-def _room_for(shards: "Shards", wanted: Sequence[int]) -> int:
+def _room_for(opened: "OpenDataset", wanted: Sequence[int]) -> int:
     from mdsfs.cache.contents import list_cache
     from mdsfs.cache.space import footprint
 
-    sizes = [footprint(int(shards.dataset.raw_sizes[number])) for number in wanted]
+    sizes = [footprint(int(opened.dataset.raw_sizes[number])) for number in wanted]
     # The cache's own records count against its limit too, but never keep out a lone shard.
-    held = sum(source.cached_bytes for source in list_cache(shards.options.cache_dir))
-    records = max(0, shards.counters.cache_bytes - held)
+    held = sum(source.cached_bytes for source in list_cache(opened.options.cache_dir))
+    records = max(0, opened.counters.cache_bytes - held)
     return sum(sizes) + (records if len(sizes) > 1 else 0)

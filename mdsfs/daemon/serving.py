@@ -2,8 +2,9 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,12 +15,11 @@ from mdsfs.daemon import mountpoint
 from mdsfs.daemon.heap import trim_for_ever, use_one_heap
 from mdsfs.daemon.service import Service
 from mdsfs.daemon.stopping import after_grace, until_signal
-from mdsfs.dataset.joined import Dataset
 from mdsfs.fuse.session import serve
 from mdsfs.mounts import Mount, mount_on
 from mdsfs.options import Options
 from mdsfs.scan.reader import load_scan
-from mdsfs.shards.opening import open_shards
+from mdsfs.shards.opening import open_dataset, open_shards
 from mdsfs.stores.urls import public_name
 from mdsfs.views.tree import build_tree
 from mdsfs.watch.counters import Counters
@@ -62,10 +62,16 @@ class Daemon:
             from mdsfs.watch.metrics import serve_metrics
 
             serve_metrics(counters, *options.metrics_addr)
-        async with open_shards(self._sources, options, counters, Trace(options.trace)) as shards:
-            dataset = shards.dataset
-            self._pin(dataset)
-            scan = await load_scan(shards)
+        async with AsyncExitStack() as stack:
+            trace, pin = Trace(options.trace), self._service.pin
+            opened = await stack.enter_async_context(
+                open_dataset(self._sources, options, counters, trace, pin_times=pin)
+            )
+            dataset = opened.dataset
+            scan = await load_scan(opened)
+            shards = await stack.enter_async_context(
+                open_shards(opened, scan.tag if scan else None)
+            )
             status = Status(
                 counters, self._log, self._names, dataset.fingerprint, options.cache_dir
             )
@@ -88,15 +94,12 @@ class Daemon:
                 nursery.start_soon(self._watch, status)
                 nursery.start_soon(trim_for_ever)
 
+            # After this, a shard that is replaced will look newer than the mount to its store.
+            await trio.sleep(max(0, dataset.settled - time.monotonic()))
             async with trio.open_nursery() as nursery:
                 await serve(root, shards, self._path, " ".join(self._names), ready)
                 nursery.cancel_scope.cancel()
             self._stop("it was unmounted")
-
-    def _pin(self, dataset: Dataset) -> None:
-        sources = dataset.sources
-        moments = self._service.pin(dataset.fingerprint, [s.not_after for s in sources])
-        sources[:] = [replace(s, not_after=at) for s, at in zip(sources, moments, strict=True)]
 
     async def _watch(self, status: Status) -> None:
         """On the serving loop, so that the watchdog starves exactly when the readers do."""

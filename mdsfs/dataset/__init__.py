@@ -1,1 +1,1 @@
-"""Sources, joined into one numbered run of shards and samples."""
+"""Sources, joined into one dataset."""

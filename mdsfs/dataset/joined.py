@@ -1,4 +1,4 @@
-"""Joins sources into one numbered run of shards and samples."""
+"""Joins sources into one dataset, with one numbering of its shards and samples."""
 
 import hashlib
 from bisect import bisect_right
@@ -25,6 +25,7 @@ class Dataset:
         self.format = _one_format(self.sources)
         self.columns = _join_columns(self.sources)
         self.modified = max(source.modified for source in self.sources)
+        self.settled = max(source.settled for source in self.sources)
         versions = " ".join(source.version for source in self.sources)
         self.fingerprint = hashlib.sha256(versions.encode()).hexdigest()[:32]
 
@@ -68,11 +69,11 @@ class Dataset:
         return source.index.schemas[int(source.index.schema_numbers[number])]
 
     def shards_with(self, column: str) -> NDArray[np.bool_]:
-        parts = []
+        found = []
         for source in self.sources:
             has = [any(c.name == column for c in schema.columns) for schema in source.index.schemas]
-            parts.append(np.array(has, np.bool_)[source.index.schema_numbers])
-        return np.concatenate(parts)
+            found.append(np.array(has, np.bool_)[source.index.schema_numbers])
+        return np.concatenate(found)
 
 
 def _one_format(sources: Sequence[Source]) -> str:

@@ -20,22 +20,21 @@ _FOLDERS_TRIED = 20
 class Source:
     url: str
     store: Store | None
-    """None where the cache stands in for the store."""
+    """None under --offline."""
     index: Index
     version: str
     modified: int
     not_after: int
-    """The store's time when the index was read. A shard that is newer is of another version."""
-    settled: float
+    """The store's time when the index was read. A newer shard is of another version."""
+    in_place: bool = False
+    """Whether its raw shards are read where they lie, and not through the cache."""
+    settled: float = 0
     """When, by `time.monotonic`, the store's clock will have ticked past `not_after`."""
 
 
 def is_in_place(source: Source, entry: ShardEntry) -> bool:
     """Whether the index alone shows that a shard needs no cache: it is raw, and local."""
-    form = entry.forms[0]
-    if form.compression is not None or source.store is None:
-        return False
-    return source.store.local_path(form.name) is not None
+    return source.in_place and entry.forms[0].compression is None
 
 
 def version_of(store: Store, index: bytes, stamp: Stamp) -> str:
@@ -46,7 +45,7 @@ def version_of(store: Store, index: bytes, stamp: Stamp) -> str:
 
 
 def settling_time(stamp: Stamp) -> float:
-    """From when on a change in the store will look newer than `stamp.now`."""
+    """The `time.monotonic` after which a change in the store looks newer than `stamp.now`."""
     into_tick = time.time_ns() - stamp.now
     clocks_agree = 0 <= into_tick < stamp.tick
     left = stamp.tick - into_tick if clocks_agree else stamp.tick
@@ -71,7 +70,7 @@ def download_index(store: Store, reached: Callable[[int], None]) -> tuple[bytes,
 
 
 def explain_missing_index(store: Store, cause: MissingError) -> MissingError:
-    """Name the datasets in the folders below, as one of them is probably what was meant."""
+    """Names the datasets in the folders below, since one of them is probably what was meant."""
     try:
         folders = store.folders()[:_FOLDERS_TRIED]
     except MissingError:

@@ -37,7 +37,6 @@ async def serve(
             await trio.to_thread.run_sync(tune, abandon_on_cancel=True)
         ready()
 
-    await shards.settled()
     try:
         pyfuse3.init(operations, str(mountpoint), options)
     except RuntimeError as error:

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import tempfile
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,23 +11,27 @@ from pathlib import Path
 
 import numpy as np
 import trio
-from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import MissingError
 from mdsfs.formats.model import Ints, bounds_of
+from mdsfs.memory import MemoryCache
 from mdsfs.scan.file_format import Notes, ScanError, ScanFile, Summary, Tokens, frame_size
+from mdsfs.scan.location import (
+    ScanLocation,
+    cached_path,
+    header_for,
+    location_of,
+    of_any_version,
+    writing_to,
+)
 from mdsfs.scan.measure import fixes_sizes
-from mdsfs.scan.places import Place, cached_path, header_for, of_any_version, place_of, writing_to
 from mdsfs.scan.token_columns import encoding_in
-from mdsfs.shards.provider import Shards
-from mdsfs.shards.retry import retrying
+from mdsfs.shards.opening import OpenDataset
 
 log = logging.getLogger(__name__)
 
-_KEPT_BYTES = 2 << 20
-_BYTES_AN_ENTRY = 512
 _OTHER_VERSION = "is of another version of the dataset"
 
 
@@ -39,10 +42,8 @@ class Sizes:
     value_sizes: NDArray[np.uint32]
     file_sizes: NDArray[np.uint32]
 
-
-def _cost(sizes: Sizes) -> int:
-    # One block that is larger than the limit is still kept, alone.
-    return min(2 * sizes.value_sizes.nbytes + _BYTES_AN_ENTRY, _KEPT_BYTES)
+    def cost(self) -> int:
+        return 2 * self.file_sizes.nbytes + 512
 
 
 class Scan:
@@ -54,8 +55,8 @@ class Scan:
         self.differing = {
             name for name, dtype in header_for(dataset).dtypes.items() if seen.get(name) != dtype
         }
-        """Columns that were scanned under another `--column-dtype`. Nothing is told of them."""
-        self.tags = summary.tags
+        """Columns that were scanned under another `--column-dtype`. The scan ignores them."""
+        self._tags = summary.tags
         self.tokens: dict[str, Tokens] = {
             name: found for name, found in summary.tokens.items() if name not in self.differing
         }
@@ -66,25 +67,25 @@ class Scan:
         self._file = file
         self._dataset = dataset
         self._records = np.array(summary.records, np.int64)
-        self._kept: LRUCache[tuple[int, str], Sizes] = LRUCache(_KEPT_BYTES, _cost)
+        self._kept = MemoryCache[tuple[int, str], Sizes](2 << 20, Sizes.cost)
         self._damaged: set[int] = set()
-        self._lock = threading.Lock()
+
+    def tag(self, shard: int) -> str:
+        """The version of the shard that was scanned."""
+        return self._tags[shard]
 
     def sizes(self, shard: int, column: str) -> Sizes | None:
         """None if the shard lacks the column, or the scan cannot tell."""
         if column in self.differing or shard in self._damaged:
             return None
-        with self._lock:
-            sizes = self._kept.get((shard, column))
-        if sizes is None:
+        if (sizes := self._kept.get((shard, column))) is None:
             try:
                 sizes = self._read(shard, column)
             except (ScanError, OSError) as error:
                 self._damaged.add(shard)
                 log.error("the scan of shard %d %s: run `mdsfs scan` to repair it", shard, error)
             if sizes is not None:
-                with self._lock:
-                    self._kept[shard, column] = sizes
+                self._kept.put((shard, column), sizes)
         return sizes
 
     def _read(self, shard: int, column: str) -> Sizes | None:
@@ -111,38 +112,37 @@ def _checked(file: ScanFile, dataset: Dataset) -> Summary:
     return file.summary()
 
 
-async def load_scan(shards: Shards) -> Scan | None:
-    """The dataset's scan, if it has a usable one. From now on, shards must agree with it."""
-    options, path = shards.options, cached_path(shards)
-    place = await trio.to_thread.run_sync(place_of, shards)
-    unreachable = options.offline and place.store.local_path(place.name) is None
+async def load_scan(opened: OpenDataset) -> Scan | None:
+    """The dataset's scan, if it has a usable one."""
+    options, path = opened.options, cached_path(opened)
+    location = await trio.to_thread.run_sync(location_of, opened)
+    unreachable = options.offline and location.store.local_path(location.name) is None
     try:
         if options.scan_file and not unreachable:
             # A copy, so that no later read waits for a network or meets a replaced file.
-            await retrying(partial(_copy, place, path, shards.dataset), options, shards.counters)
-        scan = await trio.to_thread.run_sync(_open, path, shards.dataset)
+            await opened.request(partial(_copy, location, path, opened.dataset))
+        scan = await trio.to_thread.run_sync(_open, path, opened.dataset)
     except (MissingError, FileNotFoundError):
         if options.scan_file:
-            _advise(shards, place, "is not in the cache" if unreachable else "does not exist")
-        elif other := next(of_any_version(shards), None):
-            _advise(shards, Place.local(other), _OTHER_VERSION)
+            _advise(opened, location, "is not in the cache" if unreachable else "does not exist")
+        elif other := next(of_any_version(opened), None):
+            _advise(opened, ScanLocation.local(other), _OTHER_VERSION)
         return None
     except ScanError as error:
-        _advise(shards, place, str(error))
+        _advise(opened, location, str(error))
         return None
     if scan.differing:
         names = ", ".join(map(repr, sorted(scan.differing)))
-        _advise(shards, place, "was made with another --column-dtype", f" for {names}")
-    shards.expect = lambda shard: scan.tags[shard] or None
+        _advise(opened, location, "was made with another --column-dtype", f" for {names}")
     return scan
 
 
-def _advise(shards: Shards, place: Place, problem: str, scope: str = "") -> None:
+def _advise(opened: OpenDataset, location: ScanLocation, problem: str, scope: str = "") -> None:
     advice = (
-        f"the scan at {place.url!r} {problem}, so it is not used{scope}: "
+        f"the scan at {location.url!r} {problem}, so it is not used{scope}: "
         "run `mdsfs scan` with this mount's sources and options, then mount again"
     )
-    shards.counters.advice["scan"] = advice
+    opened.counters.advice["scan"] = advice
     log.warning("%s", advice)
 
 
@@ -151,8 +151,10 @@ def _open(path: Path, dataset: Dataset) -> Scan:
         return Scan(ScanFile.of(file), dataset)
 
 
-def _copy(place: Place, path: Path, dataset: Dataset, reached: Callable[[int], None]) -> None:
-    theirs = place.peek()
+def _copy(
+    location: ScanLocation, path: Path, dataset: Dataset, reached: Callable[[int], None]
+) -> None:
+    theirs = location.peek()
     summary = _checked(theirs, dataset)
     with contextlib.suppress(FileNotFoundError, ScanError), path.open("rb", 0) as file:
         ours = ScanFile.of(file)
@@ -160,7 +162,7 @@ def _copy(place: Place, path: Path, dataset: Dataset, reached: Callable[[int], N
             return
     with writing_to(path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
         with Path(folder, "copy").open("w+b") as copy:
-            whole = place.copy_to(copy, reached)
+            whole = location.copy_to(copy, reached)
             _checked(whole, dataset)
             for record in whole.records():
                 reached(whole.size + record.stop)

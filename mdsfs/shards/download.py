@@ -1,4 +1,4 @@
-"""One attempt to bring a shard from its store into the cache, decompressing as it arrives."""
+"""One attempt to bring a shard from its store into the cache, decompressing it as it arrives."""
 
 import threading
 import time
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from mdsfs.cache.folder import DISK_FULL
-from mdsfs.cache.part import Part, claim, progress_of
+from mdsfs.cache.partial import PartialFile, claim, partial_name, progress_of
 from mdsfs.cache.space import footprint
 from mdsfs.cache.trailer import Trailer
 from mdsfs.errors import (
@@ -23,9 +23,8 @@ from mdsfs.errors import (
 from mdsfs.formats.compression import decompress
 from mdsfs.formats.hashes import Digests
 from mdsfs.formats.model import ShardTable
-from mdsfs.shards.checks import examine
-from mdsfs.shards.shard import FileShard, StaleError
-from mdsfs.shards.target import Known, Target
+from mdsfs.shards.shard import FileShard, StaleError, identity_of
+from mdsfs.shards.wanted import ServedVersion, WantedShard
 from mdsfs.watch.counters import Transfer
 
 T = TypeVar("T")
@@ -33,14 +32,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Blocked:
-    """Another download has the shard, or the room. `mark` grows as that one gets further."""
+    """Another download has the shard, or the room. `progress` grows as that one goes on."""
 
     for_room: bool
-    mark: int
+    progress: int = 0
 
 
 @dataclass(frozen=True, slots=True)
-class _Arrived:
+class Fetched:
     tag: str
     xxh3: str
     table: ShardTable
@@ -48,164 +47,141 @@ class _Arrived:
 
 
 class _NoRoomError(Exception):
-    """Others hold the room for now."""
+    """Other downloads hold the room for now."""
 
 
-class Attempt:
-    """Its methods block, but never wait for another download."""
+class Download:
+    """Its methods block, but never wait for another download.
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._folder = target.held.folder
-        self._part: Part | None = None
-        self._keep: Container[str] | None = None
-        self._called_off = False
-        self.transfer = Transfer(
-            target.number, target.url(), target.entry.forms[0].size, time.monotonic()
-        )
+    A prefetch names the shards that it must `keep` from eviction. A reader's download gives None.
+    """
 
-    def download(self, keep: Container[str] | None) -> FileShard | Blocked:
-        """The shard comes pinned by `flock`. A prefetch names what it must not evict."""
-        return self._with_part(self._publish_any_form, keep, unless_published=True)
+    def __init__(self, wanted: WantedShard, keep: Container[str] | None) -> None:
+        self.wanted = wanted
+        self._cache = wanted.cache
+        self._keep = keep
+        self._partial: PartialFile | None = None
+        self._cancelled = False
+        size = wanted.entry.forms[0].size
+        self.transfer = Transfer(wanted.number, wanted.url(), size, time.monotonic())
 
-    def verify(self) -> ShardTable | Blocked:
-        """Check every form that the store has, and keep none."""
-        return self._with_part(self._check_every_form, None, unless_published=False)
+    def publish(self) -> FileShard | Blocked:
+        """Puts the shard in the cache. It comes pinned by `flock`."""
+        return self.with_partial_file(self._publish_any_form, unless_published=True)
 
-    def call_off(self) -> None:
-        """Free the room of a download whose thread may be stuck in the store. Never blocks."""
-        self._called_off = True
-        if (part := self._part) is not None:
-            threading.Thread(target=_discard, args=(part,), daemon=True).start()
+    def cancel(self) -> None:
+        """Frees the room of a download whose thread may be stuck in the store. Never blocks."""
+        self._cancelled = True
+        if (partial := self._partial) is not None:
+            threading.Thread(target=partial.discard, daemon=True).start()
 
-    def _with_part(
-        self, work: Callable[[Part], T], keep: Container[str] | None, *, unless_published: bool
+    def with_partial_file(
+        self, work: Callable[[PartialFile], T], *, unless_published: bool
     ) -> T | Blocked:
-        target, self._keep = self._target, keep
-        self._check_fit(target.entry.raw_size)
+        """Claims the shard and its room, and runs `work`."""
+        wanted, cache = self.wanted, self._cache
+        self._check_fit(wanted.entry.raw_size)
         try:
-            part = self._part = claim(self._folder, target.stem, target.entry.raw_size)
-            if part is None:
-                return Blocked(False, progress_of(self._folder, target.stem + ".part"))
+            partial = self._partial = claim(cache, wanted.name, wanted.entry.raw_size)
+            if partial is None:
+                return Blocked(False, progress_of(cache, partial_name(wanted.name)))
             try:
-                if self._called_off or (unless_published and self._was_just_published()):
-                    return Blocked(False, 0)
-                if part.reserve(keep):
+                if self._cancelled or (unless_published and self._was_just_published()):
+                    return Blocked(False)
+                if partial.reserve(self._keep):
                     with suppress(_NoRoomError):
-                        return work(part)
-                others = self._folder.downloads()
-                return Blocked(True, sum(progress_of(self._folder, name) for name in others))
+                        return work(partial)
+                return Blocked(True, sum(progress_of(cache, name) for name in cache.downloads))
             finally:
-                self._part = None
-                _discard(part)
+                self._partial = None
+                partial.discard()
         except (FileNotFoundError, StaleError) as error:
             raise TryAgainError("the cache folder was emptied during the download") from error
         except OSError as error:
             if error.errno not in DISK_FULL:
-                raise CacheError(f"cannot write in {self._folder.root}: {error}") from error
+                raise CacheError(f"cannot write in {cache.root}: {error}") from error
             # A copy-on-write disk can fill up in spite of our reservation.
-            with self._folder.ledger() as ledger:
-                self._folder.evict_one(ledger, keep)
-            raise TryAgainError(f"the disk of {self._folder.root} is full") from error
+            with cache.ledger() as ledger:
+                cache.evict_one(ledger, self._keep)
+            raise TryAgainError(f"the disk of {cache.root} is full") from error
 
     def _check_fit(self, raw_size: int) -> None:
-        if (needed := footprint(raw_size)) > self._folder.granted:
+        if (needed := footprint(raw_size)) > self._cache.granted:
             raise CacheError(f"it needs {needed:,} bytes of cache. Raise --cache-size.")
-
-    def _raw_pieces(self, part: Part, form: int, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        entry = self._target.entry
-        if entry.unpack is None:
-            return decompress(entry.forms[form].compression, chunks, entry.raw_size)
-        raw_size, pieces = entry.unpack(chunks)
-        self._check_fit(raw_size)
-        self._target.learn_size(raw_size)
-        if not part.resize(raw_size, self._keep):
-            raise _NoRoomError
-        return pieces
 
     def _was_just_published(self) -> bool:
         with suppress(FileNotFoundError):
-            facts = self._folder.shard_path(self._target.name).stat()
-            return (facts.st_ino, facts.st_size, facts.st_mtime_ns) != self._target.passed_over
+            status = self._cache.shard_path(self.wanted.name).stat()
+            return identity_of(status) != self.wanted.other_version
         return False
 
-    def _publish_any_form(self, part: Part) -> FileShard:
-        target, known = self._target, self._target.known
-        forms = sorted(range(len(target.entry.forms)), key=lambda f: not known or f != known.form)
+    def _publish_any_form(self, partial: PartialFile) -> FileShard:
+        wanted, served = self.wanted, self.wanted.served
+        forms = sorted(range(len(wanted.entry.forms)), key=lambda f: not served or f != served.form)
         errors: list[MdsfsError] = []
         for form in forms:
-            # Without leave to list, S3 says "denied" of a form that is merely absent.
+            # Without permission to list the bucket, S3 says "denied" of a form that is absent.
             try:
-                arrived = self._fetch(part, form)
+                fetched = self.fetch(partial, form)
                 break
             except (MissingError, DeniedError, DamagedError) as error:
                 errors.append(error)
         else:
             raise next((error for error in errors if isinstance(error, DamagedError)), errors[0])
-        if known is not None and known.xxh3 not in ("", arrived.xxh3):
-            kind = DamagedError if arrived.tag and arrived.tag == known.tag else ChangedError
-            raise kind(f"{target.url(form)!r} differs from the copy that this mount has served")
-        target.held.doubts.lift(target.name, part.file)
-        target.held.doubts.cast(target.source.version, arrived.uploaded)
-        part.publish(Trailer(target.name, form, arrived.tag, arrived.xxh3))
-        shard = target.opened(part.file, arrived.tag, cached=True)
-        target.remember(Known(form, arrived.tag, arrived.xxh3, shard.identity))
-        target.held.tables.put(target.number, arrived.table)
+        if served is not None and served.xxh3 not in ("", fetched.xxh3):
+            kind = DamagedError if fetched.tag and fetched.tag == served.tag else ChangedError
+            raise kind(f"{wanted.url(form)!r} differs from the copy that this mount has served")
+        wanted.context.marks.mark_confirmed(wanted.name, partial.file)
+        wanted.context.marks.mark_unconfirmed(wanted.source.version, before=fetched.uploaded)
+        partial.publish(Trailer(wanted.name, form, fetched.tag, fetched.xxh3))
+        shard = wanted.open(partial.file, fetched.tag, cached=True)
+        wanted.remember(ServedVersion(form, fetched.tag, fetched.xxh3, shard.identity))
+        wanted.context.tables.put(wanted.number, fetched.table)
         return shard
 
-    def _check_every_form(self, part: Part) -> ShardTable:
-        found: list[_Arrived] = []
-        absent: list[MdsfsError] = []
-        for form in range(len(self._target.entry.forms)):
-            try:
-                found.append(self._fetch(part, form))
-            except (MissingError, DeniedError) as error:
-                absent.append(error)
-        if not found:
-            raise absent[0]
-        if found[0].xxh3 != found[-1].xxh3:
-            raise DamagedError("its raw and its compressed form hold different bytes")
-        return found[0].table
-
-    def _fetch(self, part: Part, form: int) -> _Arrived:
-        target, entry, trace = self._target, self._target.entry, self._target.held.trace
-        stored = entry.forms[form]
-        self.transfer.url, self.transfer.size = target.url(form), stored.size
-        self.transfer.received = 0
-        raw_digests = Digests(entry.raw_hashes)
+    def fetch(self, partial: PartialFile, form: int) -> Fetched:
+        """Writes one form of the shard to the file, decompressed, and checks it."""
+        wanted, transfer, stored = self.wanted, self.transfer, self.wanted.entry.forms[form]
+        transfer.url, transfer.size, transfer.received = wanted.url(form), stored.size, 0
+        raw_digests = Digests(wanted.entry.raw_hashes)
         stored_digests = Digests(stored.hashes if stored.compression else {})
 
         def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
             for chunk in chunks:
-                if self._called_off:
-                    raise TryAgainError("the download was called off")
-                self.transfer.received += len(chunk)
-                target.patience.reached(self.transfer.received)
-                part.show_progress(self.transfer.received)
+                if self._cancelled:
+                    raise TryAgainError("the download was cancelled")
+                transfer.received += len(chunk)
+                wanted.deadline.reached(transfer.received)
+                partial.show_progress(transfer.received)
                 stored_digests.update(chunk)
                 yield chunk
 
         with (
-            trace.span("fetch", "store", shard=target.number),
-            target.store.get(stored.name, target.guard(form)) as download,
+            wanted.trace.span("fetch", "store", shard=wanted.number),
+            wanted.store.get(stored.name, wanted.guard(form)) as response,
         ):
-            target.check_stamp(form, download.stamp)
-            offset = 0
-            with trace.span("decompress", "cache", shard=target.number):
-                for piece in self._raw_pieces(part, form, counted(download.chunks)):
-                    raw_digests.update(piece)
-                    part.write(piece, offset)
-                    offset += len(piece)
-        target.check_size(form, self.transfer.received)
+            stamp, offset = response.stamp, 0
+            wanted.check_stamp(form, stamp)
+            with wanted.trace.span("decompress", "cache", shard=wanted.number):
+                for block in self._decompressed(partial, form, counted(response.chunks)):
+                    raw_digests.update(block)
+                    partial.write(block, offset)
+                    offset += len(block)
+        wanted.check_size(form, transfer.received)
         stored_digests.check()
         raw_digests.check()
-        with trace.span("check", "cache", shard=target.number):
-            written = target.opened(part.file, download.stamp.tag, cached=True)
-            table, xxh3 = examine(written.read, target.entry, target.step)
-        return _Arrived(download.stamp.tag, xxh3, table, download.stamp.modified or 0)
+        table, xxh3 = wanted.check_file(wanted.open(partial.file, stamp.tag, cached=True))
+        return Fetched(stamp.tag, xxh3, table, stamp.modified or 0)
 
-
-def _discard(part: Part) -> None:
-    """What cannot be removed now is unlocked, and so goes at the folder's next count."""
-    with suppress(OSError, CacheError):
-        part.discard()
+    def _decompressed(
+        self, partial: PartialFile, form: int, chunks: Iterator[bytes]
+    ) -> Iterator[bytes]:
+        entry = self.wanted.entry
+        if entry.unpack is None:
+            return decompress(entry.forms[form].compression, chunks, entry.raw_size)
+        raw_size, blocks = entry.unpack(chunks)
+        self._check_fit(raw_size)
+        self.wanted.learn_size(raw_size)
+        if not partial.resize(raw_size, self._keep):
+            raise _NoRoomError
+        return blocks

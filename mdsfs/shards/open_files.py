@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from functools import partial
 
 from mdsfs.shards.retry import in_thread
-from mdsfs.shards.shard import FileShard, StaleError
+from mdsfs.shards.shard import FileShard
 
-_MOST_OPEN = 8192
+_MAX_OPEN = 8192
 
 
 class OpenFiles(OrderedDict[int, FileShard]):
@@ -16,14 +16,14 @@ class OpenFiles(OrderedDict[int, FileShard]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._most = min(_MOST_OPEN, _raise_file_limit() // 2)
+        self._limit = min(_MAX_OPEN, _raise_file_limit() // 2)
 
     def keep(self, shard: FileShard, pins: int) -> None:
-        """A new shard comes locked, and stays so only if it has pins."""
+        """A new shard comes with a shared `flock`, which it keeps only while it has pins."""
         shard.pins = pins + 1
         shard.unpin()
         self[shard.number] = shard
-        if len(self) > self._most:
+        if len(self) > self._limit:
             self.popitem(last=False)
 
     def drop(self, shard: FileShard) -> None:
@@ -31,31 +31,23 @@ class OpenFiles(OrderedDict[int, FileShard]):
             del self[shard.number]
 
     def still_has(self, number: int) -> bool:
-        if (shard := self.get(number)) is not None and shard.cached and _is_stale(shard):
+        if (shard := self.get(number)) is not None and shard.cached and shard.is_stale():
             self.drop(shard)
         return number in self
 
     def folder_was_deleted(self) -> bool:
-        """Then our files still take their room on the disk, which the ledger has forgotten."""
+        """If so, our open files still take disk space that the ledger no longer counts."""
         return next((shard.is_orphan() for shard in reversed(self.values()) if shard.cached), False)
 
     async def drop_stale(self) -> None:
-        """Close the files that have been evicted, altered or deleted."""
+        """Closes the files that have been evicted, altered or deleted."""
         cached = [shard for shard in self.values() if shard.cached]
         for shard in await in_thread(partial(_sweep, cached)):
             self.drop(shard)
 
 
-def _is_stale(shard: FileShard) -> bool:
-    try:
-        shard.confirm()
-    except StaleError:
-        return True
-    return False
-
-
 def _sweep(shards: Iterable[FileShard]) -> list[FileShard]:
-    stale = list(filter(_is_stale, shards))
+    stale = [shard for shard in shards if shard.is_stale()]
     for shard in stale:
         # Freeing a large file's blocks is too slow to leave to a `close` on the loop.
         shard.empty_if_orphan()
@@ -64,6 +56,6 @@ def _sweep(shards: Iterable[FileShard]) -> list[FileShard]:
 
 def _raise_file_limit() -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = max(soft, min(hard, 2 * _MOST_OPEN))
+    wanted = max(soft, min(hard, 2 * _MAX_OPEN))
     resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
     return wanted

@@ -1,13 +1,15 @@
-"""A raw shard that stays in its store, and is read by ranges."""
+"""A raw shard that stays in its store and is read by ranges, for --range-reads."""
 
-import threading
-from collections.abc import Callable
+from contextlib import suppress
 
-from cachetools import LRUCache
+import trio
 
-from mdsfs.formats.model import ShardEntry
+from mdsfs.errors import DeniedError, MissingError, TryAgainError
+from mdsfs.shards.retry import FetchDeadline, in_thread, retry
 from mdsfs.shards.shard import OpenShard
-from mdsfs.shards.tables import Tables
+from mdsfs.shards.slots import Ticket
+from mdsfs.shards.wanted import ServedVersion, WantedShard
+from mdsfs.stores.model import Guard
 
 _SMALL_SAMPLE = 64 << 10
 """Up to this size a sample is fetched whole, which is cheaper than a request for each header."""
@@ -15,38 +17,31 @@ _LONGEST_RUN = 8 << 20
 _SCHEMA_GUESS = 1024
 
 
-class RecentSamples:
-    """`stat`, `open` and `read` all want the same sample, one after the other."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._samples = LRUCache[tuple[int, int], bytes](32 << 20, lambda data: len(data) + 256)
-
-    def get(self, shard: int, row: int) -> bytes | None:
-        with self._lock:
-            return self._samples.get((shard, row))
-
-    def put(self, shard: int, row: int, data: bytes) -> None:
-        with self._lock:
-            self._samples[shard, row] = data
+def open_ranged(wanted: WantedShard) -> "RangedShard | None":
+    """Blocks. Gives None unless the store has the raw form, and any scan is of that form."""
+    form = len(wanted.entry.forms) - 1
+    stored = wanted.entry.forms[form]
+    if stored.compression is not None or wanted.store.local_path(stored.name) is not None:
+        return None
+    with suppress(MissingError, DeniedError):
+        stamp = wanted.store.stat(stored.name, wanted.guard(form))
+        if wanted.scanned_tag in (None, stamp.tag):
+            wanted.check_stamp(form, stamp)
+            if wanted.served is None:
+                wanted.remember(ServedVersion(form, stamp.tag))
+            return RangedShard(wanted, form, stamp.tag)
+    return None
 
 
 class RangedShard(OpenShard):
-    """Every method, the constructor too, may wait for the store."""
+    """Every method, and the constructor too, may wait for the store."""
 
-    def __init__(
-        self,
-        number: int,
-        entry: ShardEntry,
-        tag: str,
-        tables: Tables,
-        fetch: Callable[[range], bytes],
-        recent: RecentSamples,
-    ) -> None:
-        super().__init__(number, entry, tag, tables)
-        self._fetch = fetch
-        self._recent = recent
-        self.head = fetch(range(min(entry.raw_size, 4 * (entry.samples + 2) + _SCHEMA_GUESS)))
+    def __init__(self, wanted: WantedShard, form: int, tag: str) -> None:
+        entry = wanted.entry
+        super().__init__(wanted.number, entry, tag, wanted.context.tables)
+        self._wanted, self._form = wanted, form
+        self._recent = wanted.context.recent_samples
+        self.head = self._fetch(0, min(entry.raw_size, 4 * (entry.samples + 2) + _SCHEMA_GUESS))
         self._offsets = None
         self._offsets = entry.schema.offsets(self.read, entry)
 
@@ -57,25 +52,50 @@ class RangedShard(OpenShard):
             row = int(self._offsets.searchsorted(offset, "right")) - 1
             start, stop = self._offsets[row : row + 2].tolist()
             if offset + size <= stop:
-                sample = self._recent.get(self.number, row)
+                sample = self._recent.get((self.number, row))
                 if sample is None and stop - start <= _SMALL_SAMPLE:
-                    sample = self._fetch(range(start, stop))
-                    self._recent.put(self.number, row, sample)
+                    sample = self._fetch(start, stop)
+                    self._recent.put((self.number, row), sample)
                 if sample is not None:
                     return sample[offset - start : offset - start + size]
-        return self._fetch(range(offset, offset + size))
+        return self._fetch(offset, offset + size)
 
     def prepare(self, rows: range) -> None:
         assert self._offsets is not None
-        missing = [row for row in rows if self._recent.get(self.number, row) is None]
+        missing = [row for row in rows if self._recent.get((self.number, row)) is None]
         if len(missing) < 2:
             return
         bounds = self._offsets[missing[0] : missing[-1] + 2].tolist()
         if 0 < bounds[-1] - bounds[0] <= _LONGEST_RUN:
-            run = self._fetch(range(bounds[0], bounds[-1]))
+            run = self._fetch(bounds[0], bounds[-1])
             for row in missing:
                 start, stop = bounds[row - missing[0] : row - missing[0] + 2]
-                self._recent.put(self.number, row, run[start - bounds[0] : stop - bounds[0]])
+                self._recent.put((self.number, row), run[start - bounds[0] : stop - bounds[0]])
 
-    def confirm(self) -> None:
-        """Each request has already named the version that it wanted."""
+    def _fetch(self, start: int, stop: int) -> bytes:
+        return trio.from_thread.run(self._fetch_with_retries, range(start, stop))
+
+    async def _fetch_with_retries(self, span: range) -> bytes:
+        wanted, deadline = self._wanted, FetchDeadline(self._wanted.deadline.seconds)
+        guard = Guard(wanted.source.not_after, self.tag)
+
+        def fetch() -> bytes:
+            data = bytearray()
+            with wanted.store.get(self.entry.forms[self._form].name, guard, span) as response:
+                wanted.check_stamp(self._form, response.stamp)
+                for chunk in response.chunks:
+                    data += chunk
+                    deadline.reached(len(data))
+                    if len(data) > len(span):
+                        break
+            if len(data) != len(span):
+                raise TryAgainError(f"the store sent {len(data):,} bytes for {len(span):,}")
+            return bytes(data)
+
+        async def attempt() -> bytes:
+            async with wanted.context.slots.hold(Ticket(deadline, urgent=True)):
+                data = await in_thread(fetch)
+            wanted.counters.downloaded_bytes += len(data)
+            return data
+
+        return await retry(attempt, deadline, wanted.counters)

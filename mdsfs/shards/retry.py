@@ -1,4 +1,4 @@
-"""The one retry policy: jittered back-off, until nothing has got further for too long."""
+"""The one retry policy: jittered back-off, until there has been no progress for too long."""
 
 import logging
 import math
@@ -19,28 +19,23 @@ T = TypeVar("T")
 
 FIRST_PAUSE = 0.1
 LONGEST_PAUSE = 5.0
-FAILING_AT_START = 8.0
+STARTUP_FAILURE_SECONDS = 8.0
 DAMAGED_TRIES = 3
 """Damage in transit is gone on the next try. Damage at the source is not worth a long wait."""
 
-_threads = trio.lowlevel.RunVar[trio.CapacityLimiter | None]("threads", None)
-
 
 async def in_thread(call: Callable[[], T]) -> T:
-    """Run a call that may never return. On cancellation its thread is left behind.
+    """Runs a call that may never return. On cancellation its thread is left behind.
 
-    There is no limit here: with one, calls to a stalled store would hold up all others. Each
-    caller bounds its own number.
+    Each call has a limiter of its own: with a shared one, calls to a stalled store would hold up
+    all others. So callers bound their own number.
     """
-    limiter = _threads.get()
-    if limiter is None:
-        limiter = trio.CapacityLimiter(math.inf)
-        _threads.set(limiter)
+    limiter = trio.CapacityLimiter(1)
     return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
 
 
-class Patience:
-    """A deadline that moves on whenever the work gets further than it has been before."""
+class FetchDeadline:
+    """A deadline that is renewed whenever the work gets further than it has before."""
 
     def __init__(self, seconds: float, subject: str = "a request") -> None:
         self.subject = subject
@@ -57,71 +52,71 @@ class Patience:
         self.scope.deadline = self.renewed + self.seconds
 
     def reached(self, position: int) -> None:
-        """Report how far an attempt has come. Any thread may call this."""
+        """Reports how far an attempt has come. Any thread may call this."""
         if position > self._furthest:
             self._furthest = position
-            self.moved()
+            self.progress()
 
-    def moved(self) -> None:
-        """Report progress that has no position, and cannot go on for ever. From any thread."""
+    def progress(self) -> None:
+        """Reports progress that has no position, but is finite. Any thread may call this."""
         with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._progress, idempotent=True)
+            self._token.run_sync_soon(self._on_progress, idempotent=True)
 
     def start_over(self) -> None:
-        """Forget how far it had come, so that a slow link has time to get there again."""
+        """Forgets how far the work had come, so that a slow link has time to get there again."""
         self._furthest = 0
 
-    def _progress(self) -> None:
+    def _on_progress(self) -> None:
         self.renew()
         self.progressed = self.renewed
 
 
-async def persist(
+async def retry(
     attempt: Callable[[], Awaitable[T]],
-    patience: Patience,
+    deadline: FetchDeadline,
     counters: Counters,
     *,
     failing_for: float = math.inf,
 ) -> T:
-    """Repeat `attempt` while that may help. "Missing", "denied" and "changed" pass at once.
+    """Repeats `attempt` while that may help. "Missing", "denied" and "changed" are final.
 
     `failing_for` gives up sooner on attempts that fail, without cutting a slow one short.
     """
     damaged = 0
     # Several tries must fit into even a short deadline.
-    longest = min(LONGEST_PAUSE, patience.seconds / 8)
+    longest = min(LONGEST_PAUSE, deadline.seconds / 8)
     pause = min(FIRST_PAUSE, longest)
-    with patience.scope:
+    with deadline.scope:
         while True:
             try:
                 return await attempt()
             except TryAgainError as error:
-                if trio.current_time() - patience.renewed >= failing_for:
+                if trio.current_time() - deadline.renewed >= failing_for:
                     raise
-                patience.cause = str(error)
+                deadline.cause = str(error)
             except DamagedError as error:
                 damaged += 1
                 if damaged == DAMAGED_TRIES:
                     raise
-                patience.cause = str(error)
-                patience.start_over()
+                deadline.cause = str(error)
+                deadline.start_over()
             counters.retries += 1
-            log.info("Trying %s again: %s", patience.subject, patience.cause)
+            log.info("Trying %s again: %s", deadline.subject, deadline.cause)
             await trio.sleep(random.uniform(pause / 2, pause))
             pause = min(2 * pause, longest)
     raise TryAgainError(
-        f"no progress for {patience.seconds:g} s (--fetch-timeout): {patience.cause}"
+        f"no progress for {deadline.seconds:g} s (--fetch-timeout): {deadline.cause}"
     )
 
 
-async def retrying(
+async def retry_in_thread(
     call: Callable[[Callable[[int], None]], T], options: Options, counters: Counters
 ) -> T:
-    """Run a request that a command needs before it can start, such as that for the index.
+    """Runs a request that a command needs before it can start, such as that for the index.
 
     `call` is given a way to report progress. A mistyped endpoint should not take two minutes to
     show, so requests that fail outright are given up sooner than a reader's would be.
     """
-    patience = Patience(options.fetch_timeout)
-    attempt = partial(in_thread, partial(call, patience.reached))
-    return await persist(attempt, patience, counters, failing_for=FAILING_AT_START)
+    deadline = FetchDeadline(options.fetch_timeout)
+    attempt = partial(in_thread, partial(call, deadline.reached))
+    return await retry(attempt, deadline, counters, failing_for=STARTUP_FAILURE_SECONDS)

@@ -1,28 +1,33 @@
-"""A shard that can be read, and the kind that lies in a file of this machine."""
+"""A shard that can be read, and the usual kind of one, which is an open file."""
 
 import fcntl
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import TypeVar
 
-from mdsfs.cache.files import HeldFile, try_lock
+from mdsfs.cache.files import AutoClosingFile, try_lock
 from mdsfs.formats.model import ShardEntry, ShardTable
-from mdsfs.shards.tables import Tables
+from mdsfs.memory import MemoryCache
 
 T = TypeVar("T")
+Tables = MemoryCache[int, ShardTable]
+FileIdentity = tuple[int, int, int]
 
 _LARGEST_PREAD = 1 << 30
 
 
+def identity_of(status: os.stat_result) -> FileIdentity:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class StaleError(Exception):
-    """The file was evicted or altered while it was open. What was read from it is void."""
+    """The file was evicted or altered while it was open. Discard what was read from it."""
 
 
-class OpenShard(ABC):
-    """What work on a shard is given. It must not be kept."""
+class OpenShard:
+    """The argument of the `work` that `Shards` runs. Do not keep it afterwards."""
 
     def __init__(self, number: int, entry: ShardEntry, tag: str, tables: Tables) -> None:
         self.number = number
@@ -30,28 +35,29 @@ class OpenShard(ABC):
         self.tag = tag
         self._tables = tables
 
-    @abstractmethod
-    def read(self, offset: int, size: int) -> bytes: ...
+    def read(self, offset: int, size: int) -> bytes:
+        raise NotImplementedError
 
     def gather(self, offsets: Iterable[int], sizes: Sequence[int]) -> list[bytes]:
         return list(map(self.read, offsets, sizes))
 
-    @abstractmethod
     def prepare(self, rows: range) -> None:
-        """Announce reads in a run of samples, so that one request to the store can bring all."""
+        """Announces reads of these samples, so that one request to the store can bring them all."""
 
     def table(self) -> ShardTable:
-        table = self._tables.get(self.number)
+        table = self._tables.hold(self.number)
         if table is None:
             table = self.entry.schema.table(self.read, self.entry)
             self.confirm()
             self._tables.put(self.number, table)
-            self._tables.get(self.number)
+            self._tables.hold(self.number)
         return table
 
-    @abstractmethod
     def confirm(self) -> None:
-        """Raise `StaleError` unless all that has been read so far is sound."""
+        """Raises `StaleError` if what has been read so far may be wrong."""
+
+    def unpin(self) -> None:
+        """Lets the shard be evicted again."""
 
     def run(self, work: Callable[["OpenShard"], T]) -> T:
         try:
@@ -64,9 +70,8 @@ class OpenShard(ABC):
 class FileShard(OpenShard):
     """A cached shard, or a raw one in a local source.
 
-    It is read with `pread`: a mapping would kill the daemon if the file shrank. Reads are
-    optimistic. Nothing keeps another process from evicting the file under an unpinned one, so
-    `confirm` looks at the file afterwards.
+    It is read with `pread`: a mapping would kill the daemon if the file shrank. Another process
+    may evict the file during a read, so `confirm` checks the file afterwards.
     """
 
     def __init__(
@@ -75,21 +80,20 @@ class FileShard(OpenShard):
         entry: ShardEntry,
         tag: str,
         tables: Tables,
-        file: HeldFile,
+        file: AutoClosingFile,
         *,
         cached: bool,
-        prompt: bool = True,
+        local: bool,
     ) -> None:
         super().__init__(number, entry, tag, tables)
         self.cached = cached
-        self.prompt = prompt
-        """Whether the serving loop may read it: a network filesystem can stall."""
+        self.local = local
+        """Whether it is on a local disk. The loop may read no other, since that can stall."""
         self.pins = 0
-        # Closed with its last reference, as a thread that was given up on may still be reading.
+        # Closed with its last reference, since an abandoned thread may still be reading.
         self._file = file
         self._fd = file.fileno()
-        facts = os.fstat(self._fd)
-        self.identity = facts.st_ino, facts.st_size, facts.st_mtime_ns
+        self.identity = identity_of(os.fstat(self._fd))
 
     def read(self, offset: int, size: int) -> bytes:
         if size > _LARGEST_PREAD:
@@ -105,29 +109,29 @@ class FileShard(OpenShard):
 
     def gather(self, offsets: Iterable[int], sizes: Sequence[int]) -> list[bytes]:
         try:
-            pieces = list(map(os.pread, repeat(self._fd), sizes, offsets))
+            values = list(map(os.pread, repeat(self._fd), sizes, offsets))
         except OSError as error:
             raise StaleError(error.strerror) from error
-        if sum(map(len, pieces)) != sum(sizes):
+        if sum(map(len, values)) != sum(sizes):
             raise StaleError("it is shorter than it was")
-        return pieces
-
-    def prepare(self, rows: range) -> None:
-        """Every sample is here already."""
+        return values
 
     def confirm(self) -> None:
-        try:
-            facts = os.fstat(self._fd)
-        except OSError as error:
-            raise StaleError(error.strerror) from error
-        if (facts.st_ino, facts.st_size, facts.st_mtime_ns) != self.identity or not facts.st_nlink:
+        if self.is_stale():
             raise StaleError("it changed while it was being read")
+
+    def is_stale(self) -> bool:
+        try:
+            status = os.fstat(self._fd)
+        except OSError:
+            return True
+        return identity_of(status) != self.identity or not status.st_nlink
 
     def is_orphan(self) -> bool:
         """Whether someone deleted the file without emptying it, so that it still takes room."""
         with suppress(OSError):
-            facts = os.fstat(self._fd)
-            return not facts.st_nlink and facts.st_size > 0
+            status = os.fstat(self._fd)
+            return not status.st_nlink and status.st_size > 0
         return False
 
     def empty_if_orphan(self) -> None:
@@ -136,7 +140,7 @@ class FileShard(OpenShard):
                 os.ftruncate(self._fd, 0)
 
     def pin(self) -> None:
-        """Ask evictions to pass it over. If one has already begun, `confirm` will tell."""
+        """Asks evictions to skip the file. If one has already begun, `confirm` notices."""
         if self.cached and not self.pins:
             try_lock(self._fd, fcntl.LOCK_SH)
         self.pins += 1

@@ -1,4 +1,4 @@
-"""Shares --max-downloads out: what a reader is waiting for goes before any prefetch."""
+"""Hands out the --max-downloads slots. A shard that a reader waits for goes before a prefetch."""
 
 import math
 from collections.abc import AsyncIterator
@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 
 import trio
 
-from mdsfs.shards.retry import Patience
+from mdsfs.shards.retry import FetchDeadline
 
 
 @dataclass(eq=False, slots=True)
 class Ticket:
     """One fetch's place in the queue."""
 
-    patience: Patience
+    deadline: FetchDeadline
     urgent: bool
     _turn: trio.Event = field(default_factory=trio.Event)
     _scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
 
-class Slots:
+class DownloadSlots:
     def __init__(self, count: int) -> None:
         self._count = count
         self._queue: list[Ticket] = []
@@ -29,44 +29,44 @@ class Slots:
 
     @asynccontextmanager
     async def hold(self, ticket: Ticket) -> AsyncIterator[None]:
-        """Wait for a slot. A prefetch's block is cancelled if a reader needs its slot."""
+        """Waits for a slot. A prefetch's block is cancelled if a reader needs its slot."""
         ticket._turn, ticket._scope = trio.Event(), trio.CancelScope()
         self._queue.append(ticket)
         try:
-            self._deal()
+            self._hand_out()
             await self._wait(ticket)
             with ticket._scope:
                 yield
         finally:
             (self._holders if ticket._turn.is_set() else self._queue).remove(ticket)
-            self._last_progress = max(self._last_progress, ticket.patience.progressed)
-            self._deal()
+            self._last_progress = max(self._last_progress, ticket.deadline.progressed)
+            self._hand_out()
 
     def promote(self, ticket: Ticket) -> None:
         """A reader has begun to wait for what was a prefetch."""
         if not ticket.urgent:
             ticket.urgent = True
-            ticket.patience.renew()
-            ticket.patience.start_over()
-            self._deal()
+            ticket.deadline.renew()
+            ticket.deadline.start_over()
+            self._hand_out()
 
     def stop_a_prefetch(self) -> None:
-        """Cancel the prefetch that began last, as it has least to lose."""
+        """Cancels the prefetch that began last, since it has the least to lose."""
         for holder in reversed(self._holders):
             if not holder.urgent and not holder._scope.cancel_called:
                 holder._scope.cancel()
                 return
 
     async def _wait(self, ticket: Ticket) -> None:
-        """Time in the queue counts against the deadline only while no download gets further."""
+        """Time in the queue counts against the deadline only while all downloads are stalled."""
         while not ticket._turn.is_set():
-            with trio.move_on_after(ticket.patience.seconds / 10):
+            with trio.move_on_after(ticket.deadline.seconds / 10):
                 await ticket._turn.wait()
-            latest = max([self._last_progress, *(h.patience.progressed for h in self._holders)])
-            if latest > ticket.patience.renewed:
-                ticket.patience.renew()
+            latest = max([self._last_progress, *(h.deadline.progressed for h in self._holders)])
+            if latest > ticket.deadline.renewed:
+                ticket.deadline.renew()
 
-    def _deal(self) -> None:
+    def _hand_out(self) -> None:
         self._queue.sort(key=lambda ticket: not ticket.urgent)
         while self._queue and len(self._holders) < self._count:
             self._holders.append(self._queue.pop(0))

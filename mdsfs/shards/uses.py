@@ -1,4 +1,4 @@
-"""Which shards were used when: the order of eviction, and what a prefetch must leave alone."""
+"""When each shard was last used. That sets the order of eviction, and what a prefetch must keep."""
 
 import logging
 import time
@@ -6,43 +6,44 @@ from functools import partial
 
 import trio
 
+from mdsfs.cache.folder import CacheFolder, shard_name
+from mdsfs.dataset.joined import Dataset
 from mdsfs.shards.retry import in_thread
-from mdsfs.shards.target import Holdings
 
 log = logging.getLogger(__name__)
 
-_IN_USE_NS = 30 * 10**9
-_AWAITED_NS = 600 * 10**9
+_KEEP_USED_NS = 30 * 10**9
+_KEEP_EXPECTED_NS = 600 * 10**9
 _SAVE_SECONDS = 1.0
 
 
 class Uses:
-    """Uses are noted in memory, and saved to the folder in batches: a read costs no write."""
+    """Uses are noted in memory and saved to the cache in batches, so a read costs no write."""
 
-    def __init__(self, held: Holdings) -> None:
-        self._held = held
+    def __init__(self, dataset: Dataset, cache: CacheFolder) -> None:
+        self._name = partial(shard_name, dataset)
+        self._cache = cache
         self._unsaved: dict[int, int] = {}
-        self._busy_until: dict[int, int] = {}
+        self._keep_until: dict[int, int] = {}
         self._saving = trio.Lock()
 
     def used(self, number: int) -> None:
         now = self._unsaved[number] = time.time_ns()
-        self._busy_until[number] = now + _IN_USE_NS
+        self._keep_until[number] = now + _KEEP_USED_NS
 
-    def awaited(self, number: int) -> None:
+    def expected(self, number: int) -> None:
         now = self._unsaved[number] = time.time_ns()
-        self._busy_until[number] = now + _AWAITED_NS
+        self._keep_until[number] = now + _KEEP_EXPECTED_NS
 
-    def released(self, number: int) -> None:
-        self._busy_until.pop(number, None)
-
-    def finished(self, number: int) -> None:
-        self._unsaved[number] = 0
+    def released(self, number: int, *, finished: bool) -> None:
+        self._keep_until.pop(number, None)
+        if finished:
+            self._unsaved[number] = 0
 
     def in_use(self) -> frozenset[str]:
         now = time.time_ns()
-        self._busy_until = {n: until for n, until in self._busy_until.items() if until > now}
-        return frozenset(self._held.stem(number) + ".shard" for number in self._busy_until)
+        self._keep_until = {n: until for n, until in self._keep_until.items() if until > now}
+        return frozenset(map(self._name, self._keep_until))
 
     async def save(self) -> None:
         with trio.move_on_after(_SAVE_SECONDS):
@@ -52,8 +53,7 @@ class Uses:
                     await in_thread(partial(self._write, unsaved))
 
     def _write(self, uses: dict[int, int]) -> None:
-        named = {self._held.stem(number) + ".shard": moment for number, moment in uses.items()}
         try:
-            self._held.folder.note_uses(named)
+            self._cache.note_uses({self._name(number): at for number, at in uses.items()})
         except OSError as error:
             log.warning("Cannot record the use of cached shards: %s", error)

@@ -1,21 +1,18 @@
-"""Settles which version of each SOURCE is served: the store's or, offline, the last one cached."""
+"""Decides which version of each SOURCE is served: the store's or, offline, the last one cached."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import trio
 import zstandard
 
-from mdsfs.cache.folder import CacheFolder
-from mdsfs.cache.records import (
-    Record,
-    RecordedFolder,
+from mdsfs.cache.saved_sources import (
+    SavedFolder,
+    SavedSource,
     pack_index,
-    read_record,
-    record_path,
-    write_record,
+    read_saved_source,
+    saved_source_path,
 )
 from mdsfs.dataset.joined import MAX_SOURCES, Dataset
 from mdsfs.dataset.source import (
@@ -31,7 +28,7 @@ from mdsfs.formats.index import parse_index
 from mdsfs.formats.limits import MAX_SHARDS
 from mdsfs.formats.model import Index
 from mdsfs.options import Options
-from mdsfs.shards.retry import in_thread, retrying
+from mdsfs.shards.retry import in_thread, retry_in_thread
 from mdsfs.stores.model import Stamp, Store
 from mdsfs.stores.sources import open_source
 from mdsfs.stores.urls import public_name
@@ -40,22 +37,15 @@ from mdsfs.watch.counters import Counters
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Versions:
-    dataset: Dataset
-    records: Sequence[Record]
-
-    def record(self, folder: CacheFolder) -> None:
-        for record in self.records:
-            write_record(folder, record)
-
-
 async def read_dataset(sources: Sequence[str], options: Options) -> Dataset:
-    """Read the indexes alone, and write nothing."""
-    return (await read_versions(sources, options, Counters())).dataset
+    """Reads only the indexes, and writes nothing."""
+    return (await read_sources(sources, options, Counters()))[0]
 
 
-async def read_versions(sources: Sequence[str], options: Options, counters: Counters) -> Versions:
+async def read_sources(
+    sources: Sequence[str], options: Options, counters: Counters
+) -> tuple[Dataset, list[SavedSource]]:
+    """Gives the dataset, and what to save in the cache for a later --offline."""
     reader = _Reader(options, counters)
     dataset = Dataset([await reader.read(source) for source in sources])
     for name in options.column_dtype.keys() - dataset.columns.keys():
@@ -67,7 +57,7 @@ async def read_versions(sources: Sequence[str], options: Options, counters: Coun
             f"The dataset's fingerprint is {dataset.fingerprint}, but {expected} is expected: "
             "it has been replaced, or is reached by another URL or endpoint."
         )
-    return Versions(dataset, reader.records)
+    return dataset, reader.to_save
 
 
 class _Reader:
@@ -77,7 +67,7 @@ class _Reader:
         self._parsing = trio.Lock()
         self._folders = 0
         self._shards = 0
-        self.records: list[Record] = []
+        self.to_save: list[SavedSource] = []
 
     async def read(self, source: str) -> list[Source]:
         name = public_name(source)
@@ -85,8 +75,8 @@ class _Reader:
             # Without its `*`, a source opens with no request, and still tells its endpoint.
             probe = await in_thread(lambda: open_source(source.replace("*", "_"), self._options))
             if probe[0].local_path(INDEX_NAME) is None:
-                return self._recall(name, probe[0].endpoint)
-        stores = await retrying(
+                return self._read_saved(name, probe[0].endpoint)
+        stores = await retry_in_thread(
             lambda reached: open_source(source, self._options), self._options, self._counters
         )
         self._folders += len(stores)
@@ -103,13 +93,13 @@ class _Reader:
         for store, outcome in zip(stores, outcomes, strict=True):
             if isinstance(outcome, MissingError):
                 log.warning("Passing over %r, which holds no %s.", store.url, INDEX_NAME)
-        self.records.append(Record(name, stores[0].endpoint, [kept for _, kept in found]))
+        self.to_save.append(SavedSource(name, stores[0].endpoint, [kept for _, kept in found]))
         return [one for one, _ in found]
 
     async def _read_all(
         self, stores: Sequence[Store]
-    ) -> list[tuple[Source, RecordedFolder] | MissingError]:
-        outcomes: dict[int, tuple[Source, RecordedFolder] | MissingError] = {}
+    ) -> list[tuple[Source, SavedFolder] | MissingError]:
+        outcomes: dict[int, tuple[Source, SavedFolder] | MissingError] = {}
         failures: list[MdsfsError] = []
         pending = enumerate(stores)
 
@@ -131,20 +121,23 @@ class _Reader:
             raise failures[0]
         return [outcomes[number] for number in range(len(stores))]
 
-    async def _read_one(self, store: Store) -> tuple[Source, RecordedFolder]:
-        data, stamp = await retrying(partial(download_index, store), self._options, self._counters)
+    async def _read_one(self, store: Store) -> tuple[Source, SavedFolder]:
+        data, stamp = await retry_in_thread(
+            partial(download_index, store), self._options, self._counters
+        )
         settled = settling_time(stamp)
         async with self._parsing:
-            return await in_thread(partial(self._take_in, store, data, stamp, settled))
+            return await in_thread(partial(self._parse_source, store, data, stamp, settled))
 
-    def _take_in(
+    def _parse_source(
         self, store: Store, data: bytes, stamp: Stamp, settled: float
-    ) -> tuple[Source, RecordedFolder]:
+    ) -> tuple[Source, SavedFolder]:
         index = self._parse(store.url, data)
         version, modified = version_of(store, data, stamp), stamp.modified or 0
+        in_place = store.local_path(INDEX_NAME) is not None
         return (
-            Source(store.url, store, index, version, modified, stamp.now, settled),
-            RecordedFolder(store.url, version, modified, len(index.samples), pack_index(data)),
+            Source(store.url, store, index, version, modified, stamp.now, in_place, settled),
+            SavedFolder(store.url, version, modified, len(index.samples), pack_index(data)),
         )
 
     def _parse(self, url: str, data: bytes) -> Index:
@@ -157,18 +150,16 @@ class _Reader:
             raise DatasetError(f"The sources have more than {MAX_SHARDS:,} shards, the limit.")
         return index
 
-    def _recall(self, name: str, endpoint: str) -> list[Source]:
+    def _read_saved(self, name: str, endpoint: str) -> list[Source]:
         root = self._options.cache_dir
         absent = f"The cache in {root} has no index of {name}"
         try:
-            record = read_record(record_path(root, name, endpoint))
-            if record is None:
+            saved = read_saved_source(saved_source_path(root, name, endpoint))
+            if saved is None:
                 raise CacheError(f"{absent}. Mount or warm it once without --offline.")
             return [
-                Source(
-                    f.url, None, self._parse(f.url, f.unpack_index()), f.version, f.modified, 0, 0
-                )
-                for f in record.folders
+                Source(f.url, None, self._parse(f.url, f.unpack_index()), f.version, f.modified, 0)
+                for f in saved.folders
             ]
         except (OSError, zstandard.ZstdError) as error:
             raise CacheError(f"{absent} that can be read: {error}") from error

@@ -57,7 +57,8 @@ class World:
         self.clients[name].prefetch(*self.dice.sample(range(SHARDS), 2))
 
     def finish(self, name):
-        self.clients[name].call(self.clients[name].shards.finished, self.dice.randrange(SHARDS))
+        client, number = self.clients[name], self.dice.randrange(SHARDS)
+        client.call(lambda: client.shards.release(number, finished=True))
 
     def fault(self, _):
         self.store.inject(self.dice.choice(FAULTS))

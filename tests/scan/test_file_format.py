@@ -10,7 +10,7 @@ import xxhash
 from mdsfs.scan.file_format import ScanError, ScanFile, Tokens
 from mdsfs.scan.reader import Scan
 from tests.rig.mds import write_index, write_shard
-from tests.views.flat import scan, with_shards
+from tests.views.flat import scan, with_opened
 
 FIXTURE = Path(__file__).parent / "fixture" / "version-1.scan"
 BAD = 0xFFFF_FFFF
@@ -62,13 +62,13 @@ def test_a_new_scan_is_written_as_the_fixture_was(tmp_path):
 
 
 def test_the_fixture_is_still_read(tmp_path):
-    async def read(shards):
-        with FIXTURE.open("rb") as opened:
-            file = ScanFile.of(opened)
-        shards.dataset.fingerprint = file.header()[0].fingerprint
-        return Scan(file, shards.dataset)
+    async def read(opened):
+        with FIXTURE.open("rb") as fixture:
+            file = ScanFile.of(fixture)
+        opened.dataset.fingerprint = file.header()[0].fingerprint
+        return Scan(file, opened.dataset)
 
-    found = with_shards(read, write_specimen(tmp_path / "data"), tmp_path / "cache")
+    found = with_opened(read, write_specimen(tmp_path / "data"), tmp_path / "cache")
 
     def sizes(shard, column):
         pair = found.sizes(shard, column)

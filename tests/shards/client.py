@@ -11,7 +11,7 @@ import trio
 import zstandard
 
 from mdsfs.options import Options
-from mdsfs.shards.opening import open_shards
+from mdsfs.shards.opening import open_dataset, open_shards
 from mdsfs.watch.counters import Counters
 from tests.rig.corpus import Corpus
 from tests.rig.mds import read_index
@@ -51,9 +51,15 @@ class Client:
     async def _main(self, source, options, opened):
         self._token, self._stop = trio.lowlevel.current_trio_token(), trio.Event()
         try:
-            async with open_shards([source], options, self.counters) as shards:
+            async with (
+                open_dataset([source], options, self.counters) as self.opened,
+                open_shards(self.opened) as shards,
+                trio.open_nursery() as self._nursery,
+            ):
+                self.dataset = self.opened.dataset
                 opened.set_result(shards)
                 await self._stop.wait()
+                self._nursery.cancel_scope.cancel()
         except Exception as error:
             opened.set_exception(error)
 
@@ -79,7 +85,7 @@ class Client:
             except Exception as error:
                 future.set_exception(error)
 
-        self.call(self.shards.spawn, read)
+        self.call(self._nursery.start_soon, read)
         return future
 
     def read(self, number: int, span: range | None = None) -> bytes:

@@ -7,7 +7,7 @@ import trio
 import trio.testing
 
 from mdsfs.errors import ChangedError, DamagedError, DeniedError, MissingError, TryAgainError
-from mdsfs.shards.retry import Patience, persist
+from mdsfs.shards.retry import FetchDeadline, retry
 from mdsfs.watch.counters import Counters
 
 
@@ -16,14 +16,14 @@ def play(attempt, timeout=120):
     starts = []
 
     async def main():
-        patience = Patience(timeout)
+        deadline = FetchDeadline(timeout)
 
         async def once():
             starts.append(trio.current_time())
-            return await attempt(patience)
+            return await attempt(deadline)
 
         try:
-            return await persist(once, patience, Counters()), trio.current_time()
+            return await retry(once, deadline, Counters()), trio.current_time()
         except Exception as error:
             return error, trio.current_time()
 
@@ -31,7 +31,7 @@ def play(attempt, timeout=120):
 
 
 def failing(error):
-    async def attempt(patience):
+    async def attempt(deadline):
         raise error
 
     return attempt
@@ -66,20 +66,20 @@ def test_damage_gets_three_tries():
 
 
 def test_a_download_that_creeps_on_is_never_given_up():
-    async def creep(patience):
+    async def creep(deadline):
         for position in range(1, 100):
             await trio.sleep(119)
-            patience.reached(position)
+            deadline.reached(position)
         return "done"
 
     assert play(creep)[:2] == ("done", 99 * 119)
 
 
 def test_the_deadline_runs_from_the_furthest_point():
-    async def cut_halfway(patience):
+    async def cut_halfway(deadline):
         for position in range(1, 6):
             await trio.sleep(10)
-            patience.reached(position)
+            deadline.reached(position)
         raise TryAgainError("cut")
 
     error, ended, _ = play(cut_halfway)
@@ -87,5 +87,5 @@ def test_the_deadline_runs_from_the_furthest_point():
 
 
 def test_an_attempt_that_hangs_ends_at_the_deadline():
-    error, ended, _ = play(lambda patience: trio.sleep_forever())
+    error, ended, _ = play(lambda deadline: trio.sleep_forever())
     assert (type(error), ended) == (TryAgainError, 120)

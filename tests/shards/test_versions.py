@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 
 import pytest
 
@@ -91,7 +92,7 @@ def test_a_local_folder_that_is_rewritten(compression, client, tmp_path):
     old = Data(Corpus(2, 20, 100, seed=1), tmp_path / "local", compression=compression)
     running = client(old.folder)
     assert running.read(0) == old.raw[0]
-    running.call(running.shards.settled)
+    time.sleep(max(0, running.dataset.settled - time.monotonic()))
     new = Data(Corpus(2, 20, 100, seed=2), old.folder, compression=compression)
     with pytest.raises(ChangedError):
         running.read(1)
@@ -108,11 +109,11 @@ def test_the_same_url_at_another_endpoint_is_another_dataset(data, new, faulty, 
     os.utime(new.folder / "index.json", (moment, moment))
     one, other = client(faulty(data.folder)), client(faulty(new.folder))
     assert (one.read(0), other.read(0)) == (data.raw[0], new.raw[0])
-    assert one.shards.dataset.fingerprint != other.shards.dataset.fingerprint
+    assert one.dataset.fingerprint != other.dataset.fingerprint
 
 
 def test_a_fingerprint_refuses_any_other_version(data, store, client):
-    fingerprint = client(store).shards.dataset.fingerprint
+    fingerprint = client(store).dataset.fingerprint
     client(store, expect_fingerprint=fingerprint)
     os.utime(data.folder / "index.json", (0, 1_000_000))
     with pytest.raises(DatasetError, match=fingerprint):
@@ -198,7 +199,7 @@ def test_offline_serves_the_last_version_alone(data, new, store, client):
     with client(store) as second:
         assert second.read(0) == new.raw[0]
     offline = client(store, offline=True)
-    assert offline.shards.dataset.fingerprint == second.shards.dataset.fingerprint
+    assert offline.dataset.fingerprint == second.dataset.fingerprint
     assert offline.read(0) == new.raw[0]
     with pytest.raises(MissingError):
         offline.read(1)

@@ -14,7 +14,7 @@ from mdsfs.options import Options
 from mdsfs.prefetch.sequential import InOrder
 from mdsfs.scan.reader import load_scan
 from mdsfs.scan.scanner import Part, make_scan
-from mdsfs.shards.opening import open_shards
+from mdsfs.shards.opening import open_dataset, open_shards
 from mdsfs.views.mds import mds_folder
 from mdsfs.views.nodes import Folder
 from mdsfs.views.tar import tar_folder
@@ -59,7 +59,7 @@ class Tree:
                 assert await file.read(offset, size) == truth[offset:][:size], (offset, size)
 
 
-def with_shards(work, sources, cache, **options):
+def with_opened(work, sources, cache, **options):
     if not isinstance(sources, list):
         sources = [sources]
     if hasattr(sources[0], "endpoint"):
@@ -67,24 +67,35 @@ def with_shards(work, sources, cache, **options):
     names = [str(getattr(source, "url", source)) for source in sources]
 
     async def main():
-        async with open_shards(names, Options(cache_dir=cache, **options), Counters()) as shards:
-            return await work(shards)
+        async with open_dataset(names, Options(cache_dir=cache, **options), Counters()) as opened:
+            return await work(opened)
 
     return trio.run(main)
 
 
-def scan(sources, cache, part=(1, 1), **options):
-    def work(shards):
-        return make_scan(shards, Part(*part), partial(visit_shards, shards))
+def with_shards(work, sources, cache, **options):
+    async def run(opened):
+        async with open_shards(opened) as shards:
+            return await work(shards)
 
-    return with_shards(work, sources, cache, **options)
+    return with_opened(run, sources, cache, **options)
+
+
+def scan(sources, cache, part=(1, 1), **options):
+    async def run(opened):
+        async with open_shards(opened) as shards:
+            return await make_scan(opened, shards, Part(*part), partial(visit_shards, opened))
+
+    return with_opened(run, sources, cache, **options)
 
 
 def with_tree(work, sources, cache, **options):
-    async def opened(shards):
-        return await work(Tree(shards, await load_scan(shards)))
+    async def run(opened):
+        found = await load_scan(opened)
+        async with open_shards(opened, found and found.tag) as shards:
+            return await work(Tree(shards, found))
 
-    return with_shards(opened, sources, cache, **options)
+    return with_opened(run, sources, cache, **options)
 
 
 def npy(array):

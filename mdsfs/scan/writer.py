@@ -17,7 +17,7 @@ from mdsfs.scan.file_format import (
 from mdsfs.scan.measure import combine
 
 
-class Journal:
+class ScanWriter:
     """Appends to `file`. Nothing is synced on the way, as a torn record fails its checksum."""
 
     def __init__(self, file: IO[bytes], header: Header) -> None:
@@ -27,12 +27,12 @@ class Journal:
         self._starts: dict[int, int] = {}
         self._size = 0
         with contextlib.suppress(ScanError):
-            self._take_up(ScanFile.of(file))
+            self._resume(ScanFile.of(file))
         file.truncate(self._size)
         if not self._size:
             self._append(encode_opening(header))
 
-    def _take_up(self, earlier: ScanFile) -> None:
+    def _resume(self, earlier: ScanFile) -> None:
         header, end = earlier.header()
         if header == self._header:
             self._size = end

@@ -1,6 +1,6 @@
 """What the cache keeps of a SOURCE, so that --offline can mount its last version.
 
-`sources/HASH.source` is a MessagePack map, as `Record` declares it. HASH is of the SOURCE's
+`sources/HASH.source` is a MessagePack map, as `SavedSource` declares it. HASH is of the SOURCE's
 name and its endpoint.
 """
 
@@ -15,7 +15,7 @@ import msgspec
 import zstandard
 
 from mdsfs.cache.files import open_private
-from mdsfs.cache.folder import LAYOUT, CacheFolder
+from mdsfs.cache.folder import FORMAT_FOLDER, CacheFolder
 from mdsfs.cache.space import on_disk
 from mdsfs.errors import CacheError
 from mdsfs.formats.index import MAX_INDEX_BYTES
@@ -23,7 +23,7 @@ from mdsfs.formats.index import MAX_INDEX_BYTES
 log = logging.getLogger(__name__)
 
 
-class RecordedFolder(msgspec.Struct, frozen=True):
+class SavedFolder(msgspec.Struct, frozen=True):
     url: str
     version: str
     modified: int
@@ -37,32 +37,32 @@ class RecordedFolder(msgspec.Struct, frozen=True):
             return stream.read(min(size + 1, MAX_INDEX_BYTES))
 
 
-class Record(msgspec.Struct, frozen=True):
+class SavedSource(msgspec.Struct, frozen=True):
     name: str
     endpoint: str
-    folders: list[RecordedFolder]
+    folders: list[SavedFolder]
 
 
 def pack_index(index: bytes) -> bytes:
     return zstandard.ZstdCompressor(level=1, write_checksum=True).compress(index)
 
 
-def record_path(root: Path, name: str, endpoint: str) -> Path:
+def saved_source_path(root: Path, name: str, endpoint: str) -> Path:
     key = hashlib.sha256(json.dumps([name, endpoint]).encode()).hexdigest()[:32]
-    return root / LAYOUT / "sources" / f"{key}.source"
+    return root / FORMAT_FOLDER / "sources" / f"{key}.source"
 
 
-def read_record(path: Path) -> Record | None:
+def read_saved_source(path: Path) -> SavedSource | None:
     """None if it is absent or damaged."""
     with suppress(FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
-        return msgspec.msgpack.decode(path.read_bytes(), type=Record)
+        return msgspec.msgpack.decode(path.read_bytes(), type=SavedSource)
     return None
 
 
-def write_record(folder: CacheFolder, record: Record) -> None:
-    """A mount can do without its record, so a failure is only a warning."""
-    path = record_path(folder.root, record.name, record.endpoint)
-    # One name for all, under the ledger's lock: what a crash leaves, the next record replaces.
+def save_source(folder: CacheFolder, source: SavedSource) -> None:
+    """Only --offline needs the file, so a failure is only a warning."""
+    path = saved_source_path(folder.root, source.name, source.endpoint)
+    # One name for all, under the ledger's lock: whatever a crash leaves, the next save replaces.
     temporary = path.with_name("new.part")
 
     def write() -> None:
@@ -73,15 +73,15 @@ def write_record(folder: CacheFolder, record: Record) -> None:
         temporary.rename(path)
 
     try:
-        encoded = msgspec.msgpack.encode(record)
+        encoded = msgspec.msgpack.encode(source)
         with folder.ledger() as ledger:
             temporary.unlink(missing_ok=True)
-            if read_record(path) != record:
-                # An outdated record must not outlive a failure to replace it.
+            if read_saved_source(path) != source:
+                # Remove the outdated file first, in case writing the new one fails.
                 path.unlink(missing_ok=True)
                 if not folder.make_room(ledger, on_disk(len(encoded)), write, None):
                     raise CacheError("other downloads hold all its room")
     except (OSError, CacheError, UnicodeEncodeError) as error:
         log.warning(
-            "--offline will not work for %r: cannot cache its index: %s", record.name, error
+            "--offline will not work for %r: cannot cache its index: %s", source.name, error
         )

@@ -13,7 +13,7 @@ import xxhash
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import CacheError
 from mdsfs.scan.file_format import Header, ScanFile
-from mdsfs.shards.provider import Shards
+from mdsfs.shards.opening import OpenDataset
 from mdsfs.stores.local import LocalStore
 from mdsfs.stores.model import Guard, Store
 from mdsfs.stores.sources import open_file
@@ -26,25 +26,25 @@ def header_for(dataset: Dataset, parts: int = 1) -> Header:
 
 
 @dataclass(frozen=True)
-class Place:
+class ScanLocation:
     """A file in any store. Methods block, and raise `StoreError`."""
 
     store: Store
     name: str
 
     @classmethod
-    def local(cls, path: Path) -> "Place":
+    def local(cls, path: Path) -> "ScanLocation":
         return cls(LocalStore(path.parent), path.name)
 
     @property
     def url(self) -> str:
         return f"{self.store.url.removesuffix('/')}/{self.name}"
 
-    def part(self, number: int, parts: int) -> "Place":
+    def part(self, number: int, parts: int) -> "ScanLocation":
         return replace(self, name=f"{self.name}.{number}-of-{parts}")
 
     def peek(self) -> ScanFile:
-        """The file where it lies, at a request a read."""
+        """Opens the file without copying it. Each read is a request."""
         stamp = self.store.stat(self.name, Guard())
 
         def read(offset: int, size: int) -> bytes:
@@ -63,35 +63,35 @@ class Place:
         return ScanFile.of(file)
 
     def download(self, folder: Path, reached: Callable[[int], None]) -> ScanFile:
-        """Into a file with no name, which lasts as long as the result."""
+        """Copies it to a nameless file, which lasts as long as the result."""
         with tempfile.TemporaryFile(dir=folder) as file:
             return self.copy_to(file, reached)
 
 
-def cached_path(shards: Shards) -> Path:
-    return shards.folder.path / "scans" / f"{_prefix(shards)}-{shards.dataset.fingerprint}.scan"
+def cached_path(opened: OpenDataset) -> Path:
+    return opened.cache.path / "scans" / f"{_prefix(opened)}-{opened.dataset.fingerprint}.scan"
 
 
-def of_any_version(shards: Shards) -> Iterator[Path]:
+def of_any_version(opened: OpenDataset) -> Iterator[Path]:
     """The cache's scans of the same sources."""
-    return cached_path(shards).parent.glob(f"{_prefix(shards)}-*.scan")
+    return cached_path(opened).parent.glob(f"{_prefix(opened)}-*.scan")
 
 
-def _prefix(shards: Shards) -> str:
-    urls = [source.url for source in shards.dataset.sources]
+def _prefix(opened: OpenDataset) -> str:
+    urls = [source.url for source in opened.dataset.sources]
     return xxhash.xxh3_64_hexdigest(json.dumps(urls).encode())
 
 
-def place_of(shards: Shards) -> Place:
+def location_of(opened: OpenDataset) -> ScanLocation:
     """Where the options say that the scan is."""
-    if shards.options.scan_file:
-        return Place(*open_file(shards.options.scan_file, shards.options))
-    return Place.local(cached_path(shards))
+    if opened.options.scan_file:
+        return ScanLocation(*open_file(opened.options.scan_file, opened.options))
+    return ScanLocation.local(cached_path(opened))
 
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Make the folder of a file in the cache, and explain a failure to write there."""
+    """Makes the folder of a file in the cache, and explains a failure to write there."""
     try:
         path.parent.mkdir(mode=0o700, exist_ok=True)
         yield

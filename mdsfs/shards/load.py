@@ -1,0 +1,235 @@
+"""Loads one shard: from a local source, else from the cache, else from its store."""
+
+import fcntl
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import TypeVar
+
+import trio
+
+from mdsfs.cache.files import AutoClosingFile, open_private, try_lock
+from mdsfs.cache.marks import is_unconfirmed
+from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
+from mdsfs.errors import (
+    CacheError,
+    ChangedError,
+    DamagedError,
+    DeniedError,
+    MissingError,
+    TryAgainError,
+)
+from mdsfs.formats.hashes import Digests
+from mdsfs.mounts import mount_holding
+from mdsfs.shards.download import Blocked, Download
+from mdsfs.shards.ranged import open_ranged
+from mdsfs.shards.retry import in_thread, retry
+from mdsfs.shards.shard import FileShard, OpenShard, StaleError
+from mdsfs.shards.wanted import BLOCK, ServedVersion, WantedShard
+from mdsfs.stores.model import Guard
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# Other processes cannot wake us up, so a load that waits for one of them polls.
+_FIRST_POLL_SECONDS = 0.005
+_READER_POLL_SECONDS = 0.05
+_PREFETCH_POLL_SECONDS = 0.5
+
+
+async def load(wanted: WantedShard, *, by_ranges: bool) -> OpenShard:
+    async def attempt() -> OpenShard | Blocked:
+        if (found := await in_thread(partial(find, wanted))) is not None:
+            return found
+        if wanted.source.store is None:
+            raise MissingError(
+                "its cached copy may be outdated: warm it again without --offline"
+                if wanted.other_version
+                else "it is not in the cache, and --offline forbids fetching it"
+            )
+        wanted.needed_download = True
+        if by_ranges and (ranged := await in_thread(partial(open_ranged, wanted))):
+            return ranged
+        had_before = bool(wanted.served and wanted.served.xxh3)
+        outcome = await run_download(wanted, Download.publish)
+        if isinstance(outcome, FileShard):
+            wanted.counters.downloads += 1
+            wanted.counters.repeated_downloads += had_before
+        return outcome
+
+    return await keep_trying(wanted, attempt)
+
+
+async def run_download(wanted: WantedShard, work: Callable[[Download], T | Blocked]) -> T | Blocked:
+    """Waits for one of the --max-downloads slots, and then runs `work` in a thread."""
+    context, counters = wanted.context, wanted.counters
+    async with context.slots.hold(wanted.ticket):
+        download = Download(wanted, keep=None if wanted.ticket.urgent else context.uses.in_use())
+        counters.transfers[wanted.number] = download.transfer
+        try:
+            return await in_thread(partial(work, download))
+        except trio.Cancelled:
+            download.cancel()
+            raise
+        finally:
+            counters.transfers.pop(wanted.number, None)
+            counters.downloaded_bytes += download.transfer.received
+    return Blocked(for_room=False)  # This was a prefetch, and a reader needed its slot.
+
+
+async def keep_trying(wanted: WantedShard, attempt: Callable[[], Awaitable[T | Blocked]]) -> T:
+    """Retries failures, and waits for other downloads for as long as those make progress."""
+    deadline, ticket = wanted.deadline, wanted.ticket
+    # Counted apart from our own progress, which starts from zero if the other process dies.
+    furthest_elsewhere = 0
+
+    async def until_unblocked() -> T:
+        nonlocal furthest_elsewhere
+        pause, last_progress = _FIRST_POLL_SECONDS, 0
+        while isinstance(outcome := await attempt(), Blocked):
+            if outcome.for_room:
+                deadline.cause = "the cache has no room; raise --cache-size"
+                if outcome.progress > last_progress:
+                    deadline.renew()
+                last_progress = outcome.progress
+                if ticket.urgent:
+                    wanted.context.slots.stop_a_prefetch()
+            else:
+                deadline.cause = "another process is downloading it"
+                if outcome.progress > furthest_elsewhere:
+                    furthest_elsewhere = outcome.progress
+                    deadline.progress()
+            pause = min(pause, _READER_POLL_SECONDS if ticket.urgent else _PREFETCH_POLL_SECONDS)
+            with trio.move_on_after(pause):
+                await wanted.wake_up.wait()
+            wanted.wake_up, pause = trio.Event(), 2 * pause
+        return outcome
+
+    return await retry(until_unblocked, deadline, wanted.counters)
+
+
+def find(wanted: WantedShard) -> FileShard | None:
+    """Opens the shard if that needs no download. It blocks, and may send the store a HEAD."""
+    try:
+        return _open_in_place(wanted) or _open_cached(wanted)
+    except OSError as error:
+        raise CacheError(f"cannot read in {wanted.cache.root}: {error}") from error
+
+
+def _open_in_place(wanted: WantedShard) -> FileShard | None:
+    form = len(wanted.entry.forms) - 1
+    stored = wanted.entry.forms[form]
+    if stored.compression is not None or not wanted.source.in_place:
+        return None
+    path = wanted.store.local_path(stored.name)
+    if path is None or (wanted.served and wanted.served.form != form):
+        return None
+    try:
+        return _open_local(wanted, form, path)
+    except (MissingError, DeniedError, DamagedError):
+        if form == 0:
+            raise
+        return None  # The compressed form may exist and be undamaged.
+    except ChangedError:
+        if form == 0 or wanted.scanned_tag is None:
+            raise
+        return None  # The scan may be of the compressed form, which is then compared with it.
+    except (OSError, StaleError) as error:
+        raise TryAgainError(f"cannot read {str(path)!r}: {error}") from error
+
+
+def _open_local(wanted: WantedShard, form: int, path: Path) -> FileShard:
+    entry, name = wanted.entry, wanted.entry.forms[form].name
+    stamp = wanted.store.stat(name, wanted.guard(form))
+    wanted.check_stamp(form, stamp)
+    try:
+        file = AutoClosingFile(path)
+    except PermissionError as error:
+        raise DeniedError(f"cannot read {str(path)!r}: {error.strerror}") from error
+    shard = wanted.open(file, stamp.tag, cached=False, local=_on_local_disk(path.resolve().parent))
+    if wanted.store.stat(name, Guard()).tag != stamp.tag:
+        raise ChangedError(f"{str(path)!r} changed while it was being opened")
+    if wanted.served is None or wanted.served.checked != shard.identity:
+        entry.schema.offsets(shard.read, entry)
+        # Only a hash needs the whole file to be read. Each sample is checked when it is read.
+        if entry.raw_hashes:
+            digests = Digests(entry.raw_hashes)
+            for offset in range(0, entry.raw_size, BLOCK):
+                digests.update(shard.read(offset, min(BLOCK, entry.raw_size - offset)))
+                wanted.note_checked(offset, offset + BLOCK)
+            digests.check()
+        shard.confirm()
+    wanted.remember(ServedVersion(form, stamp.tag, checked=shard.identity))
+    return shard
+
+
+@lru_cache(maxsize=1024)
+def _on_local_disk(folder: Path) -> bool:
+    mount = mount_holding(folder)
+    return mount is not None and mount.is_local_disk
+
+
+def _open_cached(wanted: WantedShard) -> FileShard | None:
+    """The shard comes pinned by `flock`. A damaged copy is removed."""
+    try:
+        file = open_private(wanted.cache.shard_path(wanted.name), os.O_RDWR)
+    except FileNotFoundError:
+        return None
+    raw_size = wanted.entry.raw_size
+    if wanted.entry.unpack:
+        raw_size = max(0, os.fstat(file.fileno()).st_size - TRAILER_SIZE)
+    trailer = read_trailer(file.fileno(), raw_size)
+    if trailer and wanted.entry.unpack:
+        wanted.learn_size(raw_size)
+    shard = wanted.open(file, trailer.tag if trailer else "", cached=True)
+    if shard.identity == wanted.other_version or not try_lock(file, fcntl.LOCK_SH):
+        return None
+    if trailer and trailer.name == wanted.name and 0 <= trailer.form < len(wanted.entry.forms):
+        if not _is_current(wanted, trailer, file):
+            # It stays until our download replaces it, since another mount may be serving it.
+            wanted.other_version = shard.identity
+            return None
+        if _is_undamaged(wanted, shard, trailer):
+            wanted.remember(ServedVersion(trailer.form, trailer.tag, trailer.xxh3, shard.identity))
+            return shard
+    if os.fstat(file.fileno()).st_size:
+        log.warning("The cached copy of %r is damaged, and is dropped.", wanted.url())
+    with wanted.cache.ledger() as ledger:
+        wanted.cache.remove(ledger, file, wanted.name)
+    return None
+
+
+def _is_current(wanted: WantedShard, trailer: Trailer, file: AutoClosingFile) -> bool:
+    if wanted.scanned_tag not in (None, trailer.tag):
+        return False
+    if (served := wanted.served) is not None:
+        if served.xxh3:
+            return served.xxh3 == trailer.xxh3
+        if served.form == trailer.form:
+            return served.tag == trailer.tag
+    if wanted.source.store is None:
+        return not is_unconfirmed(file)
+    try:
+        # A newer mount may have cached a file that was uploaded after this mount began.
+        guard = Guard(wanted.source.not_after)
+        stamp = wanted.store.stat(wanted.entry.forms[trailer.form].name, guard)
+    except (MissingError, DeniedError):
+        return False
+    if stamp.tag == trailer.tag:
+        wanted.context.marks.mark_confirmed(wanted.name, file)
+    return stamp.tag == trailer.tag
+
+
+def _is_undamaged(wanted: WantedShard, shard: FileShard, trailer: Trailer) -> bool:
+    if wanted.served is not None and wanted.served.checked == shard.identity:
+        return True
+    try:
+        table, xxh3 = wanted.check_file(shard)
+        shard.confirm()
+    except (DamagedError, StaleError):
+        return False
+    if xxh3 == trailer.xxh3:
+        wanted.context.tables.put(wanted.number, table)
+    return xxh3 == trailer.xxh3

@@ -1,0 +1,168 @@
+"""One shard that is being loaded, and the rules on which version of it is acceptable."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import trio
+import xxhash
+
+from mdsfs.cache.files import AutoClosingFile
+from mdsfs.cache.folder import CacheFolder, shard_name
+from mdsfs.cache.marks import UnconfirmedMarks
+from mdsfs.dataset.joined import Dataset
+from mdsfs.errors import ChangedError, DamagedError, MdsfsError
+from mdsfs.formats.model import ShardTable
+from mdsfs.memory import MemoryCache
+from mdsfs.options import Options
+from mdsfs.shards.retry import FetchDeadline, retry_in_thread
+from mdsfs.shards.shard import FileIdentity, FileShard, Tables
+from mdsfs.shards.slots import DownloadSlots, Ticket
+from mdsfs.shards.uses import Uses
+from mdsfs.stores.model import Guard, Stamp, Store
+from mdsfs.watch.counters import Counters
+from mdsfs.watch.trace import Trace
+
+T = TypeVar("T")
+BLOCK = 1 << 20
+_checks_at_once = threading.Semaphore(4)
+"""Each check holds a few megabytes, and hundreds of readers can ask for one."""
+
+
+@dataclass(frozen=True, slots=True)
+class OpenDataset:
+    """One version of a dataset, and what a process needs in order to work on it."""
+
+    dataset: Dataset
+    cache: CacheFolder
+    options: Options
+    counters: Counters
+    trace: Trace
+
+    async def request(self, call: Callable[[Callable[[int], None]], T]) -> T:
+        """Makes a request that belongs to no shard, as `retry_in_thread` does."""
+        return await retry_in_thread(call, self.options, self.counters)
+
+
+@dataclass(frozen=True, slots=True)
+class ServedVersion:
+    """The version of a shard that this mount has served. It never serves another."""
+
+    form: int
+    tag: str
+    xxh3: str = ""
+    checked: FileIdentity | None = None
+    """The file that passed the checks."""
+
+
+class LoadContext:
+    """The state that all loads of a process share."""
+
+    def __init__(self, opened: OpenDataset, scanned_tag: Callable[[int], str] | None) -> None:
+        self.opened = opened
+        self.scanned_tag = scanned_tag
+        self.slots = DownloadSlots(opened.options.max_downloads)
+        self.uses = Uses(opened.dataset, opened.cache)
+        self.marks = UnconfirmedMarks(opened.cache)
+        self.tables = Tables(48 << 20, lambda t: t.nbytes + 600 * (1 + len(t.columns)))
+        self.recent_samples = MemoryCache[tuple[int, int], bytes](32 << 20, lambda s: len(s) + 256)
+        """For --range-reads, since `stat`, `open` and `read` all want the same sample in turn."""
+        self.versions: dict[int, ServedVersion] = {}
+        self.raw_sizes: dict[int, int] = {}
+        """The true sizes of shards whose index gives only an estimate."""
+
+
+class WantedShard:
+    def __init__(self, context: LoadContext, number: int, *, urgent: bool) -> None:
+        opened = context.opened
+        self.context, self.number = context, number
+        self.cache, self.counters, self.trace = opened.cache, opened.counters, opened.trace
+        self.source = opened.dataset.source_of(number)
+        self.entry = opened.dataset.entry(number)
+        if number in context.raw_sizes:
+            self.learn_size(context.raw_sizes[number])
+        self.name = shard_name(opened.dataset, number)
+        self.scanned_tag = (context.scanned_tag and context.scanned_tag(number)) or None
+        self.deadline = FetchDeadline(opened.options.fetch_timeout, f"shard {number}")
+        self.ticket = Ticket(self.deadline, urgent)
+        self.wake_up = trio.Event()
+        """Ends the pause of a load that is waiting for another download."""
+        self.needed_download = False
+        self.other_version: FileIdentity | None = None
+        """A cached file under this shard's name that holds another version of it."""
+
+    @property
+    def store(self) -> Store:
+        assert self.source.store is not None, "nothing asks the store under --offline"
+        return self.source.store
+
+    @property
+    def served(self) -> ServedVersion | None:
+        return self.context.versions.get(self.number)
+
+    def remember(self, version: ServedVersion) -> None:
+        self.context.versions[self.number] = version
+
+    def learn_size(self, raw_size: int) -> None:
+        self.context.raw_sizes[self.number] = raw_size
+        self.entry = replace(self.entry, raw_size=raw_size)
+
+    def url(self, form: int = 0) -> str:
+        return f"{self.source.url}/{self.entry.forms[form].name}"
+
+    def guard(self, form: int) -> Guard:
+        served = self.served
+        return Guard(self.source.not_after, served.tag if served and served.form == form else "")
+
+    def check_stamp(self, form: int, stamp: Stamp) -> None:
+        self.check_size(form, stamp.size)
+        if self.scanned_tag not in (None, stamp.tag):
+            raise ChangedError(
+                f"{self.url(form)!r} is not the file that was scanned. Run `mdsfs scan` again."
+            )
+
+    def check_size(self, form: int, size: int | None) -> None:
+        expected = self.entry.forms[form].size
+        if size is not None and expected is not None and size != expected:
+            raise DamagedError(
+                f"{self.url(form)!r} has {size:,} bytes, but the index says {expected:,}"
+            )
+
+    def check_file(self, shard: FileShard) -> tuple[ShardTable, str]:
+        """Checks the structure and hashes every byte, in one pass. Gives the table and the xxh3."""
+        digest, hashed = xxhash.xxh3_128(), 0
+
+        def read(offset: int, size: int) -> bytes:
+            nonlocal hashed
+            while hashed < offset:
+                read(hashed, min(BLOCK, offset - hashed))
+            data = shard.read(offset, size)
+            if offset + size > hashed:
+                digest.update(memoryview(data)[hashed - offset :])
+                self.note_checked(hashed, offset + size)
+                hashed = offset + size
+            return data
+
+        with _checks_at_once, self.trace.span("check", "cache", shard=self.number):
+            table = self.entry.schema.table(read, self.entry)
+            read(self.entry.raw_size, 0)
+        return table, digest.hexdigest()
+
+    def note_checked(self, start: int, stop: int) -> None:
+        """Checking a large file counts as progress, once for every 32 MiB."""
+        if start >> 25 != stop >> 25:
+            self.deadline.progress()
+
+    def open(
+        self, file: AutoClosingFile, tag: str, *, cached: bool, local: bool = True
+    ) -> FileShard:
+        tables = self.context.tables
+        return FileShard(self.number, self.entry, tag, tables, file, cached=cached, local=local)
+
+
+def naming_shard(dataset: Dataset, number: int, error: Exception) -> MdsfsError:
+    """The same error, with a message that names the shard."""
+    kind = type(error) if isinstance(error, MdsfsError) else MdsfsError
+    url = f"{dataset.source_of(number).url}/{dataset.entry(number).forms[0].name}"
+    return kind(f"shard {number} ({url!r}): {error}")
