@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from mdsfs.errors import DatasetError, MissingError, StoreError
 from mdsfs.formats.index import MAX_INDEX_BYTES
 from mdsfs.formats.model import Index, ShardEntry
-from mdsfs.stores.model import Guard, Stamp, Store
+from mdsfs.stores.model import FileInfo, Precondition, Store
 
 INDEX_NAME = "index.json"
 _FOLDERS_TRIED = 20
@@ -37,27 +37,27 @@ def is_in_place(source: Source, entry: ShardEntry) -> bool:
     return source.in_place and entry.forms[0].compression is None
 
 
-def version_of(store: Store, index: bytes, stamp: Stamp) -> str:
+def version_of(store: Store, index: bytes, info: FileInfo) -> str:
     """Two datasets can have the same index, so its bytes alone do not name a version."""
-    moment = stamp.tag if stamp.modified is None else stamp.modified
+    moment = info.tag if info.modified is None else info.modified
     parts = [store.url, store.endpoint, hashlib.sha256(index).hexdigest(), moment]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
 
-def settling_time(stamp: Stamp) -> float:
-    """The `time.monotonic` after which a change in the store looks newer than `stamp.now`."""
-    into_tick = time.time_ns() - stamp.now
-    clocks_agree = 0 <= into_tick < stamp.tick
-    left = stamp.tick - into_tick if clocks_agree else stamp.tick
+def settling_time(info: FileInfo) -> float:
+    """The `time.monotonic` after which a change in the store looks newer than `info.now`."""
+    into_tick = time.time_ns() - info.now
+    clocks_agree = 0 <= into_tick < info.tick
+    left = info.tick - into_tick if clocks_agree else info.tick
     return time.monotonic() + left / 1e9
 
 
-def download_index(store: Store, reached: Callable[[int], None]) -> tuple[bytes, Stamp]:
+def download_index(store: Store, reached: Callable[[int], None]) -> tuple[bytes, FileInfo]:
     too_large = DatasetError(
         f"{store.url}/{INDEX_NAME} is over the limit of {MAX_INDEX_BYTES >> 20} MiB."
     )
-    with store.get(INDEX_NAME, Guard()) as download:
-        if (download.stamp.size or 0) > MAX_INDEX_BYTES:
+    with store.get(INDEX_NAME, Precondition()) as download:
+        if (download.info.size or 0) > MAX_INDEX_BYTES:
             raise too_large
         chunks, size = [], 0
         for chunk in download.chunks:
@@ -66,7 +66,7 @@ def download_index(store: Store, reached: Callable[[int], None]) -> tuple[bytes,
             if size > MAX_INDEX_BYTES:
                 raise too_large
             reached(size)
-        return b"".join(chunks), download.stamp
+        return b"".join(chunks), download.info
 
 
 def explain_missing_index(store: Store, cause: MissingError) -> MissingError:
@@ -82,7 +82,7 @@ def explain_missing_index(store: Store, cause: MissingError) -> MissingError:
     found = []
     for folder in folders:
         with suppress(StoreError):
-            store.below(folder).stat(INDEX_NAME, Guard())
+            store.below(folder).stat(INDEX_NAME, Precondition())
             found.append(repr(folder))
     if not found:
         return MissingError(

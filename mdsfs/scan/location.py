@@ -15,8 +15,9 @@ from mdsfs.errors import CacheError
 from mdsfs.scan.file_format import Header, ScanFile
 from mdsfs.shards.opening import OpenDataset
 from mdsfs.stores.local import LocalStore
-from mdsfs.stores.model import Guard, Store
+from mdsfs.stores.model import Precondition, Store
 from mdsfs.stores.sources import open_file
+from mdsfs.stores.urls import locate
 
 
 def header_for(dataset: Dataset, parts: int = 1) -> Header:
@@ -34,7 +35,7 @@ class ScanLocation:
 
     @classmethod
     def local(cls, path: Path) -> "ScanLocation":
-        return cls(LocalStore(path.parent), path.name)
+        return cls(LocalStore(locate(str(path.parent))), path.name)
 
     @property
     def url(self) -> str:
@@ -45,17 +46,17 @@ class ScanLocation:
 
     def peek(self) -> ScanFile:
         """Opens the file without copying it. Each read is a request."""
-        stamp = self.store.stat(self.name, Guard())
+        info = self.store.stat(self.name, Precondition())
 
         def read(offset: int, size: int) -> bytes:
             span = range(offset, offset + size)
-            with self.store.get(self.name, Guard(tag=stamp.tag), span) as download:
+            with self.store.get(self.name, Precondition(tag=info.tag), span) as download:
                 return b"".join(download.chunks)
 
-        return ScanFile(read, stamp.size or 0)
+        return ScanFile(read, info.size or 0)
 
     def copy_to(self, file: IO[bytes], reached: Callable[[int], None]) -> ScanFile:
-        with self.store.get(self.name, Guard()) as download:
+        with self.store.get(self.name, Precondition()) as download:
             for chunk in download.chunks:
                 file.write(chunk)
                 reached(file.tell())

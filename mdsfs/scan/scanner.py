@@ -37,7 +37,7 @@ from mdsfs.shards.opening import OpenDataset
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.retry import retry_in_thread
 from mdsfs.shards.shard import OpenShard
-from mdsfs.stores.model import Guard, Store
+from mdsfs.stores.model import Precondition, Store
 from mdsfs.stores.sources import upload
 from mdsfs.watch.wording import counted
 
@@ -79,7 +79,7 @@ async def make_scan(opened: OpenDataset, shards: Shards, part: Part, visit: Visi
 
 
 def _tag_of(store: Store, name: str, reached: object) -> str:
-    return store.stat(name, Guard()).tag
+    return store.stat(name, Precondition()).tag
 
 
 class _Scanner:

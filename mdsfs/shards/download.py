@@ -158,10 +158,10 @@ class Download:
 
         with (
             wanted.trace.span("fetch", "store", shard=wanted.number),
-            wanted.store.get(stored.name, wanted.guard(form)) as response,
+            wanted.store.get(stored.name, wanted.precondition(form)) as response,
         ):
-            stamp, offset = response.stamp, 0
-            wanted.check_stamp(form, stamp)
+            info, offset = response.info, 0
+            wanted.check_info(form, info)
             with wanted.trace.span("decompress", "cache", shard=wanted.number):
                 for block in self._decompressed(partial, form, counted(response.chunks)):
                     raw_digests.update(block)
@@ -170,8 +170,8 @@ class Download:
         wanted.check_size(form, transfer.received)
         stored_digests.check()
         raw_digests.check()
-        table, xxh3 = wanted.check_file(wanted.open(partial.file, stamp.tag, cached=True))
-        return Fetched(stamp.tag, xxh3, table, stamp.modified or 0)
+        table, xxh3 = wanted.check_file(wanted.open(partial.file, info.tag, cached=True))
+        return Fetched(info.tag, xxh3, table, info.modified or 0)
 
     def _decompressed(
         self, partial: PartialFile, form: int, chunks: Iterator[bytes]

@@ -28,7 +28,7 @@ from mdsfs.shards.ranged import open_ranged
 from mdsfs.shards.retry import in_thread, retry
 from mdsfs.shards.shard import FileShard, OpenShard, StaleError
 from mdsfs.shards.wanted import BLOCK, ServedVersion, WantedShard
-from mdsfs.stores.model import Guard
+from mdsfs.stores.model import Precondition
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -142,14 +142,14 @@ def _open_in_place(wanted: WantedShard) -> FileShard | None:
 
 def _open_local(wanted: WantedShard, form: int, path: Path) -> FileShard:
     entry, name = wanted.entry, wanted.entry.forms[form].name
-    stamp = wanted.store.stat(name, wanted.guard(form))
-    wanted.check_stamp(form, stamp)
+    info = wanted.store.stat(name, wanted.precondition(form))
+    wanted.check_info(form, info)
     try:
         file = AutoClosingFile(path)
     except PermissionError as error:
         raise DeniedError(f"cannot read {str(path)!r}: {error.strerror}") from error
-    shard = wanted.open(file, stamp.tag, cached=False, local=_on_local_disk(path.resolve().parent))
-    if wanted.store.stat(name, Guard()).tag != stamp.tag:
+    shard = wanted.open(file, info.tag, cached=False, local=_on_local_disk(path.resolve().parent))
+    if wanted.store.stat(name, Precondition()).tag != info.tag:
         raise ChangedError(f"{str(path)!r} changed while it was being opened")
     if wanted.served is None or wanted.served.checked != shard.identity:
         entry.schema.offsets(shard.read, entry)
@@ -161,7 +161,7 @@ def _open_local(wanted: WantedShard, form: int, path: Path) -> FileShard:
                 wanted.note_checked(offset, offset + BLOCK)
             digests.check()
         shard.confirm()
-    wanted.remember(ServedVersion(form, stamp.tag, checked=shard.identity))
+    wanted.remember(ServedVersion(form, info.tag, checked=shard.identity))
     return shard
 
 
@@ -213,13 +213,13 @@ def _is_current(wanted: WantedShard, trailer: Trailer, file: AutoClosingFile) ->
         return not is_unconfirmed(file)
     try:
         # A newer mount may have cached a file that was uploaded after this mount began.
-        guard = Guard(wanted.source.not_after)
-        stamp = wanted.store.stat(wanted.entry.forms[trailer.form].name, guard)
+        precondition = Precondition(wanted.source.not_after)
+        info = wanted.store.stat(wanted.entry.forms[trailer.form].name, precondition)
     except (MissingError, DeniedError):
         return False
-    if stamp.tag == trailer.tag:
+    if info.tag == trailer.tag:
         wanted.context.marks.mark_confirmed(wanted.name, file)
-    return stamp.tag == trailer.tag
+    return info.tag == trailer.tag
 
 
 def _is_undamaged(wanted: WantedShard, shard: FileShard, trailer: Trailer) -> bool:

@@ -9,7 +9,7 @@ from mdsfs.shards.retry import FetchDeadline, in_thread, retry
 from mdsfs.shards.shard import OpenShard
 from mdsfs.shards.slots import Ticket
 from mdsfs.shards.wanted import ServedVersion, WantedShard
-from mdsfs.stores.model import Guard
+from mdsfs.stores.model import Precondition
 
 _SMALL_SAMPLE = 64 << 10
 """Up to this size a sample is fetched whole, which is cheaper than a request for each header."""
@@ -24,12 +24,12 @@ def open_ranged(wanted: WantedShard) -> "RangedShard | None":
     if stored.compression is not None or wanted.store.local_path(stored.name) is not None:
         return None
     with suppress(MissingError, DeniedError):
-        stamp = wanted.store.stat(stored.name, wanted.guard(form))
-        if wanted.scanned_tag in (None, stamp.tag):
-            wanted.check_stamp(form, stamp)
+        info = wanted.store.stat(stored.name, wanted.precondition(form))
+        if wanted.scanned_tag in (None, info.tag):
+            wanted.check_info(form, info)
             if wanted.served is None:
-                wanted.remember(ServedVersion(form, stamp.tag))
-            return RangedShard(wanted, form, stamp.tag)
+                wanted.remember(ServedVersion(form, info.tag))
+            return RangedShard(wanted, form, info.tag)
     return None
 
 
@@ -77,12 +77,14 @@ class RangedShard(OpenShard):
 
     async def _fetch_with_retries(self, span: range) -> bytes:
         wanted, deadline = self._wanted, FetchDeadline(self._wanted.deadline.seconds)
-        guard = Guard(wanted.source.not_after, self.tag)
+        precondition = Precondition(wanted.source.not_after, self.tag)
 
         def fetch() -> bytes:
             data = bytearray()
-            with wanted.store.get(self.entry.forms[self._form].name, guard, span) as response:
-                wanted.check_stamp(self._form, response.stamp)
+            with wanted.store.get(
+                self.entry.forms[self._form].name, precondition, span
+            ) as response:
+                wanted.check_info(self._form, response.info)
                 for chunk in response.chunks:
                     data += chunk
                     deadline.reached(len(data))

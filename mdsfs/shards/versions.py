@@ -29,7 +29,7 @@ from mdsfs.formats.limits import MAX_SHARDS
 from mdsfs.formats.model import Index
 from mdsfs.options import Options
 from mdsfs.shards.retry import in_thread, retry_in_thread
-from mdsfs.stores.model import Stamp, Store
+from mdsfs.stores.model import FileInfo, Store
 from mdsfs.stores.sources import open_source
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.counters import Counters
@@ -122,21 +122,21 @@ class _Reader:
         return [outcomes[number] for number in range(len(stores))]
 
     async def _read_one(self, store: Store) -> tuple[Source, SavedFolder]:
-        data, stamp = await retry_in_thread(
+        data, info = await retry_in_thread(
             partial(download_index, store), self._options, self._counters
         )
-        settled = settling_time(stamp)
+        settled = settling_time(info)
         async with self._parsing:
-            return await in_thread(partial(self._parse_source, store, data, stamp, settled))
+            return await in_thread(partial(self._parse_source, store, data, info, settled))
 
     def _parse_source(
-        self, store: Store, data: bytes, stamp: Stamp, settled: float
+        self, store: Store, data: bytes, info: FileInfo, settled: float
     ) -> tuple[Source, SavedFolder]:
         index = self._parse(store.url, data)
-        version, modified = version_of(store, data, stamp), stamp.modified or 0
+        version, modified = version_of(store, data, info), info.modified or 0
         in_place = store.local_path(INDEX_NAME) is not None
         return (
-            Source(store.url, store, index, version, modified, stamp.now, in_place, settled),
+            Source(store.url, store, index, version, modified, info.now, in_place, settled),
             SavedFolder(store.url, version, modified, len(index.samples), pack_index(data)),
         )
 

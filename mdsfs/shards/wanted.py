@@ -20,7 +20,7 @@ from mdsfs.shards.retry import FetchDeadline, retry_in_thread
 from mdsfs.shards.shard import FileIdentity, FileShard, Tables
 from mdsfs.shards.slots import DownloadSlots, Ticket
 from mdsfs.shards.uses import Uses
-from mdsfs.stores.model import Guard, Stamp, Store
+from mdsfs.stores.model import FileInfo, Precondition, Store
 from mdsfs.watch.counters import Counters
 from mdsfs.watch.trace import Trace
 
@@ -111,13 +111,15 @@ class WantedShard:
     def url(self, form: int = 0) -> str:
         return f"{self.source.url}/{self.entry.forms[form].name}"
 
-    def guard(self, form: int) -> Guard:
+    def precondition(self, form: int) -> Precondition:
         served = self.served
-        return Guard(self.source.not_after, served.tag if served and served.form == form else "")
+        return Precondition(
+            self.source.not_after, served.tag if served and served.form == form else ""
+        )
 
-    def check_stamp(self, form: int, stamp: Stamp) -> None:
-        self.check_size(form, stamp.size)
-        if self.scanned_tag not in (None, stamp.tag):
+    def check_info(self, form: int, info: FileInfo) -> None:
+        self.check_size(form, info.size)
+        if self.scanned_tag not in (None, info.tag):
             raise ChangedError(
                 f"{self.url(form)!r} is not the file that was scanned. Run `mdsfs scan` again."
             )

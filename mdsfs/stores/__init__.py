@@ -1,1 +1,1 @@
-"""Bytes from a URL. Knows nothing of datasets."""
+"""Reads files from a URL, and knows nothing of datasets. Start at `model` and `sources`."""

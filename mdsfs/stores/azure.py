@@ -4,7 +4,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote, unquote, urlencode
 from xml.etree import ElementTree
@@ -15,13 +15,12 @@ from urllib3 import BaseHTTPResponse
 
 from mdsfs.errors import DeniedError, MdsfsError, TryAgainError, UsageError
 from mdsfs.options import Options
-from mdsfs.stores.network import mute, status_error
+from mdsfs.stores.network import silence_logs, status_error
 from mdsfs.stores.settings import is_on, store_settings
 from mdsfs.stores.urls import Location, locate_endpoint
-from mdsfs.stores.web_client import WebClient, read_page
-from mdsfs.stores.web_folder import WebFolder
+from mdsfs.stores.web_store import WebStore
 
-mute("azure", "msal")
+silence_logs("azure", "msal")
 
 # The names that adlfs and the Azure CLI use, after AZURE_STORAGE_.
 _VARIABLES = {
@@ -32,60 +31,46 @@ _VARIABLES = {
     "sas_token": ("SAS_TOKEN",),
 }
 _API_VERSION = "2021-12-02"
-_LOGIN = (
+_LOGIN_HINT = (
     "set AZURE_STORAGE_CONNECTION_STRING, AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN, "
     "or run `az login`, or give --store-option anon=true if the container is public"
 )
 
 
-def open_store(location: Location, options: Options) -> "AzureStore":
-    if location.login or not location.host:
-        raise UsageError(f"{location.url!r}: write az://CONTAINER/FOLDER, without a password")
-    return AzureStore(location, options)
-
-
-class AzureStore(WebFolder):
+class AzureStore(WebStore):
     def __init__(self, location: Location, options: Options) -> None:
-        super().__init__(location)
+        if location.login or not location.host:
+            raise UsageError(f"{location.url!r}: write az://CONTAINER/FOLDER, without a password")
+        super().__init__(location, options)
         self._account = _Account(location, store_settings(options, "az", list(_VARIABLES)))
         self.endpoint = self._account.url
-        self._client = WebClient(options)
+        self._container_url = f"{self.endpoint}/{quote(self._account.container)}"
 
-    def folders(self) -> list[str]:
-        prefix = f"{self.location.path}/".lstrip("/")
+    def _list_folders(self, prefix: str) -> Iterator[str]:
         query = {"restype": "container", "comp": "list", "prefix": prefix, "delimiter": "/"}
-        found = set()
         while True:
-            response = self._accepted(self._ask("GET", "", query, self.location, {}), self.location)
+            url = f"{self._container_url}?{urlencode(query, quote_via=quote)}"
             try:
-                page = ElementTree.fromstring(read_page(response, self.url))
+                page = ElementTree.fromstring(self._read_page(url, self.location)[0])
             except ElementTree.ParseError:
                 raise TryAgainError(f"{self.url!r}: the listing is not Azure's") from None
             for name in page.iterfind("Blobs/BlobPrefix/Name"):
-                key = unquote(name.text or "") if name.get("Encoded") == "true" else name.text
-                found.add((key or "")[len(prefix) : -1])
+                key = name.text or ""
+                yield unquote(key) if name.get("Encoded") == "true" else key
             query["marker"] = page.findtext("NextMarker") or ""
             if not query["marker"]:
-                return sorted(found - {"", ".", ".."})
+                return
 
-    def _send(self, method: str, file: Location, headers: Mapping[str, str]) -> BaseHTTPResponse:
-        return self._ask(method, f"/{quote(os.fsencode(file.path))}", {}, file, headers)
+    def _file_url(self, file: Location) -> str:
+        return f"{self._container_url}/{quote(os.fsencode(file.path))}"
 
-    def _ask(
-        self,
-        method: str,
-        path: str,
-        query: Mapping[str, str],
-        file: Location,
-        headers: Mapping[str, str],
-    ) -> BaseHTTPResponse:
-        signature, secrets = self._client.credentials(self._account.sign, file.url, _LOGIN)
-        parameters = "&".join(filter(None, (urlencode(query, quote_via=quote), signature)))
-        url = f"{self.endpoint}/{quote(self._account.container)}{path}?{parameters}"
-        headers = {**headers, "x-ms-version": _API_VERSION}
-        return self._client.send(method, url, file.url, secrets, headers)
+    def _sign(self, url: str, file: Location) -> tuple[str, Mapping[str, str]]:
+        signature, secrets = self._client.credentials(self._account.sign, file.url, _LOGIN_HINT)
+        if signature:
+            url += ("&" if "?" in url else "?") + signature
+        return url, {**secrets, "x-ms-version": _API_VERSION}
 
-    def _refusal(self, response: BaseHTTPResponse, file: Location) -> MdsfsError:
+    def _error_for(self, response: BaseHTTPResponse, file: Location) -> MdsfsError:
         code = re.sub(r"\W", "", response.headers.get("x-ms-error-code", ""))
         if code == "ContainerNotFound":
             return DeniedError(
@@ -94,13 +79,13 @@ class AzureStore(WebFolder):
             )
         if code == "BlobArchived":
             return DeniedError(f"{file.url!r} is archived: move it to another tier first")
-        if response.status == 401 and self._client.has_answered and self._account.forget_token():
+        if response.status == 401 and self._client.has_succeeded and self._account.forget_token():
             return TryAgainError(f"{file.url!r}: the credentials have expired, so renew them")
-        return status_error(response.status, file.url, _LOGIN)
+        return status_error(response.status, file.url, _LOGIN_HINT)
 
 
 class _Account:
-    """Where the container is, and the credentials for it. The URL wins, then --store-option."""
+    """The account's URL and credentials: from the source, --store-option or the environment."""
 
     def __init__(self, location: Location, given: dict[str, str]) -> None:
         self.container, _, host = location.host.partition("@")
@@ -137,11 +122,11 @@ class _Account:
         self.url = locate_endpoint(url)
 
     def sign(self) -> tuple[str, dict[str, str]]:
-        """A request's query and headers."""
+        """Returns the query and the headers that authorise a request."""
         if self._signature or self._anonymous:
             return self._signature, {}
         if self._key:
-            # Azure accepts a request signed with the key itself 15 minutes either side of its time.
+            # The same clock skew that Azure allows for a request signed with the key itself.
             now, skew = datetime.now(UTC), timedelta(minutes=15)
             return generate_container_sas(
                 self._name,
@@ -153,7 +138,7 @@ class _Account:
             ), {}
         with self._lock:
             token = self._token
-            # Kept here because a credential from `az login` starts that program at every call.
+            # We keep the token, since the `az login` credential runs `az` at every call.
             if token is None or token.expires_on < time.time() + 120:
                 from azure.identity import DefaultAzureCredential
 
@@ -167,7 +152,7 @@ class _Account:
 
 
 def _from_environment(given: dict[str, str]) -> dict[str, str]:
-    """A credential in the environment yields to any that was given, whatever its kind."""
+    """Adds the environment's settings. A given credential of any kind replaces the ones there."""
     found = {
         key: value
         for key, names in _VARIABLES.items()

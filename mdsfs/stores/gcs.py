@@ -19,24 +19,22 @@ from urllib3 import BaseHTTPResponse
 
 from mdsfs.errors import MdsfsError, MissingError, TryAgainError, UsageError
 from mdsfs.options import Options
-from mdsfs.stores.answers import SECOND, changed, checked
-from mdsfs.stores.headers import read_stamp
-from mdsfs.stores.model import Download, Guard, Stamp
-from mdsfs.stores.network import mute, stall_seconds, status_error
+from mdsfs.stores.headers import read_file_info
+from mdsfs.stores.model import SECOND, Download, FileInfo, Precondition, changed_error
+from mdsfs.stores.network import silence_logs, stall_seconds, status_error
 from mdsfs.stores.settings import store_settings
 from mdsfs.stores.urls import Location, locate_endpoint
-from mdsfs.stores.web_client import WebClient, read_json
-from mdsfs.stores.web_folder import WebFolder, own_encoding
+from mdsfs.stores.web_store import WebStore, own_encoding, parse_json
 
-mute("google", "google.auth")
+silence_logs("google", "google.auth")
 
 _GOOGLE = "https://storage.googleapis.com"
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
-_LOGIN = (
+_LOGIN_HINT = (
     "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`, "
     "or give --store-option token=anon if the bucket is public"
 )
-_PAYS = "if the bucket charges its readers, give --store-option user_project=PROJECT"
+_PAYER_HINT = "if the bucket charges its readers, give --store-option user_project=PROJECT"
 
 
 class _Object(msgspec.Struct, rename="camel"):
@@ -52,15 +50,11 @@ class _Page(msgspec.Struct, rename="camel"):
     next_page_token: str = ""
 
 
-def open_store(location: Location, options: Options) -> "GcsStore":
-    if location.login or location.query or not location.host:
-        raise UsageError(f"{location.url!r}: write gs://BUCKET/FOLDER, without credentials")
-    return GcsStore(location, options)
-
-
-class GcsStore(WebFolder):
+class GcsStore(WebStore):
     def __init__(self, location: Location, options: Options) -> None:
-        super().__init__(location)
+        if location.login or location.query or not location.host:
+            raise UsageError(f"{location.url!r}: write gs://BUCKET/FOLDER, without credentials")
+        super().__init__(location, options)
         settings = store_settings(options, "gs", ["endpoint_url", "token", "user_project"])
         emulator = os.environ.get("STORAGE_EMULATOR_HOST", "")
         emulator = f"http://{emulator}" if emulator and "://" not in emulator else emulator
@@ -68,88 +62,83 @@ class GcsStore(WebFolder):
         self.endpoint = "" if root == _GOOGLE else root
         self._objects = f"/storage/v1/b/{quote(location.host, safe='')}/o"
         self._root = root
-        self._client = WebClient(options)
         self._login = _Login(settings.get("token", "anon" if emulator else ""), options)
         self._parameters = {}
         if "user_project" in settings:
             self._parameters["userProject"] = settings["user_project"]
 
-    def stat(self, name: str, guard: Guard) -> Stamp:
-        return self._describe(self.location.below(name), guard)[0]
+    def stat(self, name: str, wanted: Precondition) -> FileInfo:
+        return self._describe(self.location.below(name), wanted)[0]
 
     @contextmanager
-    def get(self, name: str, guard: Guard, span: range | None = None) -> Iterator[Download]:
+    def get(self, name: str, wanted: Precondition, span: range | None = None) -> Iterator[Download]:
         file = self.location.below(name)
-        stamp, generation = self._describe(file, guard)
-        if span is not None and stamp.size is not None and span.start >= min(span.stop, stamp.size):
-            yield Download(stamp, iter(()))
+        info, generation = self._describe(file, wanted)
+        if span is not None and info.size is not None and span.start >= min(span.stop, info.size):
+            yield Download(info, iter(()))
             return
-        # A generation is one version for ever, so the bytes are those that were described.
-        pinned = self.below("")
-        pinned._parameters = {**self._parameters, "generation": generation}
+        # A generation never changes, so asking for it gives the bytes that were just described.
+        store = self.below("")
+        store._parameters = {**self._parameters, "generation": generation}
         try:
-            with WebFolder.get(pinned, name, Guard(), span) as download:
-                yield Download(stamp, download.chunks)
+            with WebStore.get(store, name, Precondition(), span) as download:
+                yield Download(info, download.chunks)
         except MissingError:
-            raise changed(file.url) from None
+            raise changed_error(file.url) from None
 
-    def folders(self) -> list[str]:
-        prefix = f"{self.location.path}/".lstrip("/")
+    def _list_folders(self, prefix: str) -> Iterator[str]:
         query = {"prefix": prefix, "delimiter": "/", "fields": "prefixes,nextPageToken"}
-        found: set[str] = set()
         while True:
-            response = self._ask("GET", self._objects, query, self.location)
-            page = read_json(self._accepted(response, self.location), _Page, self.url)
-            found.update(key[len(prefix) : -1] for key in page.prefixes)
+            text, _ = self._read_page(self._url(self._objects, query), self.location)
+            page = parse_json(text, _Page, self.url)
+            yield from page.prefixes
             if not page.next_page_token:
-                return sorted(found - {"", ".", ".."})
+                return
             query["pageToken"] = page.next_page_token
 
-    def _describe(self, file: Location, guard: Guard) -> tuple[Stamp, str]:
-        response = self._accepted(self._ask("GET", self._object(file), {}, file), file)
-        found = read_json(response, _Object, file.url)
+    def _describe(self, file: Location, wanted: Precondition) -> tuple[FileInfo, str]:
+        """Returns the object's description and its generation."""
+        page, headers = self._read_page(self._url(self._object(file), {}), file)
+        found = parse_json(page, _Object, file.url)
         encoded = found.content_encoding not in (None, "", "identity", own_encoding(file))
-        stamp = replace(
-            read_stamp(response.headers),
+        info = replace(
+            read_file_info(headers),
             # A composed object has no MD5.
             tag=found.md5_hash or str(found.generation),
             size=None if encoded else int(found.size),
-            # `updated` moves with labels and access lists too.
+            # Not `updated`, which also changes with labels and access lists.
             modified=int(found.time_created.timestamp()) * SECOND,
         )
-        return checked(stamp, guard, file.url), str(found.generation)
+        return wanted.check(info, file.url), str(found.generation)
 
     def _send(self, method: str, file: Location, headers: Mapping[str, str]) -> BaseHTTPResponse:
         # Unless gzip is accepted, Google unpacks an object that is labelled so.
-        headers = {**headers, "Accept-Encoding": "gzip"}
-        return self._ask(method, f"/download{self._object(file)}", {"alt": "media"}, file, headers)
+        return super()._send(method, file, {**headers, "Accept-Encoding": "gzip"})
+
+    def _file_url(self, file: Location) -> str:
+        return self._url(f"/download{self._object(file)}", {"alt": "media"})
 
     def _object(self, file: Location) -> str:
         return f"{self._objects}/{quote(os.fsencode(file.path), safe='')}"
 
-    def _ask(
-        self,
-        method: str,
-        path: str,
-        query: Mapping[str, str],
-        file: Location,
-        headers: Mapping[str, str] | None = None,
-    ) -> BaseHTTPResponse:
-        secrets = self._client.credentials(self._login.headers, file.url, _LOGIN)
-        url = f"{self._root}{path}?{urlencode({**query, **self._parameters}, quote_via=quote)}"
-        return self._client.send(method, url, file.url, secrets, headers)
+    def _url(self, path: str, query: Mapping[str, str]) -> str:
+        return f"{self._root}{path}?{urlencode({**query, **self._parameters}, quote_via=quote)}"
 
-    def _refusal(self, response: BaseHTTPResponse, file: Location) -> MdsfsError:
-        if response.status == 401 and self._client.has_answered:
+    def _sign(self, url: str, file: Location) -> tuple[str, Mapping[str, str]]:
+        return url, self._client.credentials(self._login.headers, file.url, _LOGIN_HINT)
+
+    def _error_for(self, response: BaseHTTPResponse, file: Location) -> MdsfsError:
+        if response.status == 401 and self._client.has_succeeded:
             self._login.forget()
             return TryAgainError(f"{file.url!r}: the credentials have expired, so renew them")
-        if response.status == 404 and not self._client.has_answered:
+        if response.status == 404 and not self._client.has_succeeded:
             return MissingError(f"{file.url!r} does not exist, or its bucket does not")
-        return status_error(response.status, file.url, _PAYS if response.status == 400 else _LOGIN)
+        remedy = _PAYER_HINT if response.status == 400 else _LOGIN_HINT
+        return status_error(response.status, file.url, remedy)
 
 
 class _Login:
-    """From `token`: "anon", a key file, an access token, or nothing for Google's own search."""
+    """`token` is "anon", a key file, an access token, or empty for Google's default credentials."""
 
     def __init__(self, token: str, options: Options) -> None:
         self._token = token

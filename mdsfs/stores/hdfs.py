@@ -11,9 +11,10 @@ from pyarrow import fs
 
 from mdsfs.errors import DeniedError, MissingError, StoreError, TryAgainError, UsageError
 from mdsfs.options import Options
-from mdsfs.stores.answers import CHUNK, SECOND, checked, counted, within
-from mdsfs.stores.deadline import Deadline
-from mdsfs.stores.model import Download, Guard, Stamp
+from mdsfs.stores.base import BaseStore
+from mdsfs.stores.blocking_calls import BlockingCalls
+from mdsfs.stores.chunks import CHUNK_BYTES, check_length, clamp
+from mdsfs.stores.model import SECOND, Download, FileInfo, Precondition
 from mdsfs.stores.network import stall_seconds
 from mdsfs.stores.settings import store_settings
 from mdsfs.stores.urls import Location, split_login
@@ -28,71 +29,58 @@ _NO_RETRIES = {
 _TIMEOUTS = ("dfs.client.socket-timeout", "ipc.client.connect.timeout", "ipc.client.rpc-timeout.ms")
 
 
-def open_store(location: Location, options: Options) -> "HdfsStore":
-    return HdfsStore(location, _Cluster(location, options))
+class HdfsStore(BaseStore):
+    def __init__(self, location: Location, options: Options) -> None:
+        super().__init__(location)
+        self._cluster = _Cluster(location, options)
 
-
-class HdfsStore:
-    endpoint = ""
-
-    def __init__(self, location: Location, cluster: "_Cluster") -> None:
-        self.url = location.url
-        self._location = location
-        self._cluster = cluster
-
-    def local_path(self, name: str) -> None:
-        return None
-
-    def stat(self, name: str, guard: Guard) -> Stamp:
-        file = self._location.below(name)
+    def stat(self, name: str, wanted: Precondition) -> FileInfo:
+        file = self.location.below(name)
 
         def describe(hdfs: Any) -> Any:
-            info = hdfs.get_file_info(f"/{file.path}")
-            if info.type == fs.FileType.NotFound:
-                # pyarrow says so of any failure, an outage included. Opening tells which it is.
+            entry = hdfs.get_file_info(f"/{file.path}")
+            if entry.type == fs.FileType.NotFound:
+                # pyarrow reports every failure so, even an outage. Opening raises the true cause.
                 hdfs.open_input_file(f"/{file.path}").close()
                 raise TryAgainError(f"{file.url!r}: HDFS did not describe it")
-            return info
+            return entry
 
-        info = self._cluster.call(describe, file)
-        if not info.is_file:
+        entry = self._cluster.call(describe, file)
+        if not entry.is_file:
             raise MissingError(f"{file.url!r} is not a file")
         # libhdfs gives whole seconds, and never the cluster's clock.
-        modified = info.mtime_ns // SECOND * SECOND
+        modified = entry.mtime_ns // SECOND * SECOND
         now = int(time.time()) * SECOND
-        stamp = Stamp(f"{info.size}-{info.mtime_ns}", info.size, modified, now, SECOND)
-        return checked(stamp, guard, file.url)
+        info = FileInfo(f"{entry.size}-{entry.mtime_ns}", entry.size, modified, now, SECOND)
+        return wanted.check(info, file.url)
 
     @contextmanager
-    def get(self, name: str, guard: Guard, span: range | None = None) -> Iterator[Download]:
-        file = self._location.below(name)
-        stamp = self.stat(name, guard)
-        wanted = within(span, stamp.size or 0)
+    def get(self, name: str, wanted: Precondition, span: range | None = None) -> Iterator[Download]:
+        file = self.location.below(name)
+        info = self.stat(name, wanted)
+        needed = clamp(span, info.size or 0)
         stream = self._cluster.call(lambda hdfs: hdfs.open_input_file(f"/{file.path}"), file)
 
         def chunks() -> Iterator[bytes]:
-            for start in wanted[::CHUNK]:
+            for start in needed[::CHUNK_BYTES]:
                 yield read(start)
-            # Blocks are looked up by path as reading goes on, so only now is the version sure.
-            self.stat(name, Guard(tag=stamp.tag))
+            # HDFS looks blocks up by path as it reads, so check again that the file is the same.
+            self.stat(name, Precondition(tag=info.tag))
 
         def read(start: int) -> bytes:
-            size = min(CHUNK, wanted.stop - start)
+            size = min(CHUNK_BYTES, needed.stop - start)
             return bytes(self._cluster.call(lambda _: stream.read_at(size, start), file))
 
         try:
-            yield Download(stamp, counted(chunks(), len(wanted), file.url))
+            yield Download(info, check_length(chunks(), len(needed), file.url))
         finally:
             with suppress(StoreError):
                 self._cluster.call(lambda _: stream.close(), file)
 
-    def folders(self) -> list[str]:
-        selector = fs.FileSelector(f"/{self._location.path}")
-        entries = self._cluster.call(lambda hdfs: hdfs.get_file_info(selector), self._location)
-        return sorted(entry.base_name for entry in entries if entry.type == fs.FileType.Directory)
-
-    def below(self, folder: str) -> "HdfsStore":
-        return HdfsStore(self._location.below(folder), self._cluster)
+    def _list_folders(self, prefix: str) -> list[str]:
+        selector = fs.FileSelector(f"/{self.location.path}")
+        entries = self._cluster.call(lambda hdfs: hdfs.get_file_info(selector), self.location)
+        return [prefix + one.base_name for one in entries if one.type == fs.FileType.Directory]
 
 
 class _Cluster:
@@ -110,13 +98,13 @@ class _Cluster:
             "kerb_ticket": settings.pop("kerb_ticket", None),
             "extra_conf": _NO_RETRIES | timeouts | settings,
         }
-        self._deadline = Deadline(options)
+        self._calls = BlockingCalls(options)
         self._lock = threading.Lock()
         self._hdfs: Any = None
 
     def call(self, work: Callable[[Any], T], file: Location) -> T:
         try:
-            return self._deadline.call(lambda: work(self._connect()), repr(file.url))
+            return self._calls.run(lambda: work(self._connect()), repr(file.url))
         except (FileNotFoundError, NotADirectoryError):
             raise MissingError(f"{file.url!r} does not exist") from None
         except PermissionError:

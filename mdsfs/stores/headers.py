@@ -1,4 +1,4 @@
-"""The HTTP headers that carry versions and spans, which S3 and web servers share."""
+"""Reads and writes the HTTP headers for versions and ranges, for S3 and web servers alike."""
 
 import re
 import time
@@ -8,8 +8,8 @@ from email.utils import mktime_tz, parsedate_tz
 from urllib3 import BaseHTTPResponse
 
 from mdsfs.errors import TryAgainError
-from mdsfs.stores.answers import SECOND, counted, cut_to, within
-from mdsfs.stores.model import Stamp
+from mdsfs.stores.chunks import check_length, clamp, slice_chunks
+from mdsfs.stores.model import SECOND, FileInfo
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
 
@@ -18,11 +18,11 @@ def range_header(span: range) -> str:
     return f"bytes={span.start}-{span.stop - 1}"
 
 
-def read_stamp(headers: Mapping[str, str]) -> Stamp:
-    """From headers that can be looked up in lower case."""
+def read_file_info(headers: Mapping[str, str]) -> FileInfo:
+    """`headers` must answer to names in lower case."""
     part = _CONTENT_RANGE.fullmatch(headers.get("content-range", ""))
     size = part[3] if part else headers.get("content-length", "")
-    return Stamp(
+    return FileInfo(
         tag=headers.get("etag", ""),
         size=int(size) if size.isdecimal() else None,
         modified=_read_time(headers.get("last-modified", "")),
@@ -42,11 +42,11 @@ def read_span(
     part = _CONTENT_RANGE.fullmatch(response.headers.get("content-range", ""))
     if part or response.status == 206:
         sent = range(int(part[1]), int(part[2]) + 1) if part else None
-        if sent is None or sent != (span if size is None else within(span, size)):
+        if sent is None or sent != (span if size is None else clamp(span, size)):
             raise TryAgainError(f"{url!r}: the server sent other bytes than were asked for")
-        return counted(body, len(sent), url)
-    body = counted(body, size, url)
-    return body if span is None else cut_to(span, body)
+        return check_length(body, len(sent), url)
+    body = check_length(body, size, url)
+    return body if span is None else slice_chunks(span, body)
 
 
 def _read_time(text: str) -> int | None:

@@ -4,14 +4,15 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from mdsfs.errors import DeniedError, MissingError, TryAgainError
 from mdsfs.options import Options
-from mdsfs.stores.answers import CHUNK, changed, checked, within
-from mdsfs.stores.model import Download, Guard, Stamp
+from mdsfs.stores.base import BaseStore
+from mdsfs.stores.chunks import CHUNK_BYTES, clamp
+from mdsfs.stores.model import Download, FileInfo, Precondition, changed_error
 from mdsfs.stores.urls import Location
 
 # The kernel dates files by a clock that moves once a jiffy, which is 10 ms at most.
@@ -19,70 +20,72 @@ _TICK = 10_000_000
 _MISSING = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
 
 
-def open_store(location: Location, options: Options) -> "LocalStore":
-    return LocalStore(Path(location.url))
-
-
 def file_tag(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ino}"
 
 
-class LocalStore:
-    endpoint = ""
+class LocalStore(BaseStore):
+    def __init__(self, location: Location, options: Options | None = None) -> None:
+        super().__init__(location)
+        self._first_inodes: dict[str, int] = {}
+        """Each folder's inode when it was first read."""
 
-    def __init__(self, folder: Path) -> None:
-        self.url = str(folder)
-        self._folder = folder
-        self._inode: int | None = None
+    @property
+    def _folder(self) -> Path:
+        return Path(self.url)
 
     def local_path(self, name: str) -> Path:
         return self._folder / name
 
-    def stat(self, name: str, guard: Guard) -> Stamp:
+    def stat(self, name: str, wanted: Precondition) -> FileInfo:
         path = self._folder / name
-        with _translated(path):
-            return self._stamp(name, path.stat(), guard)
+        with _store_errors(path):
+            return self._file_info(name, path.stat(), wanted)
 
     @contextmanager
-    def get(self, name: str, guard: Guard, span: range | None = None) -> Iterator[Download]:
+    def get(self, name: str, wanted: Precondition, span: range | None = None) -> Iterator[Download]:
         path = self._folder / name
-        with _translated(path):
-            # Without O_NONBLOCK, a pipe in a file's place would hold us for ever.
+        with _store_errors(path):
+            # Without O_NONBLOCK, opening a named pipe would block for ever.
             fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            with _translated(path):
+            with _store_errors(path):
                 status = os.fstat(fd)
-                stamp = self._stamp(name, status, guard)
-            yield Download(stamp, _chunks(fd, within(span, status.st_size), stamp.tag, path))
+                info = self._file_info(name, status, wanted)
+            yield Download(info, _chunks(fd, clamp(span, status.st_size), info.tag, path))
         finally:
             os.close(fd)
 
-    def folders(self) -> list[str]:
-        with _translated(self._folder), os.scandir(self._folder) as entries:
-            return sorted(entry.name for entry in entries if entry.is_dir())
+    def pinned(self) -> Mapping[str, str]:
+        return {**super().pinned(), "inode": str(self._first_inodes.get(self.url, ""))}
 
-    def below(self, folder: str) -> "LocalStore":
-        return LocalStore(self._folder / folder)
+    def restore(self, pinned: Mapping[str, str]) -> None:
+        if pinned["inode"]:
+            self._first_inodes[self.url] = int(pinned["inode"])
 
-    def _stamp(self, name: str, status: os.stat_result, guard: Guard) -> Stamp:
+    def _list_folders(self, prefix: str) -> list[str]:
+        with _store_errors(self._folder), os.scandir(self._folder) as entries:
+            return [prefix + entry.name for entry in entries if entry.is_dir()]
+
+    def _file_info(self, name: str, status: os.stat_result, wanted: Precondition) -> FileInfo:
         url = str(self._folder / name)
         if not stat.S_ISREG(status.st_mode):
             raise MissingError(f"{url!r} is not a file")
-        if self._inode is None:
-            self._inode = self._folder.stat().st_ino
+        if self.url not in self._first_inodes:
+            self._first_inodes[self.url] = self._folder.stat().st_ino
         now = time.time_ns()
-        if not guard.tag and guard.not_after is not None:
-            # `mv` and `cp -p` keep an old mtime. One in the future, as unzip leaves across time
-            # zones, says nothing.
+        if not wanted.tag and wanted.not_after is not None:
+            # `mv` and `cp -p` keep an old mtime, so the ctime counts too. An mtime in the future,
+            # which unzip can leave across time zones, is ignored.
             written = max(status.st_ctime_ns, status.st_mtime_ns * (status.st_mtime_ns <= now))
-            if written > guard.not_after or self._folder_swapped(name, guard.not_after):
-                raise changed(url)
-        stamp = Stamp(file_tag(status), status.st_size, status.st_mtime_ns, now, _TICK)
-        return checked(stamp, Guard(tag=guard.tag), url)
+            if written > wanted.not_after or self._folder_swapped(name, wanted.not_after):
+                raise changed_error(url)
+        info = FileInfo(file_tag(status), status.st_size, status.st_mtime_ns, now, _TICK)
+        return Precondition(tag=wanted.tag).check(info, url)
 
     def _folder_swapped(self, name: str, since: int) -> bool:
         """Moving a folder into place, or pointing a link at it, leaves its files' times alone."""
-        if self._folder.stat().st_ino != self._inode:
+        if self._folder.stat().st_ino != self._first_inodes[self.url]:
             return True
         for step in (Path(name), *Path(name).parents[:-1]):
             status = (self._folder / step).lstat()
@@ -95,16 +98,16 @@ class LocalStore:
 
 def _chunks(fd: int, span: range, tag: str, path: Path) -> Iterator[bytes]:
     while span:
-        with _translated(path):
-            chunk = os.pread(fd, min(len(span), CHUNK), span.start)
+        with _store_errors(path):
+            chunk = os.pread(fd, min(len(span), CHUNK_BYTES), span.start)
             if not chunk or file_tag(os.fstat(fd)) != tag:
-                raise changed(str(path))
+                raise changed_error(str(path))
         span = span[len(chunk) :]
         yield chunk
 
 
 @contextmanager
-def _translated(path: Path) -> Iterator[None]:
+def _store_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

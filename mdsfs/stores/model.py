@@ -1,43 +1,54 @@
-"""What the rest of mdsfs knows of a store."""
+"""The interface that every store offers to the rest of mdsfs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from mdsfs.errors import ChangedError
+
+SECOND = 10**9
+
 
 @dataclass(frozen=True, slots=True)
-class Stamp:
-    """What a store says of one version of a file. Times are in nanoseconds since 1970."""
+class FileInfo:
+    """What a store reports about one version of a file. Times are in nanoseconds since 1970."""
 
     tag: str
-    """Differs between versions: an ETag, or a size and a time. Empty if the store cannot tell."""
+    """Differs between versions: an ETag, or a size and a time. Empty if the store has neither."""
     size: int | None
     modified: int | None
     now: int
-    """The store's own clock when it answered, or ours if it shows none."""
+    """The time of the answer, by the store's clock if it reports one, and otherwise by ours."""
     tick: int
-    """The grain of `modified` and `now`: changes within one tick look simultaneous."""
+    """The resolution of `modified` and `now`. Two changes within one tick have the same time."""
 
 
 @dataclass(frozen=True, slots=True)
-class Guard:
-    """The version that a request is for. A store raises `ChangedError` for any other.
+class Precondition:
+    """The version that a request asks for. A store raises `ChangedError` for any other.
 
-    A tag decides alone, so that the same bytes, uploaded again, still pass.
+    With a tag, `not_after` is ignored, so that the same bytes still match if uploaded again.
     """
 
     not_after: int | None = None
     tag: str = ""
 
+    def check(self, info: FileInfo, url: str) -> FileInfo:
+        """Returns `info` if it matches. We check, as some servers ignore conditional headers."""
+        is_newer = self.not_after is not None and (info.modified or 0) > self.not_after
+        if info.tag != self.tag if self.tag else is_newer:
+            raise changed_error(url)
+        return info
+
 
 @dataclass(frozen=True, slots=True)
 class Download:
-    stamp: Stamp
-    """Of the whole file, even if only a span was asked for."""
+    info: FileInfo
+    """Describes the whole file, even if only a span was requested."""
     chunks: Iterator[bytes]
-    """At most a megabyte each, given as they arrive. A cut body raises `TryAgainError`."""
+    """At most a megabyte each, as they arrive. A truncated body raises `TryAgainError`."""
 
 
 class Store(Protocol):
@@ -48,23 +59,31 @@ class Store(Protocol):
 
     @property
     def url(self) -> str:
-        """The folder's one spelling, without credentials or a final slash."""
+        """The folder's canonical URL, without credentials or a final slash."""
 
     @property
     def endpoint(self) -> str:
-        """What besides the URL decides whose files these are, or an empty string."""
+        """The server, if the URL alone does not identify it. Otherwise an empty string."""
 
     def local_path(self, name: str) -> Path | None:
         """Where the file can be read in place, if the store is a folder of this machine."""
 
-    def stat(self, name: str, guard: Guard) -> Stamp: ...
+    def stat(self, name: str, wanted: Precondition) -> FileInfo: ...
 
     def get(
-        self, name: str, guard: Guard, span: range | None = None
-    ) -> AbstractContextManager[Download]: ...
+        self, name: str, wanted: Precondition, span: range | None = None
+    ) -> AbstractContextManager[Download]:
+        """Downloads the file, or a span of its bytes. Like a slice, a span stops at the end."""
 
     def folders(self) -> list[str]:
-        """The names of the folders directly below, sorted."""
+        """The names of the folders directly below this one, sorted."""
 
     def below(self, folder: str) -> "Store":
-        """The store of a folder below, which shares this one's connections."""
+        """The store of a folder below this one. The two share their connections."""
+
+    def pinned(self) -> Mapping[str, str]:
+        """What `reopen_source` needs to reach the same version again. It holds no secret."""
+
+
+def changed_error(url: str) -> ChangedError:
+    return ChangedError(f"{url!r} has changed since it was mounted: mount again to get the new one")

@@ -1,4 +1,4 @@
-"""The boto3 client: its settings, its renewal, and its errors turned into ours."""
+"""Configures the boto3 client, renews its credentials, and translates its errors into ours."""
 
 import re
 import threading
@@ -18,17 +18,23 @@ from botocore.loaders import Loader, create_loader
 
 from mdsfs.errors import DeniedError, MdsfsError, TryAgainError, UsageError
 from mdsfs.options import Options
-from mdsfs.stores.network import link_error, mute, pool_size, stall_seconds, status_error
+from mdsfs.stores.network import (
+    connection_error,
+    pool_size,
+    silence_logs,
+    stall_seconds,
+    status_error,
+)
 from mdsfs.stores.urls import Location, locate_endpoint
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
-mute("boto3", "botocore", "s3transfer", "urllib3")
+silence_logs("boto3", "botocore", "s3transfer", "urllib3")
 
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
 _BAD_KEYS = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"}
-_PASSING = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException", "OperationAborted"}
+_TEMPORARY = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException", "OperationAborted"}
 _WRONG_REGION = {
     "AuthorizationHeaderMalformed",
     "IllegalLocationConstraintException",
@@ -47,7 +53,7 @@ _RENEWALS_AT_START = 3
 _sessions: "WeakValueDictionary[int, Session]" = WeakValueDictionary()
 
 
-class NoDetailError(DeniedError):
+class AmbiguousHeadError(DeniedError):
     """A HEAD request failed, with a status that has several causes."""
 
 
@@ -67,10 +73,10 @@ class Session:
         self._lock = threading.Lock()
         self._client: S3Client | None = None
         self._credentials: Credentials | None = None
-        self._buckets_seen: set[str] = set()
+        self._buckets_reached: set[str] = set()
         self._renewals = 0
         self._endpoint_url = _endpoint_url(options)
-        # Which of AWS's regional names a node uses says nothing of whose files these are.
+        # All of AWS's regional endpoints lead to the same buckets, so they count as one.
         is_aws = re.search(r"\.amazonaws\.com$", self._endpoint_url or ".amazonaws.com")
         self.endpoint = "" if is_aws else self._endpoint_url or ""
 
@@ -81,16 +87,16 @@ class Session:
             client = self._connect()
             yield client
         except exceptions.ClientError as error:
-            raise self._refusal(error, file, client) from None
+            raise self._error_for(error, file, client) from None
         except MdsfsError:
             raise
         except Exception as error:
             # Credential providers and the XML parser raise types outside botocore's own family.
-            raise self._failure(error, file, client) from None
-        self._buckets_seen.add(file.host)
+            raise self._other_error(error, file, client) from None
+        self._buckets_reached.add(file.host)
 
     def _connect(self) -> "S3Client":
-        """Made at the first request, since looking for credentials may need the network."""
+        """Makes the client at the first request, as finding credentials may need the network."""
         with self._lock:
             if self._client is None:
                 core = _core_session(self._options)
@@ -104,8 +110,8 @@ class Session:
                     self._credentials = core.get_credentials()
             return self._client
 
-    def _forget(self, client: "S3Client | None") -> None:
-        """Keys from a file are read once in a session's life, so only a new one sees new keys."""
+    def _drop_client(self, client: "S3Client | None") -> None:
+        """boto3 reads a credentials file only once, so new keys need a new client."""
         with self._lock:
             if self._client is client:
                 self._client = None
@@ -114,7 +120,7 @@ class Session:
             # Its idle sockets would wait for the garbage collector. Downloads under way go on.
             client.close()
 
-    def _refusal(
+    def _error_for(
         self, error: exceptions.ClientError, file: Location, client: "S3Client | None"
     ) -> MdsfsError:
         metadata = error.response.get("ResponseMetadata")
@@ -124,9 +130,9 @@ class Session:
         refused = f"{file.url!r} was refused ({code or status})"
         if error.operation_name == "HeadObject" and (
             status in (301, 400, 401, 403, 405)
-            or (status == 404 and file.host not in self._buckets_seen)
+            or (status == 404 and file.host not in self._buckets_reached)
         ):
-            return NoDetailError(refused)
+            return AmbiguousHeadError(refused)
         if status == 416:
             return PastTheEndError(refused)
         if code == "NoSuchBucket":
@@ -134,15 +140,15 @@ class Session:
             hint = "check --endpoint-url too" if self.endpoint else _ENDPOINT_HINT
             return DeniedError(f"there is no bucket {file.host!r} {where}: check its name; {hint}")
         if code in _EXPIRED:
-            self._forget(client)
-            hopeful = self._buckets_seen or self._renewals <= _RENEWALS_AT_START
-            kind = TryAgainError if hopeful else DeniedError
+            self._drop_client(client)
+            may_recover = self._buckets_reached or self._renewals <= _RENEWALS_AT_START
+            kind = TryAgainError if may_recover else DeniedError
             return kind(f"{refused}: the credentials have expired, so renew them")
         if code in _BAD_KEYS and not self._options.no_sign_request:
             hint = "" if self.endpoint else f"; {_ENDPOINT_HINT}"
             kind = TryAgainError if self._keys_were_replaced(client) else DeniedError
             return kind(f"{refused}: check the credentials, or choose others with --profile{hint}")
-        if code in _PASSING:
+        if code in _TEMPORARY:
             return TryAgainError(f"{file.url!r}: the server answered {code}")
         if code in _WRONG_REGION or status in (301, 307):
             headers = metadata.get("HTTPHeaders", {}) if metadata else {}
@@ -162,7 +168,7 @@ class Session:
                     return False
             except Exception:  # The next request meets the same failure, and reports it.
                 pass
-            self._forget(client)
+            self._drop_client(client)
         return True
 
     def _access_remedy(self, status: int) -> str:
@@ -176,22 +182,24 @@ class Session:
             f"try --profile{pays}, or --no-sign-request if it is public"
         )
 
-    def _failure(self, error: Exception, file: Location, client: "S3Client | None") -> MdsfsError:
+    def _other_error(
+        self, error: Exception, file: Location, client: "S3Client | None"
+    ) -> MdsfsError:
         if isinstance(error, exceptions.ParamValidationError | UnicodeError):
             return DeniedError(f"{file.url!r} is not a valid bucket and key: check its spelling")
         if isinstance(error, exceptions.InvalidRegionError):
             return UsageError("--region is not a region's name, such as us-east-1")
         if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
-            if self._buckets_seen:
-                return link_error(error, file.url)
+            if self._buckets_reached:
+                return connection_error(error, file.url)
             hint = (
                 f"check --endpoint-url {self.endpoint}; "
                 "if its buckets have no host names, add --force-path-style"
             )
-            return link_error(error, file.url, hint if self.endpoint else _ENDPOINT_HINT)
-        # What gave credentials before, such as the instance's role, may be down for a moment.
-        self._forget(client)
-        kind = TryAgainError if self._buckets_seen else DeniedError
+            return connection_error(error, file.url, hint if self.endpoint else _ENDPOINT_HINT)
+        # A provider that worked before, such as the instance's role, may be down for a moment.
+        self._drop_client(client)
+        kind = TryAgainError if self._buckets_reached else DeniedError
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
             return kind(
                 f"no credentials for {file.url!r}: set AWS_ACCESS_KEY_ID and "
@@ -209,14 +217,14 @@ def _keys(credentials: Credentials | None) -> object:
 
 @cache
 def _api_models() -> Loader:
-    """Shared, or each renewal would parse megabytes of JSON again and leave them as garbage."""
+    """One loader for all clients, or each renewal would parse megabytes of JSON again."""
     return create_loader()
 
 
 def _core_session(options: Options) -> botocore.session.Session:
     core = botocore.session.Session(profile=options.profile)
     core.register_component("data_loader", _api_models())
-    # As the session's default, this also binds the client that assumes a role.
+    # As the session's default, this also applies to the client that assumes a role.
     seconds = stall_seconds(options)
     core.set_default_client_config(
         Config(
@@ -229,7 +237,7 @@ def _core_session(options: Options) -> botocore.session.Session:
 
 
 def _endpoint_url(options: Options) -> str | None:
-    """Found as boto3 finds it, but without a client, so that --offline needs no credentials."""
+    """Finds the endpoint as boto3 does, but without a client: --offline has no credentials."""
     core = _core_session(options)
     try:
         scoped = core.get_scoped_config()

@@ -1,4 +1,4 @@
-"""Which of the --store-option pairs belong to one store."""
+"""Picks out the --store-option settings that apply to one kind of store."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -10,7 +10,7 @@ _STORES = ("az", "gs", "hdfs", "hf", "http")
 
 
 def store_settings(options: Options, store: str, known: Sequence[str]) -> dict[str, str]:
-    """The pairs written KEY or STORE.KEY. The second form keeps a secret from other stores."""
+    """Takes both KEY and STORE.KEY. The second form keeps a secret away from other stores."""
     bare, own = {}, {}
     for key, value in options.store_option.items():
         prefix, dot, rest = key.partition(".")
@@ -18,7 +18,7 @@ def store_settings(options: Options, store: str, known: Sequence[str]) -> dict[s
             bare[key] = value
         elif prefix.lower() == store:
             own[rest] = value
-    # Hadoop's dotted keys are passed on, and its letter case matters.
+    # Keys with dots are Hadoop's or HTTP headers, and keep their spelling.
     settings = {
         key if "." in key else key.lower().replace("-", "_"): value
         for key, value in (bare | own).items()

@@ -1,10 +1,11 @@
-"""From what a person typed to the stores that hold it."""
+"""Opens the store for a URL, and expands each `*` in a source."""
 
 import re
 import shlex
 import shutil
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import import_module
@@ -12,20 +13,21 @@ from pathlib import Path
 
 from mdsfs.errors import DeniedError, MissingError, UsageError
 from mdsfs.options import Options
+from mdsfs.stores.base import BaseStore
 from mdsfs.stores.model import Store
 from mdsfs.stores.urls import Location, locate, locate_source
 
-# A scheme's module has `open_store(location, options)`, and is imported when first needed.
-_MODULES = {
-    "file": "local",
-    "s3": "s3",
-    "http": "http",
-    "https": "http",
-    "zip": "zip",
-    "gs": "gcs",
-    "az": "azure",
-    "hf": "hub",
-    "hdfs": "hdfs",
+# Each scheme's module and class. A module is imported when it is first needed.
+_STORES = {
+    "file": "local.LocalStore",
+    "s3": "s3.S3Store",
+    "http": "http.HttpStore",
+    "https": "http.HttpStore",
+    "zip": "zip.ZipStore",
+    "gs": "gcs.GcsStore",
+    "az": "azure.AzureStore",
+    "hf": "hub.HubStore",
+    "hdfs": "hdfs.HdfsStore",
 }
 _EXTRAS = {"gs": "gcs", "az": "azure", "hf": "hf", "hdfs": "hdfs"}
 
@@ -36,11 +38,11 @@ def open_source(source: str, options: Options) -> list[Store]:
     if "*" in location.host or (location.archive and "*" in location.archive.url):
         raise UsageError(f"{location.url!r}: * matches folders, not buckets, hosts or ZIP files")
     parts = location.parts
-    plain = next((n for n, part in enumerate(parts) if "*" in part), len(parts))
-    stores = [_open(replace(location, parts=parts[:plain]), options)]
-    for part in parts[plain:]:
+    first_star = next((n for n, part in enumerate(parts) if "*" in part), len(parts))
+    stores: list[Store] = [_open(replace(location, parts=parts[:first_star]), options)]
+    for part in parts[first_star:]:
         if "*" in part:
-            stores = _matches(stores, part, options)
+            stores = _matching_folders(stores, part, options)
         else:
             stores = [store.below(part) for store in stores]
     if not stores:
@@ -48,19 +50,25 @@ def open_source(source: str, options: Options) -> list[Store]:
     return stores
 
 
-def open_file(url: str, options: Options) -> tuple[Store, str]:
+def reopen_source(source: str, pins: Sequence[Mapping[str, str]], options: Options) -> list[Store]:
+    """The stores that `open_source` gave earlier, from what each has `pinned`. Makes no request."""
+    first = _open(replace(locate_source(source), parts=()).below(pins[0]["path"]), options)
+    stores = [first.at(pinned["path"]) for pinned in pins]
+    for store, pinned in zip(stores, pins, strict=True):
+        store.restore(pinned)
+    return list(stores)
+
+
+def open_file(url: str | Location, options: Options) -> tuple[BaseStore, str]:
     """The store of the folder that holds a file, and the file's name in it."""
-    return open_location(locate(url), options)
-
-
-def open_location(file: Location, options: Options) -> tuple[Store, str]:
+    file = locate(url) if isinstance(url, str) else url
     if not file.parts:
         raise UsageError(f"{file.url!r} names no file")
     return _open(file.parent, options), file.parts[-1]
 
 
 def upload(path: Path, url: str, options: Options) -> None:
-    """Copy a file to a path or to S3, where it appears whole or not at all."""
+    """Copies a file to a path or to S3, where it appears whole or not at all."""
     target = locate(url)
     if target.scheme == "s3":
         from mdsfs.stores import s3
@@ -81,17 +89,18 @@ def _copy(path: Path, target: Path) -> None:
         raise DeniedError(f"cannot write {str(target)!r}: {error.strerror}") from None
 
 
-def _open(location: Location, options: Options) -> Store:
-    if location.scheme not in _MODULES:
-        known = ", ".join(f"{scheme}://" for scheme in _MODULES)
+def _open(location: Location, options: Options) -> BaseStore:
+    if location.scheme not in _STORES:
+        known = ", ".join(f"{scheme}://" for scheme in _STORES)
         raise UsageError(f"no store is called {location.scheme}://: use a folder, or {known}")
+    module_name, _, class_name = _STORES[location.scheme].partition(".")
     try:
-        module = import_module(f"mdsfs.stores.{_MODULES[location.scheme]}")
+        module = import_module(f"mdsfs.stores.{module_name}")
     except ImportError:
         if location.scheme not in _EXTRAS:
             raise
         raise UsageError(_how_to_install(location.scheme)) from None
-    store: Store = module.open_store(location, options)
+    store: BaseStore = getattr(module, class_name)(location, options)
     return store
 
 
@@ -106,7 +115,7 @@ def _how_to_install(scheme: str) -> str:
     return f"{scheme}:// needs the extra mdsfs[{extra}]: run {command}"
 
 
-def _matches(stores: list[Store], part: str, options: Options) -> list[Store]:
+def _matching_folders(stores: list[Store], part: str, options: Options) -> list[Store]:
     # Only "*" is special, as "[" and "?" occur in names. As in a shell, it skips hidden folders.
     hidden = "" if part.startswith(".") else r"(?!\.)"
     pattern = re.compile(hidden + ".*".join(map(re.escape, re.split(r"\*+", part))), re.DOTALL)

@@ -1,4 +1,4 @@
-"""Sources as people type them, taken apart, and given one spelling that holds no secret."""
+"""Parses a source as people type it, and gives it a canonical URL that holds no secret."""
 
 import os
 import re
@@ -9,11 +9,11 @@ from mdsfs.errors import UsageError
 
 # pathlib turns "s3://bucket" into "s3:/bucket".
 _SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://|(file):(?=/)|(s3|gs|az|hf|https?):/", re.IGNORECASE)
-# A password pasted unescaped may hold "/", "?" or "@". A colon that no port follows gives it away.
+# An unescaped password may hold "/", "?" or "@". We know it by a colon that no port follows.
 _LOGIN = re.compile(r"([^/:@\[]*:(?!\d*(?:[/?]|$))[^@]*(?:@[^/?@]*)*|[^/?]*)@", re.DOTALL)
 _SYNONYMS = {"s3a": "s3", "s3n": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
 _WEB_PORTS = {"http": ":80", "https": ":443"}
-# In an object's key "?" is a letter like any other, unless what follows reads as parameters.
+# In an object's key, "?" is an ordinary character unless "name=" follows it.
 _QUERY = re.compile(r"\?(?=[\w.-]+=)")
 
 
@@ -22,7 +22,7 @@ class Location:
     scheme: str
     """`file` for a path on this machine."""
     host: str
-    """Or the bucket, or the container."""
+    """The server, the bucket or the container."""
     parts: tuple[str, ...]
     """The path's segments, as the store names them: never percent-encoded."""
     login: str = field(default="", repr=False)
@@ -36,7 +36,7 @@ class Location:
 
     @property
     def url(self) -> str:
-        """The one spelling, without the login and the query."""
+        """The canonical URL, without the login and the query."""
         if self.archive:
             return f"{self.scheme}://{self.path}::{self.archive.url}"
         if self.scheme == "file":
@@ -55,7 +55,7 @@ class Location:
 
 
 def public_name(source: str) -> str:
-    """The one spelling of a source, which may be shown anywhere."""
+    """The canonical URL of a source, which is safe to show anywhere."""
     return locate_source(source).url
 
 
@@ -111,7 +111,7 @@ def _locate_url(scheme: str, rest: str) -> Location:
 
 
 def locate_endpoint(text: str) -> str:
-    """A server's URL in its one spelling."""
+    """The canonical URL of a server."""
     location = locate(text)
     if location.scheme not in _WEB_PORTS or not location.host:
         raise UsageError("an endpoint's URL must start with http:// or https://")
@@ -119,7 +119,7 @@ def locate_endpoint(text: str) -> str:
 
 
 def split_login(login: str) -> tuple[str, str]:
-    """The user and the password."""
+    """Splits `user:password`, and undoes their percent-encoding."""
     user, _, password = login.partition(":")
     return unquote(user), unquote(password)
 

@@ -6,37 +6,34 @@ block in memory before they give any of it. So vendors' libraries supply only th
 
 import threading
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 from urllib.parse import urljoin
 
-import msgspec
 import urllib3
 from urllib3.util import Url, parse_url
 
 from mdsfs import __version__
 from mdsfs.errors import DeniedError, MdsfsError, TryAgainError
 from mdsfs.options import Options
-from mdsfs.stores.deadline import Deadline
-from mdsfs.stores.network import link_error, mute, pool_size, stall_seconds, streamed
+from mdsfs.stores.blocking_calls import BlockingCalls
+from mdsfs.stores.network import connection_error, pool_size, silence_logs, stall_seconds
 from mdsfs.stores.urls import split_login
 
 T = TypeVar("T")
 
-mute("urllib3")
+silence_logs("urllib3")
 
 _MAX_REDIRECTS = 10
-_MAX_PAGE_BYTES = 64 << 20
 _DRAIN_BYTES = 64 << 10
 _PLAIN_HEADERS = {"User-Agent": f"mdsfs/{__version__}", "Accept-Encoding": "identity"}
 
 
 class WebClient:
     def __init__(self, options: Options) -> None:
-        self.has_answered = False
+        self.has_succeeded = False
         self._options = options
-        self._deadline = Deadline(options)
+        self._calls = BlockingCalls(options)
         self._proxies = urllib.request.getproxies()
         self._pools: dict[str | None, urllib3.PoolManager] = {}
         self._lock = threading.Lock()
@@ -45,13 +42,13 @@ class WebClient:
         self,
         method: str,
         url: str,
-        shown: str,
+        name: str,
         secrets: Mapping[str, str],
         headers: Mapping[str, str] | None = None,
     ) -> urllib3.BaseHTTPResponse:
-        """The answer, unread, after any redirects. `secrets` are headers for the first host alone.
+        """Follows redirects, and returns the last response with its body unread.
 
-        `shown` is what messages call the file.
+        `secrets` are headers that only the first host may see. `name` stands for `url` in messages.
         """
         linked: dict[str, str] = {}
         try:
@@ -71,7 +68,7 @@ class WebClient:
                 if not location:
                     response.url = url
                     response.headers.update(linked)
-                    self.has_answered |= response.status < 300
+                    self.has_succeeded |= response.status < 300
                     return response
                 # The Hub names a file's version in its redirect; the CDN behind it has other names.
                 if tag := response.headers.get("x-linked-etag"):
@@ -79,21 +76,21 @@ class WebClient:
                 discard(response)
                 url = urljoin(url, location)
         except ValueError:
-            raise DeniedError(f"{shown!r}: a URL or a header is malformed") from None
+            raise DeniedError(f"{name!r}: a URL or a header is malformed") from None
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise link_error(error, shown) from None
-        raise DeniedError(f"{shown!r}: the server redirects in a circle")
+            raise connection_error(error, name) from None
+        raise DeniedError(f"{name!r}: the server redirects in a circle")
 
-    def credentials(self, find: Callable[[], T], shown: str, remedy: str) -> T:
-        """Ask a vendor's library for credentials, under a deadline and without its words."""
+    def credentials(self, find: Callable[[], T], name: str, remedy: str) -> T:
+        """Asks a vendor's library for credentials. Its errors may hold secrets, so we hide them."""
         try:
-            return self._deadline.call(find, f"the credentials for {shown!r}")
+            return self._calls.run(find, f"the credentials for {name!r}")
         except MdsfsError:
             raise
         except Exception as error:
-            # What gave credentials before may be down for a moment.
-            kind = TryAgainError if self.has_answered else DeniedError
-            raise kind(f"no credentials for {shown!r} ({type(error).__name__}): {remedy}") from None
+            # A provider that worked before may be down for a moment.
+            kind = TryAgainError if self.has_succeeded else DeniedError
+            raise kind(f"no credentials for {name!r} ({type(error).__name__}): {remedy}") from None
 
     def _pool(self, target: Url) -> urllib3.PoolManager:
         proxy = self._proxies.get(target.scheme or "")
@@ -105,41 +102,13 @@ class WebClient:
             return self._pools[proxy]
 
 
-def read_page(response: urllib3.BaseHTTPResponse, shown: str) -> bytes:
-    """A listing, or a file's description."""
-    page = bytearray()
-    with streamed(response, shown, decode=True) as chunks:
-        for chunk in chunks:
-            page += chunk
-            if len(page) > _MAX_PAGE_BYTES:
-                raise DeniedError(f"{shown!r}: the listing is over {_MAX_PAGE_BYTES >> 20} MiB")
-    return bytes(page)
-
-
-def read_json(response: urllib3.BaseHTTPResponse, shape: type[T], shown: str) -> T:
-    try:
-        return msgspec.json.decode(read_page(response, shown), type=shape)
-    except (msgspec.DecodeError, UnicodeError):
-        raise TryAgainError(
-            f"{shown!r}: the answer is not the store's: check the endpoint"
-        ) from None
-
-
 def discard(response: urllib3.BaseHTTPResponse) -> None:
-    """Be done with an answer. Reading a short one to its end keeps the connection for the next."""
+    """Closes a response. A short body is read first, so that its connection can be reused."""
     length = response.length_remaining
     if length is not None and length <= _DRAIN_BYTES:
         response.drain_conn()
     response.close()
     response.release_conn()
-
-
-@contextmanager
-def discarding(response: urllib3.BaseHTTPResponse) -> Iterator[urllib3.BaseHTTPResponse]:
-    try:
-        yield response
-    finally:
-        discard(response)
 
 
 def basic_login(login: str) -> str:

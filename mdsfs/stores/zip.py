@@ -6,16 +6,17 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from typing import IO, cast
 
 from mdsfs.errors import DeniedError, MissingError, TryAgainError
 from mdsfs.options import Options
-from mdsfs.stores.answers import CHUNK, checked, cut_to, within
-from mdsfs.stores.model import Download, Guard, Stamp, Store
-from mdsfs.stores.sources import open_location
+from mdsfs.stores.base import BaseStore
+from mdsfs.stores.chunks import CHUNK_BYTES, clamp, slice_chunks
+from mdsfs.stores.model import Download, FileInfo, Precondition
+from mdsfs.stores.sources import open_file
 from mdsfs.stores.urls import Location
 
 # A member's own header, which its bytes follow:
@@ -24,50 +25,45 @@ _HEADER = struct.Struct("<4s22xHH")
 _ENCRYPTED, _UTF8_NAME = 0x1, 0x800
 
 
-def open_store(location: Location, options: Options) -> "ZipStore":
-    assert location.archive
-    return ZipStore(location, _Archive(*open_location(location.archive, options), location.archive))
+class ZipStore(BaseStore):
+    def __init__(self, location: Location, options: Options) -> None:
+        assert location.archive
+        super().__init__(location)
+        self._archive = _Archive(location.archive, options)
+        self.endpoint = self._archive.store.endpoint
 
-
-class ZipStore:
-    def __init__(self, location: Location, archive: "_Archive") -> None:
-        self.url = location.url
-        self.endpoint = archive.store.endpoint
-        self._location = location
-        self._archive = archive
-
-    def local_path(self, name: str) -> None:
-        return None
-
-    def stat(self, name: str, guard: Guard) -> Stamp:
-        file = self._location.below(name)
-        member = self._member(file)
-        return self._stamp(member, self._archive.stat(), guard, file.url)
+    def stat(self, name: str, wanted: Precondition) -> FileInfo:
+        file = self.location.below(name)
+        return self._file_info(self._member(file), self._archive.stat(), wanted, file.url)
 
     @contextmanager
-    def get(self, name: str, guard: Guard, span: range | None = None) -> Iterator[Download]:
-        file = self._location.below(name)
+    def get(self, name: str, wanted: Precondition, span: range | None = None) -> Iterator[Download]:
+        file = self.location.below(name)
         member = self._member(file)
         packed = self._archive.span_of(member)
-        wanted = within(span, member.file_size)
-        # Only a whole member can be checked against its CRC.
+        needed = clamp(span, member.file_size)
+        # A span of a stored member is read directly. All else goes through zipfile's CRC check.
         direct = span is not None and member.compress_type == zipfile.ZIP_STORED
-        with self._archive.get(
-            packed[wanted.start : wanted.stop] if direct else packed
-        ) as download:
-            stamp = self._stamp(member, download.stamp, guard, file.url)
+        in_archive = packed[needed.start : needed.stop] if direct else packed
+        with self._archive.get(in_archive) as download:
+            info = self._file_info(member, download.info, wanted, file.url)
             chunks = download.chunks if direct else _unpacked(download.chunks, member, file.url)
-            yield Download(stamp, chunks if direct or span is None else cut_to(wanted, chunks))
+            yield Download(info, chunks if direct or span is None else slice_chunks(needed, chunks))
 
-    def folders(self) -> list[str]:
-        prefix = f"{self._location.path}/".lstrip("/")
-        inside = (
-            path[len(prefix) :] for path in self._archive.members() if path.startswith(prefix)
-        )
-        return sorted({path.partition("/")[0] for path in inside if "/" in path})
+    def pinned(self) -> Mapping[str, str]:
+        outer = {f"outer.{key}": value for key, value in self._archive.store.pinned().items()}
+        return {**super().pinned(), **outer, "tag": self._archive.wanted.tag}
 
-    def below(self, folder: str) -> "ZipStore":
-        return ZipStore(self._location.below(folder), self._archive)
+    def restore(self, pinned: Mapping[str, str]) -> None:
+        outer = {key[len("outer.") :]: pinned[key] for key in pinned if key.startswith("outer.")}
+        self._archive.store = self._archive.store.at(outer["path"])
+        self._archive.store.restore(outer)
+        self._archive.wanted = Precondition(tag=pinned["tag"])
+
+    def _list_folders(self, prefix: str) -> Iterator[str]:
+        for path in self._archive.members():
+            if path.startswith(prefix) and "/" in path[len(prefix) :]:
+                yield path[: path.index("/", len(prefix))]
 
     def _member(self, file: Location) -> zipfile.ZipInfo:
         member = self._archive.members().get(file.path)
@@ -80,31 +76,32 @@ class ZipStore:
             raise DeniedError(f"{file.url!r} is neither stored nor deflated: pack it with `zip -0`")
         return member
 
-    def _stamp(self, member: zipfile.ZipInfo, outer: Stamp, guard: Guard, url: str) -> Stamp:
-        stamp = replace(outer, tag=f"{member.file_size}-{member.CRC:08x}", size=member.file_size)
-        # A time in the future says nothing, and the archive is held to one version in any case.
-        return checked(
-            stamp, guard if (stamp.modified or 0) <= stamp.now else Guard(tag=guard.tag), url
-        )
+    def _file_info(
+        self, member: zipfile.ZipInfo, outer: FileInfo, wanted: Precondition, url: str
+    ) -> FileInfo:
+        info = replace(outer, tag=f"{member.file_size}-{member.CRC:08x}", size=member.file_size)
+        if (info.modified or 0) > info.now:
+            # A time in the future proves nothing, and the archive is pinned to one version anyway.
+            wanted = Precondition(tag=wanted.tag)
+        return wanted.check(info, url)
 
 
 class _Archive:
-    """Held to the version whose directory was read, since the offsets mean nothing in another."""
+    """Pinned to the version whose directory was read, since the offsets are wrong in any other."""
 
-    def __init__(self, store: Store, name: str, location: Location) -> None:
-        self.store, self._name, self._url = store, name, location.url
-        self._guard = Guard()
+    def __init__(self, location: Location, options: Options) -> None:
+        self.store, self._name = open_file(location, options)
+        self._url = location.url
+        self.wanted = Precondition()
         self._members: dict[str, zipfile.ZipInfo] | None = None
         self._starts: dict[int, int] = {}
         self._lock = threading.Lock()
 
-    def stat(self) -> Stamp:
-        return self.store.stat(self._name, self._guard)
+    def stat(self) -> FileInfo:
+        return self.store.stat(self._name, self.wanted)
 
-    @contextmanager
-    def get(self, span: range | None) -> Iterator[Download]:
-        with self.store.get(self._name, self._guard, span) as download:
-            yield download
+    def get(self, span: range | None) -> AbstractContextManager[Download]:
+        return self.store.get(self._name, self.wanted, span)
 
     def read(self, span: range) -> bytes:
         with self.get(span) as download:
@@ -128,24 +125,24 @@ class _Archive:
 
     def _read_directory(self) -> dict[str, zipfile.ZipInfo]:
         try:
-            stamp = self.store.stat(self._name, Guard())
+            info = self.stat()
         except MissingError as error:
-            # Not as "missing", which would be taken to mean the file inside.
+            # A MissingError would be taken to mean a file inside the archive.
             raise DeniedError(f"there is no ZIP file: {error}") from None
-        self._guard = Guard(tag=stamp.tag)
-        size = stamp.size
+        self.wanted = Precondition(tag=info.tag)
+        size = info.size
         if size is None:
             with self.get(None) as download:
                 size = sum(map(len, download.chunks))
         try:
-            with zipfile.ZipFile(_Seekable(self, size)) as archive:
-                return {_path(info): info for info in archive.infolist() if not info.is_dir()}
+            with zipfile.ZipFile(_RemoteFile(self, size)) as archive:
+                return {_path(one): one for one in archive.infolist() if not one.is_dir()}
         except (zipfile.BadZipFile, NotImplementedError, ValueError):
             raise DeniedError(f"{self._url!r} is not a ZIP file, or is cut short") from None
 
 
-class _Seekable(io.RawIOBase):
-    """The archive as the file that zipfile wants, with a request for each read."""
+class _RemoteFile(io.RawIOBase):
+    """Presents the archive to zipfile as a seekable file. Each read is one request."""
 
     def __init__(self, archive: _Archive, size: int) -> None:
         self._archive, self._size, self._position = archive, size, 0
@@ -163,8 +160,8 @@ class _Seekable(io.RawIOBase):
         return self._archive.read(span)
 
 
-class _Arriving:
-    """Chunks as the file that ZipExtFile wants. It takes short reads."""
+class _ChunkFile:
+    """Presents chunks to ZipExtFile as a file. It accepts reads that return less than asked."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest = chunks, b""
@@ -180,8 +177,8 @@ class _Arriving:
 
 def _unpacked(chunks: Iterator[bytes], member: zipfile.ZipInfo, url: str) -> Iterator[bytes]:
     try:
-        with zipfile.ZipExtFile(cast(IO[bytes], _Arriving(chunks)), "r", member) as file:
-            while chunk := file.read1(CHUNK):
+        with zipfile.ZipExtFile(cast(IO[bytes], _ChunkFile(chunks)), "r", member) as file:
+            while chunk := file.read1(CHUNK_BYTES):
                 yield chunk
     except (zipfile.BadZipFile, zlib.error, EOFError):
         raise TryAgainError(f"{url!r} does not match its CRC in the ZIP file") from None

@@ -16,7 +16,7 @@ import pytest
 import urllib3
 
 from mdsfs.options import Options
-from mdsfs.stores.model import Guard
+from mdsfs.stores.model import Precondition
 from mdsfs.stores.sources import open_source
 from tests.rig.command import MDSFS
 from tests.rig.environment import TOOLS, free_port
@@ -257,7 +257,7 @@ SITES = {
 
 
 def read(store, name, guard=None, span=None):
-    with store.get(name, guard or Guard(), span) as download:
+    with store.get(name, guard or Precondition(), span) as download:
         return b"".join(download.chunks)
 
 

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from mdsfs.errors import ChangedError, DeniedError, TryAgainError, UsageError
-from mdsfs.stores.model import Guard
+from mdsfs.stores.model import Precondition
 from tests.stores.sites import one_store, read
 
 OBJECT = {"generation": "7", "size": "4", "timeCreated": "2025-01-01T00:00:00.500Z"}
@@ -58,11 +58,13 @@ def test_gcs_logs_in_with_a_key_file_and_again_when_the_token_is_refused(
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "key.json"))
     for store in (by_option, gcs_at(server)):
         before = len(issued)
-        assert store.stat("file", Guard()).tag == store.stat("file", Guard()).tag == "7"
+        assert (
+            store.stat("file", Precondition()).tag == store.stat("file", Precondition()).tag == "7"
+        )
         revoked += issued
         with pytest.raises(TryAgainError):
-            store.stat("file", Guard())
-        assert store.stat("file", Guard()).size == 4
+            store.stat("file", Precondition())
+        assert store.stat("file", Precondition()).size == 4
         assert len(issued) == before + 2
 
 
@@ -178,7 +180,7 @@ def test_hdfs_does_not_take_every_failure_for_an_absent_file(hadoop, error, kind
     made = hadoop(Client())
     store = one_store("hdfs://me@node:8020/a", store_option={"dfs.Some.key": "1"}, fetch_timeout=9)
     with pytest.raises(kind):
-        store.stat("file", Guard())
+        store.stat("file", Precondition())
     assert (made[0]["host"], made[0]["port"], made[0]["user"]) == ("hdfs://node", 8020, "me")
     assert {("dfs.Some.key", "1"), ("dfs.client.socket-timeout", "3000")} <= made[0][
         "extra_conf"
@@ -197,7 +199,7 @@ def test_a_call_that_hangs_in_hdfs_ends_and_leaves_few_threads(hadoop):
     store = one_store("hdfs:///a", fetch_timeout=0.03, max_downloads=1)
     for _ in range(30):
         with pytest.raises(TryAgainError, match="no answer"):
-            store.stat("file", Guard())
+            store.stat("file", Precondition())
     released.set()
     assert 0 < len(calls) <= 20
 

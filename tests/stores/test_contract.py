@@ -1,6 +1,7 @@
 """What every store promises, checked against a server of its kind."""
 
 import dataclasses
+import json
 import logging
 import random
 import subprocess
@@ -13,7 +14,9 @@ import numpy as np
 import pytest
 
 from mdsfs.errors import ChangedError, DeniedError, MissingError, TryAgainError
-from mdsfs.stores.model import Guard
+from mdsfs.options import Options
+from mdsfs.stores.model import Precondition
+from mdsfs.stores.sources import reopen_source
 from tests.rig.corpus import Corpus
 from tests.rig.environment import SECRET_KEY, environment_with
 from tests.stores.sites import SITES, read
@@ -78,7 +81,7 @@ def failure(kind, call, *args):
 
 def test_a_file_arrives_whole_in_chunks_of_a_megabyte_at_most(site):
     store = site.open()
-    with store.get("big", Guard()) as download:
+    with store.get("big", Precondition()) as download:
         chunks = list(download.chunks)
     assert b"".join(chunks) == BIG
     assert all(0 < len(chunk) <= 1 << 20 for chunk in chunks)
@@ -89,16 +92,16 @@ def test_a_file_arrives_whole_in_chunks_of_a_megabyte_at_most(site):
 def test_stat_and_get_describe_the_same_version(site):
     store = site.open()
     for name in ("big", "small", "empty"):
-        stamp = store.stat(name, Guard())
-        assert stamp.size == len(FILES[f"data/{name}"]) or "/gzip/" in store.url
-        assert abs(stamp.now / 1e9 - time.time()) < 30
+        info = store.stat(name, Precondition())
+        assert info.size == len(FILES[f"data/{name}"]) or "/gzip/" in store.url
+        assert abs(info.now / 1e9 - time.time()) < 30
         if site.sees_changes:
-            assert stamp.tag
-            assert 0 <= (stamp.now + stamp.tick - stamp.modified) / 1e9 < 300
+            assert info.tag
+            assert 0 <= (info.now + info.tick - info.modified) / 1e9 < 300
         for span in (None, range(3, 5)):
-            with store.get(name, Guard(tag=stamp.tag, not_after=stamp.now), span) as download:
-                assert (download.stamp.tag, download.stamp.modified) == (stamp.tag, stamp.modified)
-                assert download.stamp.size in (stamp.size, None) or stamp.size is None
+            with store.get(name, Precondition(tag=info.tag, not_after=info.now), span) as download:
+                assert (download.info.tag, download.info.modified) == (info.tag, info.modified)
+                assert download.info.size in (info.size, None) or info.size is None
 
 
 def test_a_span_gives_what_a_slice_would(site):
@@ -117,7 +120,7 @@ def test_odd_letters_work_in_folders_and_names(site):
 
 def test_an_absent_file_is_missing_and_the_message_names_it(site):
     store = site.open()
-    assert "absent" in failure(MissingError, store.stat, "absent", Guard())
+    assert "absent" in failure(MissingError, store.stat, "absent", Precondition())
     assert "absent" in failure(MissingError, read, store, "absent")
     failure(MissingError, read, site.open("nowhere"), "big")
     failure(MissingError, read, store, "deep")
@@ -149,7 +152,7 @@ def test_many_threads_share_a_store(site):
 def test_a_download_that_is_left_spoils_no_other(site):
     store = site.open()
     for _ in range(3):
-        with store.get("big", Guard()) as download:
+        with store.get("big", Precondition()) as download:
             next(download.chunks)
         assert read(store, "small") == FILES["data/small"]
 
@@ -158,10 +161,10 @@ def test_a_download_that_is_left_spoils_no_other(site):
 def test_versions_never_mix(site):
     site.put({"versions/file": b"old"})
     store = site.open("versions")
-    old = store.stat("file", Guard())
+    old = store.stat("file", Precondition())
     time.sleep(old.tick / 1e9 + 0.02)
     site.put({"versions/file": b"new"})
-    guards = [Guard(tag=old.tag), Guard(not_after=old.now)][: 1 + site.sees_changes]
+    guards = [Precondition(tag=old.tag), Precondition(not_after=old.now)][: 1 + site.sees_changes]
     later = site.open("versions")
     for guard in guards:
         if site.keeps_old_version:
@@ -174,7 +177,28 @@ def test_versions_never_mix(site):
         failure(ChangedError, read, later, "file", guard, range(1, 2))
         failure(ChangedError, later.stat, "file", guard)
     # A tag decides alone.
-    assert read(later, "file", Guard(old.now, later.stat("file", Guard()).tag)) == b"new"
+    assert (
+        read(later, "file", Precondition(old.now, later.stat("file", Precondition()).tag)) == b"new"
+    )
+
+
+def test_a_source_reopens_as_it_was_without_a_request(site):
+    site.put({"again/1/file": b"one", "again/2/file": b"two"})
+    stores = site.stores("again/*")
+    tags = [store.stat("file", Precondition()).tag for store in stores]
+    pins = json.dumps([store.pinned() for store in stores])
+    assert_no_secret(pins)
+
+    connections = site.link and site.link.connections
+    again = reopen_source(site.url("again/*"), json.loads(pins), Options(**site.options))
+    assert connections == (site.link and site.link.connections)
+    assert [(s.url, s.endpoint) for s in again] == [(s.url, s.endpoint) for s in stores]
+    assert read(again[1], "file", Precondition(tag=tags[1])) == b"two"
+
+    if site.keeps_old_version:
+        site.put({"again/1/file": b"new"})
+        again = reopen_source(site.url("again/*"), json.loads(pins), Options(**site.options))
+        assert read(again[0], "file") == b"one"
 
 
 @only("minio", "http-password", "http-signed", "azure", "hub")
@@ -182,7 +206,7 @@ def test_wrong_credentials_are_denied(site):
     # A store for each, as MinIO hangs up unannounced after a refusal, which reads as "try again".
     wrong = dataclasses.replace(site, **site.wrong_secret)
     failure(DeniedError, read, wrong.open(), "small")
-    failure(DeniedError, wrong.open().stat, "small", Guard())
+    failure(DeniedError, wrong.open().stat, "small", Precondition())
     failure(DeniedError, wrong.open().folders)
 
 
@@ -194,7 +218,7 @@ def test_a_fault_is_met_once_and_the_next_try_works(site, link):
         link.faults = 0
         failure(TryAgainError, read, store, "big")
         if link.fault != "cut":
-            failure(TryAgainError, store.stat, "big", Guard())
+            failure(TryAgainError, store.stat, "big", Precondition())
         assert link.faults == 1 + (link.fault != "cut"), link.fault
     link.fault = None
     assert read(store, "big") == BIG
@@ -210,7 +234,7 @@ def test_silence_ends_by_itself(site, link):
 @only("minio", "http-plain", "http-gzip", "zip-http", "gcs", "azure", "hub")
 def test_a_link_that_turns_slow_shows_progress(site, link):
     link.fault = "slow"
-    with site.open().get("big", Guard()) as download:
+    with site.open().get("big", Precondition()) as download:
         # Waiting for a full megabyte would take minutes.
         got = b"".join(next(download.chunks) for _ in range(12))
     assert got == BIG[: len(got)]
@@ -310,5 +334,5 @@ def test_the_hubs_own_client_understands_the_stand_in(site):
         print(file.size, file.etag, len(list(hf.list_repo_tree(name, "many", **kind))))"""
     env = environment_with({"HF_HUB_OFFLINE": None})
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
-    tag = site.open().stat("big", Guard()).tag.strip('"')
+    tag = site.open().stat("big", Precondition()).tag.strip('"')
     assert done.stdout.split() == [str(len(BIG)), tag, "7"], done.stderr

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from mdsfs.errors import DeniedError, TryAgainError
-from mdsfs.stores.model import Guard
+from mdsfs.stores.model import Precondition
 from tests.rig.needs import need
 from tests.stores.sites import one_store, read
 
@@ -49,8 +49,8 @@ def test_a_wrong_answer_is_an_error_and_never_wrong_bytes(serve, answer, kind, w
 
 def test_a_body_with_no_length_is_read_to_its_end(serve):
     store = one_store(serve(lambda request: (200, {"Content-Length": None}, DATA)).url)
-    stamp = store.stat("file", Guard())
-    assert (stamp.size, stamp.tag, stamp.modified) == (None, "", None)
+    info = store.stat("file", Precondition())
+    assert (info.size, info.tag, info.modified) == (None, "", None)
     assert read(store, "file") == DATA
     assert read(store, "file", span=range(995, 1005)) == DATA[995:]
 

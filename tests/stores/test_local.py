@@ -5,7 +5,7 @@ import time
 import pytest
 
 from mdsfs.errors import ChangedError, MissingError
-from mdsfs.stores.model import Guard
+from mdsfs.stores.model import Precondition
 from tests.stores.sites import one_store, read
 
 
@@ -18,9 +18,9 @@ def mounted(tmp_path):
         (tmp_path / version / "part/shard").write_text(version)
     (tmp_path / "current").symlink_to("old")
     store = one_store(tmp_path / "current")
-    stamp = store.stat("index.json", Guard())
-    time.sleep(2 * stamp.tick / 1e9)
-    return store, Guard(not_after=stamp.now)
+    info = store.stat("index.json", Precondition())
+    time.sleep(2 * info.tick / 1e9)
+    return store, Precondition(not_after=info.now)
 
 
 def move_folder(root, name):
@@ -62,12 +62,12 @@ def test_a_new_neighbour_is_no_change(mounted, tmp_path):
 def test_a_file_dated_in_the_future_is_served(tmp_path):
     (tmp_path / "shard").write_text("tomorrow")
     os.utime(tmp_path / "shard", (0, time.time() + 86_400))
-    assert read(one_store(tmp_path), "shard", Guard(not_after=time.time_ns())) == b"tomorrow"
+    assert read(one_store(tmp_path), "shard", Precondition(not_after=time.time_ns())) == b"tomorrow"
 
 
 def test_a_file_that_changes_while_it_is_read_is_an_error(tmp_path):
     (tmp_path / "shard").write_bytes(bytes(3 << 20))
-    with one_store(tmp_path).get("shard", Guard()) as download:
+    with one_store(tmp_path).get("shard", Precondition()) as download:
         next(download.chunks)
         os.truncate(tmp_path / "shard", 2 << 20)
         with pytest.raises(ChangedError):

@@ -4,7 +4,7 @@ import pytest
 
 from mdsfs.errors import ChangedError, DeniedError, MissingError, TryAgainError, UsageError
 from mdsfs.options import Options
-from mdsfs.stores.model import Guard
+from mdsfs.stores.model import Precondition
 from mdsfs.stores.sources import open_source
 from tests.rig.environment import dead_endpoint
 from tests.stores.sites import one_store, read
@@ -55,7 +55,7 @@ def test_a_refusal_has_its_kind_and_remedy_even_after_a_head(serve, status, code
     store = store_at(serve(lambda request: refusal(status, code)))
     for call in (store.stat, lambda *args: read(store, *args)):
         with pytest.raises(kind, match=words) as caught:
-            call("file", Guard())
+            call("file", Precondition())
         assert "SECRET" not in str(caught.value)
 
 
@@ -77,7 +77,7 @@ def test_the_options_shape_the_request(serve, keys_file):
 def test_a_guard_is_sent_and_is_checked_where_the_server_ignores_it(serve):
     server = serve(lambda request: FILE)
     store = store_at(server)
-    for guard in (Guard(not_after=10**18), Guard(not_after=10**18, tag='"2"')):
+    for guard in (Precondition(not_after=10**18), Precondition(not_after=10**18, tag='"2"')):
         with pytest.raises(ChangedError):
             read(store, "file", guard)
     by_time, by_tag = (request.headers for request in server.requests)
@@ -107,7 +107,7 @@ def test_new_keys_in_the_file_are_used_once_the_old_are_refused(serve, keys_file
     read(store, "file")
     keys_file(valid := "SECOND")
     with pytest.raises(TryAgainError):
-        store.stat("file", Guard())
+        store.stat("file", Precondition())
     assert read(store, "file") == FILE[2]
 
 
