@@ -26,7 +26,7 @@ def info(sources: Sequence[str], as_json: bool, options: Options) -> None:
     from mdsfs.cache.space import smallest_budget
     from mdsfs.shards.versions import read_dataset
     from mdsfs.views.summary import describe
-    from mdsfs.views.tokens import describe_tokens
+    from mdsfs.views.tokens.folder import describe_tokens
 
     dataset = run(lambda: read_dataset(sources, options))
     summary = describe(dataset)

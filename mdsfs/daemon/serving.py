@@ -21,6 +21,7 @@ from mdsfs.options import Options
 from mdsfs.scan.reader import load_scan
 from mdsfs.shards.opening import open_dataset, open_shards
 from mdsfs.stores.urls import public_name
+from mdsfs.views.context import Context
 from mdsfs.views.tree import build_tree
 from mdsfs.watch.counters import Counters
 from mdsfs.watch.log import Log
@@ -75,7 +76,6 @@ class Daemon:
             status = Status(
                 counters, self._log, self._names, dataset.fingerprint, options.cache_dir
             )
-            root = build_tree(shards, status.snapshot, scan)
 
             def ready() -> None:
                 self._mount = mount_on(self._path)
@@ -97,6 +97,8 @@ class Daemon:
             # After this, a shard that is replaced will look newer than the mount to its store.
             await trio.sleep(max(0, dataset.settled - time.monotonic()))
             async with trio.open_nursery() as nursery:
+                context = Context(dataset, shards, options, counters, scan, nursery)
+                root = build_tree(context, status.snapshot)
                 await serve(root, shards, self._path, " ".join(self._names), ready)
                 nursery.cancel_scope.cancel()
             self._stop("it was unmounted")

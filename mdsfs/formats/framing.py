@@ -9,6 +9,7 @@ All integers are little-endian, and nothing is aligned.
 import struct
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,7 @@ from mdsfs.formats.model import MALFORMED, Column, ColumnTable, Ints, Read, Shar
 
 _Table = NDArray[np.uint32]
 _Dtypes = dict[int, NDArray[np.uint8]]
+_Kinds = dict[int, set[tuple[np.dtype[Any], int]]]
 
 BOUNDS = struct.Struct("<II")
 _BLOCK_BYTES = 4 << 20
@@ -65,11 +67,7 @@ class Framing:
         self._variable = [number for number, size in enumerate(sizes) if size is None]
         self._head = struct.Struct(f"<{len(self._variable)}I")
         self._min_sample_size = self._head.size + sum(self._fixed)
-        self._arrays_of_any_dtype = {
-            number: encoding
-            for number, encoding in enumerate(encodings)
-            if isinstance(encoding, ShapedArray) and encoding.dtype is None
-        }
+        self._shaped = {n: e for n, e in enumerate(encodings) if isinstance(e, ShapedArray)}
 
     def offsets(self, read: Read, shard: ShardEntry) -> NDArray[np.uint32]:
         header = header_size(shard.samples)
@@ -104,12 +102,19 @@ class Framing:
         # The first axis is a ColumnTable's starts, value sizes and file sizes.
         table = np.zeros((3, len(self.columns), shard.samples), np.uint32)
         table[1:] = MALFORMED
-        dtypes = {number: np.zeros(shard.samples, np.uint8) for number in self._arrays_of_any_dtype}
+        untyped = [number for number, array in self._shaped.items() if array.dtype is None]
+        dtypes = {number: np.zeros(shard.samples, np.uint8) for number in untyped}
+        kinds: _Kinds = {number: set() for number in self._shaped}
         for first, last in _row_blocks(offsets):
             bounds = offsets[first : last + 1]
-            self._fill_block(Block(read, bounds), first, bounds, table, dtypes)
+            self._fill_block(Block(read, bounds), first, bounds, table, dtypes, kinds)
+        flat = {
+            n: dtype for n, found in kinds.items() for dtype, _ in found if found == {(dtype, 1)}
+        }
         columns = {
-            column.name: ColumnTable(table[0, n], table[1, n], table[2, n], dtypes.get(n))
+            column.name: ColumnTable(
+                table[0, n], table[1, n], table[2, n], dtypes.get(n), flat.get(n)
+            )
             for n, column in enumerate(self.columns)
         }
         return ShardTable(columns)
@@ -122,7 +127,7 @@ class Framing:
         return sizes
 
     def _fill_block(
-        self, block: Block, first: int, bounds: Ints, table: _Table, dtypes: _Dtypes
+        self, block: Block, first: int, bounds: Ints, table: _Table, dtypes: _Dtypes, kinds: _Kinds
     ) -> None:
         lengths = np.diff(bounds)
         rows = np.flatnonzero(lengths >= self._min_sample_size)
@@ -136,7 +141,7 @@ class Framing:
         found = np.empty((3, *sizes.shape), np.int64)
         found[0] = sizes.cumsum(axis=0) - sizes + (bounds[rows] + self._head.size)
         found[1] = sizes
-        heads = {number: found[0, number].copy() for number in dtypes}
+        heads = {number: found[0, number].copy() for number in self._shaped}
         for number, encoding in enumerate(self._encodings):
             starts, value_sizes, file_sizes = column = found[:, number]
             skips, file_sizes[:] = encoding.measure_many(block, starts, value_sizes)
@@ -148,9 +153,11 @@ class Framing:
                 entries = [_table_entry(encoding, block.read, *span) for span in spans]
                 column[:, undecided] = np.transpose(entries)
         table[:, :, first + rows] = found
-        for number, array in self._arrays_of_any_dtype.items():
+        for number, array in self._shaped.items():
             valid = found[1, number] != MALFORMED
-            dtypes[number][first + rows[valid]] = array.dtype_chars(block, heads[number][valid])
+            kinds[number] |= array.kinds(block, heads[number][valid])
+            if number in dtypes:
+                dtypes[number][first + rows[valid]] = array.dtype_chars(block, heads[number][valid])
 
     def _mismatch(self, row: int) -> MdsfsError:
         kind = MalformedError if self.allows_mismatched_samples else DamagedError

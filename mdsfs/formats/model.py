@@ -82,6 +82,8 @@ class ColumnTable:
     """The size of the file in `samples/`, or `MALFORMED`."""
     dtypes: NDArray[np.uint8] | None = None
     """`ord(dtype.char)` of each array, if the index does not fix the column's dtype."""
+    flat_dtype: np.dtype[Any] | None = None
+    """Set if the values store their shapes, and all have one axis and this dtype."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,15 +1,14 @@
-"""Follows each lane that is being read, and tells the cache what it will need and is done with."""
+"""Follows each lane of a plan, and tells the cache which shards it will need and is done with."""
 
 import logging
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from mdsfs.plans.blend import Pace
 from mdsfs.plans.epoch import Epoch
-from mdsfs.watch.counters import Counters
+from mdsfs.prefetch.cache import ShardCache
 
 log = logging.getLogger(__name__)
 
@@ -17,25 +16,8 @@ MAX_FOLLOWED = 1024
 IDLE_SECONDS = 30.0
 """How long a lane that nobody reads keeps its claim on the cache."""
 
-_LOOKS = 8
-"""How often in a window a lane's needs are looked at again."""
-_TOPIC = "plan"
-
-
-class Cache(Protocol):
-    @property
-    def budget(self) -> int: ...
-
-    @property
-    def counters(self) -> Counters: ...
-
-    def room(self, shard: int, /) -> int: ...
-
-    def prefetch(self, shards: Sequence[int], /) -> None: ...
-
-    def release(self, shard: int, /) -> None: ...
-
-    def finished(self, shard: int, /) -> None: ...
+_UPDATES_PER_WINDOW = 8
+_ADVICE_KEY = "plan"
 
 
 class _Claims:
@@ -67,38 +49,39 @@ class _Claims:
 
 
 @dataclass(slots=True)
-class _Outlook:
+class _Needs:
     """What a lane needs at one step."""
 
     current: list[int] = field(default_factory=list)
-    lingering: list[int] = field(default_factory=list)
-    """Of windows that have just ended: a slower worker may still be there."""
+    previous: list[int] = field(default_factory=list)
+    """The shards of windows that have just ended, which a slower worker may still be reading."""
     upcoming: list[int] = field(default_factory=list)
-    """The soonest first."""
+    """The shards of the next windows, the soonest first."""
     again: set[int] = field(default_factory=set)
     """Shards that a later pass comes back to."""
     until: int = 0
-    """The step at which to look again."""
+    """The step at which these needs must be worked out again."""
     reach: int = 0
-    """How far from that a read may be without counting as a jump."""
+    """How many steps away a read may be without counting as a jump."""
 
 
 @dataclass(eq=False, slots=True)
 class _Lane:
     read_at: float
     quiet: range = range(0)
-    """Steps whose reading changes nothing."""
+    """Reading these steps changes nothing."""
     near: range | None = None
+    """Reading outside these steps is a jump."""
     needed: Sequence[int] = ()
     held: Sequence[int] = ()
-    """What it needs, and what it has found room for besides."""
+    """The needed shards, and the spare ones for which there was room."""
 
 
-class Prefetcher:
-    """One for a mount, since all its plans share one budget. It runs on the serving loop."""
+class LanePrefetcher:
+    """A mount has one, because all its plans share one cache. It runs on the serving loop."""
 
     def __init__(
-        self, cache: Cache, *, fetch: bool, clock: Callable[[], float] = time.monotonic
+        self, cache: ShardCache, *, fetch: bool, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._cache = cache
         self._fetch = fetch
@@ -107,7 +90,7 @@ class Prefetcher:
         self._ending: set[_Lane] = set()
         self._needed = _Claims(cache.room)
         self._held = _Claims(cache.room)
-        self._swept_at = clock()
+        self._idle_checked_at = clock()
         self._advised: tuple[str, int] | None = None
 
     def reading(self, epoch: Epoch, positions: range) -> None:
@@ -118,31 +101,31 @@ class Prefetcher:
         if lane is None:
             lane = self._lanes[key] = _Lane(now)
             if len(self._lanes) > MAX_FOLLOWED:
-                self._let_go(self._lanes.popitem(last=False)[1], self._cache.release)
+                self._release(self._lanes.popitem(last=False)[1], self._cache.release)
         lane.read_at = now
         if step in lane.quiet:
             return
         self._lanes.move_to_end(key)
-        self._sweep(now)
+        self._release_idle(now)
         if lane.near is not None and step not in lane.near:
-            # A restart, or reads at random. Only the next read can tell, and fetching two windows
-            # for each random read would ruin the cache.
-            self._let_go(lane, self._cache.release)
+            # The job has resumed elsewhere, or it reads at random. Only the next read can tell, and
+            # fetching two windows for each random read would thrash the cache.
+            self._release(lane, self._cache.release)
             reach = len(lane.near) // 2
             lane.near = range(step - reach, step + reach)
             return
         self._advance(epoch, number, lane, range(step, step + len(positions)))
 
     def _advance(self, epoch: Epoch, number: int, lane: _Lane, steps: range) -> None:
-        outlook = _look(epoch, number, steps)
+        needs = _needs_of(epoch, number, steps)
         before, fresh = dict.fromkeys(lane.held), lane.near is None
         self._unclaim(lane)
-        ending = outlook.until >= epoch.lane_length(number)
+        ending = needs.until >= epoch.lane_length(number)
         if fresh or not (before or ending):
-            # Nothing tells that an epoch is over, since its last samples may never be read.
+            # An epoch's last samples may never be read, so a new lane is the sign that it is over.
             while self._ending:
-                self._let_go(next(iter(self._ending)), self._cache.finished)
-        lane.needed = outlook.current
+                self._release(next(iter(self._ending)), self._cache.finished)
+        lane.needed = needs.current
         self._needed.add(lane.needed)
         self._held.add(lane.needed)
         lane.held = list(lane.needed)
@@ -150,27 +133,27 @@ class Prefetcher:
         own = sum(map(self._cache.room, lane.needed))
         # The node's other lanes may be about to start, and their first windows come first.
         hold_back = fresh and 2 * own * epoch.lanes > self._cache.budget
-        spare = [shard for shard in outlook.lingering if shard in before]
+        spare = [shard for shard in needs.previous if shard in before]
         if self._fetch and not hold_back:
-            spare += outlook.upcoming
+            spare += needs.upcoming
         self._hold_spare(lane, spare, own)
 
-        wanted_later = outlook.again.union(outlook.upcoming)
+        wanted_later = needs.again.union(needs.upcoming)
         for shard in before:
             if shard not in self._held:
                 (self._cache.release if shard in wanted_later else self._cache.finished)(shard)
         if self._fetch:
-            self._cache.prefetch(self._to_fetch(lane, outlook))
+            self._cache.prefetch(self._to_fetch(lane, needs))
         if self._needed.bytes > self._cache.budget or self._advised:
             self._advise(epoch)
 
-        lane.quiet = range(steps.start - outlook.reach, outlook.until)
-        lane.near = range(lane.quiet.start, outlook.until + 2 * outlook.reach)
+        lane.quiet = range(steps.start - needs.reach, needs.until)
+        lane.near = range(lane.quiet.start, needs.until + 2 * needs.reach)
         if ending:
             self._ending.add(lane)
 
     def _hold_spare(self, lane: _Lane, shards: Sequence[int], own: int) -> None:
-        """Claim as many as fit in this lane's share of the room that no current window needs."""
+        """Claims as many as fit in this lane's share of the room that no current window needs."""
         budget, held = self._cache.budget, list(lane.held)
         share = (budget - self._needed.bytes) * own // max(self._needed.bytes, 1)
         for shard in shards:
@@ -182,11 +165,11 @@ class Prefetcher:
             held.append(shard)
         lane.held = held
 
-    def _to_fetch(self, lane: _Lane, outlook: _Outlook) -> list[int]:
+    def _to_fetch(self, lane: _Lane, needs: _Needs) -> list[int]:
         if self._needed.bytes > self._cache.budget:
             return []
         held = set(lane.held)
-        return [k for k in dict.fromkeys(outlook.current + outlook.upcoming) if k in held]
+        return [k for k in dict.fromkeys(needs.current + needs.upcoming) if k in held]
 
     def _unclaim(self, lane: _Lane) -> None:
         self._needed.remove(lane.needed)
@@ -195,20 +178,20 @@ class Prefetcher:
         lane.needed = lane.held = ()
         lane.quiet = range(0)
 
-    def _let_go(self, lane: _Lane, tell: Callable[[int], None]) -> None:
+    def _release(self, lane: _Lane, tell: Callable[[int], None]) -> None:
         held = lane.held
         self._unclaim(lane)
         for shard in held:
             if shard not in self._held:
                 tell(shard)
 
-    def _sweep(self, now: float) -> None:
-        if now - self._swept_at < 1:
+    def _release_idle(self, now: float) -> None:
+        if now - self._idle_checked_at < 1:
             return
-        self._swept_at = now
+        self._idle_checked_at = now
         for lane in self._lanes.values():
             if now - lane.read_at > IDLE_SECONDS:
-                self._let_go(lane, self._cache.release)
+                self._release(lane, self._cache.release)
 
     def _advise(self, epoch: Epoch) -> None:
         budget, advice = self._cache.budget, self._cache.counters.advice
@@ -221,7 +204,7 @@ class Prefetcher:
         if sum(rooms) <= budget:
             if self._advised and not self._is_read(self._advised[0]):
                 self._advised = None
-                del advice[_TOPIC]
+                del advice[_ADVICE_KEY]
             return
         fitting = budget // (max(rooms) * len(lanes) * len(epoch.pools))
         if fitting:
@@ -229,7 +212,7 @@ class Prefetcher:
             remedy = f"window={max(fitting // 2, 1)} would fit; or raise --cache-size"
         else:
             remedy = "not even window=1 would fit: use fewer lanes, or raise --cache-size"
-        advice[_TOPIC] = (
+        advice[_ADVICE_KEY] = (
             f"the plan with seed={epoch.plan.seed} and window={epoch.plan.window} works on "
             f"{len(rooms)} shards at a time here ({sum(rooms) / 2**20:.1f} MiB, lanes being read: "
             f"{len(lanes)}), and the cache holds {budget / 2**20:.1f} MiB, so shards are fetched "
@@ -237,15 +220,15 @@ class Prefetcher:
         )
         if self._advised != (epoch.identity, fitting // 2):
             self._advised = (epoch.identity, fitting // 2)
-            log.warning("%s", advice[_TOPIC])
+            log.warning("%s", advice[_ADVICE_KEY])
 
     def _is_read(self, identity: str) -> bool:
         return any(key[0] == identity and lane.needed for key, lane in self._lanes.items())
 
 
-def _look(epoch: Epoch, lane: int, steps: range) -> _Outlook:
+def _needs_of(epoch: Epoch, lane: int, steps: range) -> _Needs:
     length = epoch.lane_length(lane)
-    outlook = _Outlook(until=length, reach=8 * len(steps))
+    needs = _Needs(until=length, reach=8 * len(steps))
     upcoming: list[tuple[int, Sequence[int]]] = []
     for which, paces in epoch.blend.paces(lane).items():
         pool, draw = epoch.pools[which], steps.start
@@ -255,21 +238,21 @@ def _look(epoch: Epoch, lane: int, steps: range) -> _Outlook:
         if window is None:
             continue
         start, stop = _step_of(paces, window.draws.start), _step_of(paces, window.draws[-1]) + 1
-        outlook.current += window.shards
-        outlook.reach = max(outlook.reach, (stop - start) // 2)
-        if (previous := epoch.window(pool, lane, window.draws.start - 1)) is not None:
+        needs.current += window.shards
+        needs.reach = max(needs.reach, (stop - start) // 2)
+        if (last := epoch.window(pool, lane, window.draws.start - 1)) is not None:
             if steps.start < (start + stop) // 2:
-                outlook.lingering += previous.shards
-            if previous.again:
-                outlook.again.update(previous.shards)
-        soon = steps.start + (stop - start) // _LOOKS + 1
+                needs.previous += last.shards
+            if last.again:
+                needs.again.update(last.shards)
+        soon = steps.start + (stop - start) // _UPDATES_PER_WINDOW + 1
         if (following := epoch.window(pool, lane, window.draws.stop)) is not None:
             upcoming.append((stop, following.shards))
-        outlook.until = min(outlook.until, min(soon, stop) if following else soon)
-    outlook.upcoming = [shard for _, shards in sorted(upcoming) for shard in shards]
+        needs.until = min(needs.until, min(soon, stop) if following else soon)
+    needs.upcoming = [shard for _, shards in sorted(upcoming) for shard in shards]
     if steps.stop + len(steps) >= length and not upcoming:
-        outlook.until = length
-    return outlook
+        needs.until = length
+    return needs
 
 
 def _step_of(paces: Sequence[Pace], draw: int) -> int:

@@ -1,83 +1,74 @@
-"""The dataset's own order, with prefetch for readers that follow it."""
+"""Prefetches for readers that go through a dataset in its own order."""
 
 from collections import deque
-from itertools import islice
+from functools import cached_property
 
 import numpy as np
 
 from mdsfs.formats.model import Ints
-from mdsfs.shards.provider import Shards
+from mdsfs.prefetch.cache import ShardCache
 
-_CONVINCING = 3
-"""So many steps in order start a prefetch. A random reader must not pay for any."""
+_STEPS_TO_START = 3
+"""A prefetch starts after this many reads in order, so that random reads cause none."""
 
 
-class InOrder:
-    lanes = 1
-
-    def __init__(self, shards: Shards) -> None:
-        self._shards = shards
-        self._dataset = shards.dataset
-        self.count = shards.dataset.num_samples
-        self._filled = np.flatnonzero(shards.dataset.samples)
-        # A data loader's workers each follow the order, but their reads arrive shuffled together.
-        self._recent_samples: deque[int] = deque([-2], maxlen=16)
+class SequentialPrefetcher:
+    def __init__(self, cache: ShardCache, firsts: Ints, depth: int) -> None:
+        """`firsts` bounds each shard's rows, and `depth` is how many shards to fetch ahead."""
+        self._cache = cache
+        self._firsts = firsts
+        self._depth = depth
+        # A data loader's workers each follow the order, but their reads arrive mixed together.
+        self._recent_rows: deque[int] = deque([-2], maxlen=16)
         self._recent_places: deque[int] = deque([-1], maxlen=8)
         self._stride = 0
         self._steps = 0
-        self._led_from = -1
+        self._fetched_after = -1
         self._last_shard = -1
 
-    def sample(self, position: int) -> int:
-        return position
-
-    def samples(self, positions: range) -> Ints:
-        return np.arange(positions.start, positions.stop, positions.step)
-
-    def reading(self, positions: range) -> None:
-        if not positions or positions[-1] == self._recent_samples[-1]:
+    def reading(self, rows: range) -> None:
+        if not rows or rows[-1] == self._recent_rows[-1]:
             return
-        stride = positions[0] - self._recent_samples[-1]
-        if positions[0] - 1 in self._recent_samples or 0 < stride == self._stride:
-            self._steps = min(self._steps + len(positions), 4 * _CONVINCING)
+        stride = rows[0] - self._recent_rows[-1]
+        if rows[0] - 1 in self._recent_rows or 0 < stride == self._stride:
+            self._steps = min(self._steps + len(rows), 4 * _STEPS_TO_START)
         else:
             self._steps //= 2
         self._stride = stride
-        self._recent_samples.append(positions[-1])
-        if self._steps >= _CONVINCING:
-            self._lead(self._dataset.locate(positions[-1])[0])
+        self._recent_rows.append(rows[-1])
+        if self._steps >= _STEPS_TO_START:
+            self._fetch_after(int(self._firsts.searchsorted(rows[-1], "right")) - 1)
 
     def at_shard(self, shard: int) -> None:
-        """A reader of a view that goes by shards has come to this one."""
+        """Records a read in a view that has a file for each shard."""
         if shard == self._last_shard:
             return
         self._last_shard = shard
-        place = int(self._filled.searchsorted(shard))
+        place = int(self._with_rows.searchsorted(shard))
         if place == 0 or place - 1 in self._recent_places:
-            self._lead(shard)
+            self._fetch_after(shard)
         if place not in self._recent_places:
             self._recent_places.append(place)
 
-    def _lead(self, shard: int) -> None:
-        """Prefetch as many of the next shards as fit beside this one, and let go of the last."""
-        if shard == self._led_from:
+    @cached_property
+    def _with_rows(self) -> Ints:
+        return np.flatnonzero(np.diff(self._firsts))
+
+    def _fetch_after(self, shard: int) -> None:
+        """Prefetches as many of the next shards as fit beside this one, and releases the last."""
+        if shard == self._fetched_after:
             return
-        self._led_from = shard
-        place = int(self._filled.searchsorted(shard))
-        for behind in self._filled[max(0, place - 2) : place].tolist():
-            self._shards.release(behind)
-        room = self._shards.budget - self._shards.room(shard)
-        ahead = []
-        for number in islice(map(int, self._filled[place + 1 :]), self._depth):
-            room -= self._shards.room(number)
+        self._fetched_after = shard
+        cache, place = self._cache, int(self._with_rows.searchsorted(shard))
+        for behind in self._with_rows[max(0, place - 2) : place].tolist():
+            cache.release(behind)
+        room, ahead = cache.budget - cache.room(shard), []
+        for number in self._with_rows[place + 1 :][: self._depth].tolist():
+            room -= cache.room(number)
             if room < 0:
                 break
             ahead.append(number)
-        # Workers that lag still need the shard behind. Only a cache of two must do without it.
-        if len(ahead) > 1 and room < self._shards.room(shard):
+        # Leave room for the previous shard, which slower workers need, unless only two shards fit.
+        if len(ahead) > 1 and room < cache.room(shard):
             ahead.pop()
-        self._shards.prefetch(ahead)
-
-    @property
-    def _depth(self) -> int:
-        return self._shards.options.prefetch_shards
+        cache.prefetch(ahead)

@@ -1,1 +1,1 @@
-"""Names to nodes, and nodes to sizes and bytes. One module a view."""
+"""Names to nodes, and nodes to sizes and bytes. Each view is a module or a sub-package."""

@@ -1,12 +1,14 @@
 """The files and folders of the tree, as the FUSE adapter sees them.
 
 A method whose name ends in `_now` runs on the serving loop: it never waits and never fetches,
-and gives None when it would have to. The adapter turns any exception into an errno.
+and returns None when it would have to. The adapter turns any exception into an errno.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+import trio
 
 BUCKET = 10_000
 
@@ -15,7 +17,7 @@ PUSH_LIMIT = 8 << 20
 
 
 class File(ABC):
-    """Made anew for each request, or kept while it is open. Its bytes never change."""
+    """A file's bytes never change. The object may be made anew for each request."""
 
     __slots__ = ()
 
@@ -26,30 +28,41 @@ class File(ABC):
     async def size(self) -> int: ...
 
     def open_now(self) -> bytes | None:
-        """The whole file, if it is at hand. Tried before `open`, as getting set to wait costs."""
+        """Returns the whole file if it is ready. This is cheaper than `open`, so it comes first."""
         return None
 
     def open_again(self) -> None:
-        """In place of `open`, for a file that the page cache should hold. It never waits."""
+        """Replaces `open` for a file that is already in the page cache. It never waits."""
         return
 
     @abstractmethod
     async def open(self) -> bytes | None:
-        """Wait for what a first read needs, and give the whole file if that is cheap.
+        """Waits for what a first read needs, and returns the whole file if that is cheap.
 
         A wait here holds up no other file. A wait in `read` takes one of the kernel's limited
-        slots for read-ahead. Nothing above `PUSH_LIMIT` is given.
+        slots for read-ahead. It never returns more than `PUSH_LIMIT` bytes.
         """
 
     @abstractmethod
     async def read(self, offset: int, size: int) -> bytes:
-        """Exactly `size` bytes. The adapter asks for none past the end."""
+        """Returns exactly `size` bytes. The adapter never asks for bytes past the end."""
 
 
-class Constant(File):
+class SizedFile(File):
+    """A file whose size is always known, and which has nothing to wait for when it is opened."""
+
+    @abstractmethod
+    def size_now(self) -> int: ...
+
+    async def size(self) -> int:
+        return self.size_now()
+
+    async def open(self) -> bytes | None:
+        return None
+
+
+class Constant(SizedFile):
     """A file whose bytes are in memory."""
-
-    __slots__ = ("_content",)
 
     def __init__(self, content: bytes) -> None:
         self._content = content
@@ -57,14 +70,38 @@ class Constant(File):
     def size_now(self) -> int:
         return len(self._content)
 
-    async def size(self) -> int:
-        return len(self._content)
-
     async def open(self) -> bytes | None:
         return self._content if len(self._content) <= PUSH_LIMIT else None
 
     async def read(self, offset: int, size: int) -> bytes:
         return self._content[offset : offset + size]
+
+
+class Lazy(File):
+    """A file that is made in a thread when it is first wanted, and is then kept in memory."""
+
+    def __init__(self, make: Callable[[], bytes]) -> None:
+        self._make = make
+        self._content: bytes | None = None
+        self._lock = trio.Lock()
+
+    def size_now(self) -> int | None:
+        return None if self._content is None else len(self._content)
+
+    async def size(self) -> int:
+        return len(await self._made())
+
+    async def open(self) -> None:
+        await self._made()
+
+    async def read(self, offset: int, size: int) -> bytes:
+        return (await self._made())[offset : offset + size]
+
+    async def _made(self) -> bytes:
+        async with self._lock:
+            if self._content is None:
+                self._content = await trio.to_thread.run_sync(self._make)
+            return self._content
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +113,7 @@ class Live:
 
 @dataclass(frozen=True, slots=True)
 class Naming:
-    """How a series spells a number: `prefix`, so many digits, `suffix`."""
+    """How a series spells a number: `prefix`, a fixed number of digits, and `suffix`."""
 
     digits: int
     suffix: str
@@ -93,15 +130,15 @@ class Series(ABC):
 
     @abstractmethod
     def file(self, number: int) -> File | None:
-        """None where the series has a gap."""
+        """Returns None where the series has a gap."""
 
     def listing_now(self, start: int, stop: int) -> Sequence[tuple[int, int | None]]:
-        """The number and, if at hand, the size of each file in a short run."""
+        """Returns the number of each file in a short range, and its size if that is known."""
         files = ((number, self.file(number)) for number in range(start, stop))
         return [(number, file.size_now()) for number, file in files if file is not None]
 
     def shards_behind(self, start: int, stop: int) -> Sequence[int]:
-        """The shards that would tell a listing its sizes, if they were at hand."""
+        """Returns the shards whose tables would give a listing the sizes that it lacks."""
         return ()
 
 

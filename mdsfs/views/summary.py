@@ -6,7 +6,6 @@ from typing import Any
 from mdsfs.dataset.joined import Dataset
 from mdsfs.formats.columns import folder_name
 from mdsfs.formats.model import Column
-from mdsfs.views.nodes import Constant
 
 LAYOUT = 1
 
@@ -27,8 +26,8 @@ def describe(dataset: Dataset) -> dict[str, Any]:
     }
 
 
-def json_file(content: dict[str, Any]) -> Constant:
-    return Constant(json.dumps(content, indent=2).encode() + b"\n")
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
 
 
 def _describe_column(column: Column) -> dict[str, Any]:

@@ -2,30 +2,31 @@
 
 from collections.abc import Callable
 
-from mdsfs.prefetch.sequential import InOrder
-from mdsfs.scan.reader import Scan
-from mdsfs.shards.provider import Shards
-from mdsfs.views.batches import batches_folder
+from mdsfs.views.context import Context
+from mdsfs.views.four_trees import four_trees, sequential_prefetcher
 from mdsfs.views.mds import mds_folder
-from mdsfs.views.nodes import Folder, Live, Node
-from mdsfs.views.samples import sample_trees
+from mdsfs.views.nodes import Constant, Folder, Live, Node
+from mdsfs.views.order import PlainOrder
 from mdsfs.views.shuffled import shuffled_folder
-from mdsfs.views.summary import describe, json_file
-from mdsfs.views.tar import tar_folder
-from mdsfs.views.tokens import describe_tokens, tokens_folder
+from mdsfs.views.stored_view import StoredView
+from mdsfs.views.summary import describe, json_bytes
+from mdsfs.views.tar.folder import tar_folder
+from mdsfs.views.tokens.folder import describe_tokens, tokens_folder
 
 
-def build_tree(shards: Shards, status: Callable[[], bytes], scan: Scan | None) -> Folder:
-    dataset, in_order = shards.dataset, InOrder(shards)
+def build_tree(context: Context, status: Callable[[], bytes]) -> Folder:
+    dataset = context.dataset
+    view = StoredView(context, dataset.columns, dataset.firsts, dataset.groups)
+    prefetcher = sequential_prefetcher(context, view)
+    summary = describe(dataset) | {"tokens": describe_tokens(dataset, context.scan)}
     children: dict[str, Node] = {
-        "dataset.json": json_file(describe(dataset) | {"tokens": describe_tokens(dataset, scan)}),
+        "dataset.json": Constant(json_bytes(summary)),
         "status.json": Live(status),
-        **sample_trees(shards, in_order, scan),
-        "batches": batches_folder(shards, in_order),
-        "shuffled": shuffled_folder(shards, scan),
-        "tar": tar_folder(shards, in_order, scan),
-        "tokens": tokens_folder(shards, in_order, scan),
+        **four_trees(context, view, PlainOrder(view, prefetcher)),
+        "shuffled": shuffled_folder(context, view),
+        "tar": tar_folder(context, view, prefetcher),
+        "tokens": tokens_folder(context, view, prefetcher),
     }
     if dataset.format == "mds":
-        children["mds"] = mds_folder(shards, in_order)
+        children["mds"] = mds_folder(context, prefetcher)
     return Folder(children)

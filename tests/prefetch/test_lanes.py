@@ -2,7 +2,7 @@
 
 import pytest
 
-from mdsfs.prefetch.lanes import IDLE_SECONDS, MAX_FOLLOWED, Prefetcher
+from mdsfs.prefetch.lanes import IDLE_SECONDS, MAX_FOLLOWED, LanePrefetcher
 from mdsfs.watch.counters import Counters
 from tests.plans.epochs import epoch_of, shards_of
 
@@ -52,7 +52,7 @@ class Cache:
 class Node:
     def __init__(self, budget, fetch=True):
         self.cache, self.now = Cache(budget), 0.0
-        self.prefetcher = Prefetcher(self.cache, fetch=fetch, clock=lambda: self.now)
+        self.prefetcher = LanePrefetcher(self.cache, fetch=fetch, clock=lambda: self.now)
 
     def read(self, name, *sources, turns=None, lanes=None, size=20):
         """Read these batches of each lane, or all. Give the shards in the order first read."""

@@ -6,28 +6,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from mdsfs.prefetch.sequential import InOrder
+from mdsfs.prefetch.sequential import SequentialPrefetcher
 
 PER_SHARD = 10_000
 
 
 def prefetched(positions, *, fits=100):
     asked = set()
-    dataset = SimpleNamespace(
-        num_samples=20 * PER_SHARD,
-        samples=np.full(20, PER_SHARD),
-        locate=lambda sample: divmod(sample, PER_SHARD),
+    cache = SimpleNamespace(
+        budget=fits, room=lambda shard: 1, release=lambda shard: None, prefetch=asked.update
     )
-    order = InOrder(
-        SimpleNamespace(
-            dataset=dataset,
-            options=SimpleNamespace(prefetch_shards=4),
-            budget=fits,
-            room=lambda shard: 1,
-            release=lambda shard: None,
-            prefetch=asked.update,
-        )
-    )
+    order = SequentialPrefetcher(cache, np.arange(21) * PER_SHARD, depth=4)
     for position in positions:
         order.reading(range(position, position + 1))
     return asked

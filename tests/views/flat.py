@@ -11,26 +11,17 @@ import trio
 
 from mdsfs.cli.running import visit_shards
 from mdsfs.options import Options
-from mdsfs.prefetch.sequential import InOrder
 from mdsfs.scan.reader import load_scan
 from mdsfs.scan.scanner import Part, make_scan
 from mdsfs.shards.opening import open_dataset, open_shards
-from mdsfs.views.mds import mds_folder
-from mdsfs.views.nodes import Folder
-from mdsfs.views.tar import tar_folder
-from mdsfs.views.tokens import tokens_folder
+from mdsfs.views.context import Context
+from mdsfs.views.tree import build_tree
 from mdsfs.watch.counters import Counters
 
 
 class Tree:
-    def __init__(self, shards, scan):
-        self.shards, self.scan = shards, scan
-        ahead = InOrder(shards)
-        views = {
-            "tar": tar_folder(shards, ahead, scan),
-            "tokens": tokens_folder(shards, ahead, scan),
-        }
-        self.root = Folder(views | {"mds": mds_folder(shards, ahead)})
+    def __init__(self, context):
+        self.context, self.root = context, build_tree(context, bytes)
 
     def __getitem__(self, path):
         """The node at a path, in which a number stands for that file of a series."""
@@ -73,14 +64,6 @@ def with_opened(work, sources, cache, **options):
     return trio.run(main)
 
 
-def with_shards(work, sources, cache, **options):
-    async def run(opened):
-        async with open_shards(opened) as shards:
-            return await work(shards)
-
-    return with_opened(run, sources, cache, **options)
-
-
 def scan(sources, cache, part=(1, 1), **options):
     async def run(opened):
         async with open_shards(opened) as shards:
@@ -89,13 +72,18 @@ def scan(sources, cache, part=(1, 1), **options):
     return with_opened(run, sources, cache, **options)
 
 
-def with_tree(work, sources, cache, **options):
+def with_context(work, sources, cache, **options):
     async def run(opened):
         found = await load_scan(opened)
-        async with open_shards(opened, found and found.tag) as shards:
-            return await work(Tree(shards, found))
+        async with open_shards(opened, found and found.tag) as shards, trio.open_nursery() as tasks:
+            context = Context(opened.dataset, shards, opened.options, opened.counters, found, tasks)
+            return await work(context)
 
     return with_opened(run, sources, cache, **options)
+
+
+def with_tree(work, sources, cache, **options):
+    return with_context(lambda context: work(Tree(context)), sources, cache, **options)
 
 
 def npy(array):

@@ -9,12 +9,12 @@ import trio.testing
 from safetensors.numpy import load
 
 from mdsfs.errors import BadNameError, MalformedError
-from mdsfs.views import batch_maker
+from mdsfs.views.batches import maker
 from mdsfs.views.tree import build_tree
 from tests.plans import reference
 from tests.rig.corpus import Corpus
 from tests.rig.mds import write_mds
-from tests.views.flat import with_shards
+from tests.views.flat import with_context
 
 COLUMNS = {
     "text": "str",
@@ -50,8 +50,8 @@ def varied(tmp_path_factory):
     return write_mds(folder, COLUMNS, map(row, range(sum(SHARDS))), per_shard=SHARDS)
 
 
-def series(shards, size, plan=None):
-    root = build_tree(shards, bytes, None)
+def series(context, size, plan=None):
+    root = build_tree(context, bytes)
     folder = root.children["shuffled"].on_demand(plan) if plan else root
     return folder.children["batches"].on_demand(str(size)).series
 
@@ -63,11 +63,11 @@ async def content(file):
 
 
 def contents(source, cache, size, plan=None, **options):
-    async def work(shards):
-        batches = series(shards, size, plan)
+    async def work(context):
+        batches = series(context, size, plan)
         return [await content(batches.file(number)) for number in range(batches.count)]
 
-    return with_shards(work, source, cache, **options)
+    return with_context(work, source, cache, **options)
 
 
 def header_of(data):
@@ -120,11 +120,11 @@ def test_a_batch_is_the_next_samples_of_its_lane(varied, tmp_path, lanes, size):
 
 def test_a_file_of_many_extents_has_the_same_bytes_at_any_offset(varied, tmp_path, monkeypatch):
     (truth,) = contents(varied, tmp_path, 43, "seed=1")
-    monkeypatch.setattr(batch_maker, "EXTENT", 97)
-    monkeypatch.setattr(batch_maker, "_LIGHT_VALUES", 4)
+    monkeypatch.setattr(maker, "EXTENT", 97)
+    monkeypatch.setattr(maker, "_LIGHT_VALUES", 4)
 
-    async def work(shards):
-        file = series(shards, 43, "seed=1").file(0)
+    async def work(context):
+        file = series(context, 43, "seed=1").file(0)
         assert file.size_now() is None
         assert await file.open() is None
         for offset in reversed(range(0, len(truth), 61)):
@@ -132,21 +132,21 @@ def test_a_file_of_many_extents_has_the_same_bytes_at_any_offset(varied, tmp_pat
             assert await file.read(offset, size) == truth[offset : offset + size]
         assert await content(file) == truth
 
-    with_shards(work, varied, tmp_path)
+    with_context(work, varied, tmp_path)
 
 
 def test_fixed_columns_tell_their_sizes_with_no_fetch(tmp_path, faulty):
     columns = {name: COLUMNS[name] for name in ("label", "image", "score")}
     store = faulty(write_mds(tmp_path / "data", columns, map(row, range(25))))
 
-    async def work(shards):
-        batches = series(shards, 11)
+    async def work(context):
+        batches = series(context, 11)
         listed = batches.listing_now(0, 3)
         assert [(n, batches.file(n).size_now()) for n in range(3)] == listed
         assert store.gets() == []
         assert [(n, len(await content(batches.file(n)))) for n in range(3)] == listed
 
-    with_shards(work, store, tmp_path / "cache")
+    with_context(work, store, tmp_path / "cache")
 
 
 def test_a_column_that_some_shards_lack_says_where_it_is_present(tmp_path):
@@ -198,24 +198,24 @@ def test_a_malformed_value_fails_its_own_batch_alone(tmp_path):
     samples = [{"x": b"\xff" if i == 5 else [i]} for i in range(9)]
     source = write_mds(tmp_path / "data", {"x": "ndarray:int32"}, samples, per_shard=4)
 
-    async def work(shards):
-        batches = series(shards, 3)
+    async def work(context):
+        batches = series(context, 3)
         assert load(await content(batches.file(0)))["x"].tolist() == [0, 1, 2]
         with pytest.raises(MalformedError, match=r"sample 5 in shard 1: .* column 'x'"):
             await batches.file(1).open()
         assert batches.file(1).size_now() is None
         assert load(await content(batches.file(2)))["x"].tolist() == [6, 7, 8]
 
-    with_shards(work, source, tmp_path / "cache")
+    with_context(work, source, tmp_path / "cache")
 
 
 @pytest.mark.parametrize("name", ["0", "016", "65537", "-1", "+1", "1.0", " 1", "x", "\u0663"])
 def test_a_size_has_one_spelling_and_a_limit(varied, tmp_path, name):
-    async def work(shards):
+    async def work(context):
         with pytest.raises(BadNameError, match="from 1 to 65536"):
-            series(shards, name)
+            series(context, name)
 
-    with_shards(work, varied, tmp_path)
+    with_context(work, varied, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -229,12 +229,12 @@ def test_a_size_is_bounded_by_its_values_and_bytes(tmp_path, columns, sample_byt
     index["shards"][0]["raw_data"]["bytes"] = 65_536 * sample_bytes
     (source / "index.json").write_text(json.dumps(index))
 
-    async def work(shards):
-        assert series(shards, largest).count == 2
+    async def work(context):
+        assert series(context, largest).count == 2
         with pytest.raises(BadNameError, match=f"that is {largest} samples"):
-            series(shards, largest + 1)
+            series(context, largest + 1)
 
-    with_shards(work, source, tmp_path / "cache")
+    with_context(work, source, tmp_path / "cache")
 
 
 def test_a_cache_of_one_shard_is_enough(tmp_path):
@@ -252,15 +252,15 @@ def test_a_cache_of_one_shard_is_enough(tmp_path):
 def test_the_next_batch_is_made_ahead_but_never_fetched_for(tmp_path, faulty):
     store = faulty(Corpus(shards=2, per_shard=20).write(tmp_path / "data"))
 
-    async def work(shards):
-        batches = series(shards, 10)
+    async def work(context):
+        batches = series(context, 10)
         await batches.file(0).open()
         await trio.testing.wait_all_tasks_blocked()
-        uses = shards.counters.hits
+        uses = context.counters.hits
         second = await batches.file(1).open()
-        assert shards.counters.hits == uses
+        assert context.counters.hits == uses
         assert load(second)["__index__"].tolist() == list(range(10, 20))
         await trio.testing.wait_all_tasks_blocked(0.1)
         assert len(store.gets()) == 1
 
-    with_shards(work, store, tmp_path / "cache", prefetch_shards=0)
+    with_context(work, store, tmp_path / "cache", prefetch_shards=0)

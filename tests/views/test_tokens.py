@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from mdsfs.errors import MalformedError
-from mdsfs.views.tokens import describe_tokens
+from mdsfs.views.tokens.folder import describe_tokens
 from tests.rig.corpus import Corpus
 from tests.rig.docs import code_blocks
 from tests.rig.mds import write_index, write_mds, write_shard
@@ -18,7 +18,7 @@ ALL = ["all.bin", "all.idx", "all.uint16.bin"]
 
 
 async def described(tree):
-    return describe_tokens(tree.shards.dataset, tree.scan)
+    return describe_tokens(tree.context.dataset, tree.context.scan)
 
 
 def joined(arrays, dtype):
@@ -53,7 +53,7 @@ def test_any_stretch_equals_that_of_a_plain_copy(tmp_path, faulty, range_reads, 
                 assert tree[f"tokens/t/shards/{k}"] is None
             else:
                 await tree.check(f"tokens/t/shards/{k}", joined(shard, "<u4"), reads=10)
-        assert (tree.shards.counters.downloads == 0) == range_reads
+        assert (tree.context.counters.downloads == 0) == range_reads
 
     options = {"scan_file": str(tmp_path / "scan"), "range_reads": range_reads}
     with_tree(check, store, tmp_path / "cache", **options)

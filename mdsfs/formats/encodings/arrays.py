@@ -121,6 +121,10 @@ class ShapedArray(Array):
             chars[chosen] = ord(dtype.char)
         return chars
 
+    def kinds(self, block: Block, starts: Ints) -> set[tuple[np.dtype[Any], int]]:
+        """Returns the dtypes and ranks among these values, which `outline` must have checked."""
+        return {(dtype, rank) for (dtype, _, rank), _ in self._group_by_prefix(block, starts)}
+
     def _group_by_prefix(
         self, block: Block, starts: Ints
     ) -> Iterator[tuple[tuple[np.dtype[Any], str, int], NDArray[np.bool_]]]:

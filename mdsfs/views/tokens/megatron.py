@@ -20,7 +20,7 @@ from mdsfs.formats.model import Ints, bounds_of
 from mdsfs.scan.file_format import Tokens
 from mdsfs.scan.reader import Scan
 from mdsfs.scan.token_columns import touched
-from mdsfs.views.nodes import File
+from mdsfs.views.nodes import SizedFile
 
 _HEADER = struct.Struct("<9sQBQQ")
 _CODES = {"uint8": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5, "uint16": 8}
@@ -40,14 +40,14 @@ def why_no_index(dtype: np.dtype[Any], tokens: Tokens) -> str | None:
     return None
 
 
-class MegatronIndex(File):
+class MegatronIndex(SizedFile):
     def __init__(self, dataset: Dataset, scan: Scan, column: str, dtype: np.dtype[Any]) -> None:
         self._dataset = dataset
         self._scan = scan
         self._column = column
         self._itemsize = dtype.itemsize
-        # The kernel reads ahead in parallel, and each thread's heap would keep its own megabytes.
-        self._in_turn = trio.CapacityLimiter(1)
+        # The kernel sends reads in parallel, and each would take megabytes of memory.
+        self._one_at_a_time = trio.CapacityLimiter(1)
         count = dataset.num_samples
         code = _CODES[declared_dtype(dtype).name]
         header = np.frombuffer(_HEADER.pack(b"MMIDIDX", 1, code, count, count + 1), np.uint8)
@@ -61,15 +61,9 @@ class MegatronIndex(File):
     def size_now(self) -> int:
         return sum(dtype.itemsize * count for dtype, count, _ in self._sections)
 
-    async def size(self) -> int:
-        return self.size_now()
-
-    async def open(self) -> None:
-        """It needs no shard."""
-
     async def read(self, offset: int, size: int) -> bytes:
         return await trio.to_thread.run_sync(
-            self._make, offset, offset + size, limiter=self._in_turn
+            self._make, offset, offset + size, limiter=self._one_at_a_time
         )
 
     def _make(self, start: int, stop: int) -> bytes:
@@ -95,7 +89,7 @@ class MegatronIndex(File):
         return np.concatenate(parts)
 
     def _shards(self, start: int, stop: int) -> Iterator[tuple[int, NDArray[np.uint32], slice]]:
-        """For each shard: its start in `all.bin`, its values' sizes, and the rows wanted."""
+        """Yields each shard's start in `all.bin`, its values' sizes, and the rows wanted."""
         firsts, bounds = self._dataset.firsts, self._scan.token_bounds[self._column]
         for shard in touched(firsts, start, stop - start):
             first, end = firsts[shard : shard + 2].tolist()

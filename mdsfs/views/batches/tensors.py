@@ -11,8 +11,9 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
-from mdsfs.dataset.joined import Dataset
+from mdsfs.views.dataset_view import DatasetView
 
 INDEX = "__index__"
 OFFSETS = ".offsets"
@@ -28,11 +29,11 @@ class BatchColumn:
     column: str
     tensor: str
     dtype: np.dtype[Any] | None
-    """None where each value tells its own."""
+    """None if each value has a dtype of its own."""
     row_shape: tuple[int, ...] | None
     """None for a flat tensor with offsets."""
-    partial: bool
-    """Whether some shards lack the column."""
+    present: NDArray[np.bool_] | None
+    """Which shards have the column, or None if all do."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,32 +44,32 @@ class Tensor:
     nbytes: int
 
 
-def batch_columns(dataset: Dataset) -> list[BatchColumn]:
-    """The same for every batch, so that a reader meets no new keys in mid-epoch."""
+def batch_columns(view: DatasetView) -> list[BatchColumn]:
+    """They are the same for every batch, so that a reader meets no new keys in mid-epoch."""
     columns = []
     taken = {INDEX, _METADATA}
-    # The shorter name goes first: the column `x` keeps `x.offsets`, and a column so named yields.
-    for name in sorted(dataset.columns, key=lambda name: (len(name), name)):
-        encoding = dataset.columns[name].encoding
-        partial = bool((~dataset.shards_with(name) & (dataset.samples > 0)).any())
+    # Shorter names go first, so the column `x` keeps `x.offsets`, and a column of that name moves.
+    for name in sorted(view.columns, key=lambda name: (len(name), name)):
+        encoding = view.columns[name].encoding
+        present = view.shards_with(name)
         dtype, shape = encoding.dtype, encoding.shape
         if dtype is None and not encoding.is_array:
             dtype, shape = BYTES, None if encoding.value_size is None else (encoding.value_size,)
-        if partial or dtype is None:
+        if present is not None or dtype is None:
             shape = None
-        suffixes = ["", *[OFFSETS] * (shape is None), *[PRESENT] * partial]
+        suffixes = ["", *[OFFSETS] * (shape is None), *[PRESENT] * (present is not None)]
         tensor = name
         while any(tensor + suffix in taken for suffix in suffixes) or (
-            tensor != name and tensor in dataset.columns
+            tensor != name and tensor in view.columns
         ):
             tensor += "_"
         taken.update(tensor + suffix for suffix in suffixes)
-        columns.append(BatchColumn(name, tensor, dtype, shape, partial))
+        columns.append(BatchColumn(name, tensor, dtype, shape, present))
     return columns
 
 
 def type_name(dtype: np.dtype[Any]) -> str | None:
-    """As safetensors spells it, if it has the type."""
+    """Returns the dtype's name in safetensors, or None if safetensors lacks it."""
     if dtype.kind == "b":
         return "BOOL"
     known = dtype.kind in _KINDS and dtype.itemsize <= 8
@@ -76,7 +77,7 @@ def type_name(dtype: np.dtype[Any]) -> str | None:
 
 
 def header(tensors: Iterable[Tensor], metadata: Mapping[str, str]) -> bytes:
-    """For tensors that follow in the order given."""
+    """The tensors' bytes must follow it in the order given."""
     entries: dict[str, object] = {_METADATA: metadata} if metadata else {}
     offset = 0
     for tensor in tensors:

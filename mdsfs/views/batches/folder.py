@@ -1,12 +1,12 @@
-"""`batches/<size>/`: so many whole samples in one safetensors file."""
+"""Names and numbers the batch files."""
 
 from collections.abc import Sequence
 from functools import partial
 
 from mdsfs.errors import BadNameError
-from mdsfs.shards.provider import Shards
-from mdsfs.views.batch_layout import fixed_size
-from mdsfs.views.batch_maker import Batch, BatchMaker
+from mdsfs.views.batches.layout import fixed_size
+from mdsfs.views.batches.maker import Batch, BatchMaker
+from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.nodes import File, Folder, Naming, Series
 from mdsfs.views.order import Order
 
@@ -15,27 +15,26 @@ MAX_VALUES = 1 << 20
 MAX_MEAN_BYTES = 1 << 30
 
 
-def batches_folder(shards: Shards, order: Order, maker: BatchMaker | None = None) -> Folder:
-    return Folder(on_demand=partial(_sized_folder, maker or BatchMaker(shards), order))
+def batches_folder(maker: BatchMaker, view: DatasetView, order: Order) -> Folder:
+    return Folder(on_demand=partial(_sized_folder, maker, view, order))
 
 
-def _sized_folder(maker: BatchMaker, order: Order, name: str) -> Folder:
+def _sized_folder(maker: BatchMaker, view: DatasetView, order: Order, name: str) -> Folder:
     if not (name.isascii() and name.isdigit()) or name.startswith("0") or int(name) > MAX_SIZE:
         raise BadNameError(f"a batch size is a number from 1 to {MAX_SIZE}, with no leading zero")
-    dataset = maker.shards.dataset
     longest = min(int(name), -(-order.count // order.lanes))
-    if longest * len(dataset.columns) > MAX_VALUES:
+    if longest * len(view.columns) > MAX_VALUES:
         raise BadNameError(
-            f"a batch has at most {MAX_VALUES:,} values: with {len(dataset.columns)} columns, "
-            f"that is {MAX_VALUES // len(dataset.columns)} samples"
+            f"a batch has at most {MAX_VALUES:,} values: with {len(view.columns)} columns, "
+            f"that is {MAX_VALUES // len(view.columns)} samples"
         )
-    raw_size = int(dataset.raw_sizes.sum())
-    if longest * raw_size > MAX_MEAN_BYTES * dataset.num_samples:
+    raw_size = view.stored_bytes()
+    if longest * raw_size > MAX_MEAN_BYTES * view.count:
         raise BadNameError(
             f"a batch of average samples has at most {MAX_MEAN_BYTES >> 30} GiB: here, that is "
-            f"{MAX_MEAN_BYTES * dataset.num_samples // raw_size} samples"
+            f"{MAX_MEAN_BYTES * view.count // raw_size} samples"
         )
-    return Folder(series=_Batches(maker, order, int(name)))
+    return Folder(series=_Batches(maker, view, order, int(name)))
 
 
 class _Batches(Series):
@@ -44,11 +43,12 @@ class _Batches(Series):
     The longer lanes come first, so a batch that only they have leaves no gap in the numbers.
     """
 
-    def __init__(self, maker: BatchMaker, order: Order, size: int) -> None:
+    def __init__(self, maker: BatchMaker, view: DatasetView, order: Order, size: int) -> None:
         steps, longer = divmod(order.count, order.lanes)
         count = longer * (steps // size + 1) + (order.lanes - longer) * -(-steps // size)
         super().__init__(count, Naming(10, ".safetensors"), bucketed=True)
         self.maker = maker
+        self._view = view
         self._order = order
         self._size = size
         self._fixed_sizes: dict[int, int | None] = {}
@@ -57,27 +57,27 @@ class _Batches(Series):
         return _BatchFile(self, number)
 
     def listing_now(self, start: int, stop: int) -> Sequence[tuple[int, int | None]]:
-        """Laying out every batch would cost a listing seconds."""
+        """It gives fixed sizes only, because laying out every batch would take seconds."""
         return [(number, self.fixed_size(self.batch(number))) for number in range(start, stop)]
 
     def batch(self, number: int) -> Batch:
         order = self._order
         turn, lane = divmod(number, order.lanes)
         positions = range(lane, order.count, order.lanes)
-        return Batch(order, positions[turn * self._size : (turn + 1) * self._size])
+        return Batch(self._view, order, positions[turn * self._size : (turn + 1) * self._size])
 
     def fixed_size(self, batch: Batch) -> int | None:
         count = len(batch.positions)
         if count not in self._fixed_sizes:
-            self._fixed_sizes[count] = fixed_size(self.maker.columns, count)
+            self._fixed_sizes[count] = fixed_size(self.maker.columns(self._view), count)
         return self._fixed_sizes[count]
 
     def look_ahead(self, number: int, likely_size: int) -> None:
-        """Make the lane's next batch while the reader works on this one, unless it jumps about."""
-        lanes = self._order.lanes
-        in_order = number < lanes or self.maker.was_opened(self.batch(number - lanes))
+        """Has the lane's next batch made, unless the reader is jumping about."""
+        lanes, prefetcher = self._order.lanes, self.maker.prefetcher
+        in_order = number < lanes or prefetcher.was_opened(self.batch(number - lanes))
         if in_order and number + lanes < self.count:
-            self.maker.make_ahead(self.batch(number + lanes), likely_size)
+            prefetcher.make_ahead(self.batch(number + lanes), likely_size)
 
 
 class _BatchFile(File):
@@ -91,15 +91,15 @@ class _BatchFile(File):
     def size_now(self) -> int | None:
         if (size := self._series.fixed_size(self._batch)) is not None:
             return size
-        layout = self._series.maker.layout_now(self._batch)
-        return None if layout is None else layout.size
+        pieces = self._series.maker.pieces_now(self._batch)
+        return None if pieces is None else pieces.size
 
     async def size(self) -> int:
         if (size := self.size_now()) is not None:
             return size
         # The kernel asks for the size before it opens, so this is where a cold reader waits.
         self._batch.order.reading(self._batch.positions)
-        return (await self._series.maker.layout(self._batch)).size
+        return (await self._series.maker.pieces(self._batch)).size
 
     def open_again(self) -> None:
         self._batch.order.reading(self._batch.positions)

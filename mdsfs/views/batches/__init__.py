@@ -1,0 +1,1 @@
+"""`batches/<size>/`: that many whole samples in one safetensors file."""

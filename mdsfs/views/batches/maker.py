@@ -1,0 +1,123 @@
+"""Makes the pieces and the bytes of batch files."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import trio
+
+from mdsfs.errors import DatasetError, MalformedError
+from mdsfs.prefetch.batches import BatchPrefetcher
+from mdsfs.shards.provider import Shards
+from mdsfs.views.batches.layout import BatchBuilder
+from mdsfs.views.batches.tensors import BatchColumn, batch_columns
+from mdsfs.views.dataset_view import DatasetView
+from mdsfs.views.layouts import Layouts
+from mdsfs.views.nodes import PUSH_LIMIT
+from mdsfs.views.order import Order
+from mdsfs.views.pieces import Pieces
+from mdsfs.views.reader import PieceReader, run
+
+EXTENT = PUSH_LIMIT
+"""A file of up to this size is made whole when it is opened. A larger one is made in parts."""
+
+_LIGHT_VALUES = 8192
+_LIGHT_SHARDS = 256
+"""Up to these amounts, a batch is laid out on the serving loop."""
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    view: DatasetView
+    order: Order
+    positions: range
+
+
+class BatchMaker:
+    """One serves all the batches of a mount. It is for the trio thread."""
+
+    def __init__(
+        self, shards: Shards, reader: PieceReader, layouts: Layouts, nursery: trio.Nursery
+    ) -> None:
+        self._shards = shards
+        self._reader = reader
+        self._layouts = layouts
+        self._columns = WeakKeyDictionary[DatasetView, Sequence[BatchColumn]]()
+        self.prefetcher = BatchPrefetcher(self._whole_if_ready, nursery)
+
+    def columns(self, view: DatasetView) -> Sequence[BatchColumn]:
+        if (columns := self._columns.get(view)) is None:
+            columns = self._columns[view] = batch_columns(view)
+        return columns
+
+    def pieces_now(self, batch: Batch) -> Pieces | None:
+        pieces: Pieces | None = self._layouts.get(batch)
+        if pieces is not None or not _is_light(batch):
+            return pieces
+        builder = self._builder(batch, self.columns(batch.view))
+        if len(builder.shards) > _LIGHT_SHARDS:
+            return None
+        for shard in builder.shards:
+            if (table := self._shards.table_now(shard)) is None:
+                return None
+            builder.add(shard, table)
+        try:
+            return self._layouts.put(batch, builder.finish())
+        except (MalformedError, DatasetError):
+            return None  # `pieces` will fail too, and say why.
+
+    async def pieces(self, batch: Batch) -> Pieces:
+        make = partial(self._lay_out, batch)
+        return self.pieces_now(batch) or await self._layouts.get_or_make(batch, make)
+
+    async def whole(self, batch: Batch) -> bytes | None:
+        """Returns a file that is being opened, or None if it is larger than `EXTENT`."""
+        if (content := await self.prefetcher.take(batch)) is not None:
+            return content
+        pieces = await self.pieces(batch)
+        return await self._reader.read(pieces) if pieces.size <= EXTENT else None
+
+    async def read(self, batch: Batch, offset: int, size: int) -> bytes:
+        file, parts, stop = await self.pieces(batch), [], offset + size
+        for start in range(offset - offset % EXTENT, stop, EXTENT):
+            key, low, high = (batch, start), max(offset, start), min(stop, start + EXTENT)
+            wanted = file.cut(low, high)
+            if self._layouts.get(key) is None and self._reader.is_ready(wanted):
+                parts.append(await self._reader.read(wanted))
+                continue
+            # The kernel asks for little at a time, and each read draws on many shards. If those do
+            # not fit the cache together, each read would fetch them again.
+            make = partial(self._copy, file.cut(start, start + EXTENT))
+            copy = await self._layouts.get_or_make(key, make)
+            parts.append(copy.literal[low - start : high - start])
+            if high == start + copy.size:
+                self._layouts.drop(key)
+        if stop == file.size:
+            self._layouts.release(batch)
+        return b"".join(parts)
+
+    async def _copy(self, pieces: Pieces) -> Pieces:
+        return Pieces.of_bytes(await self._reader.read(pieces))
+
+    async def _whole_if_ready(self, batch: Batch) -> bytes | None:
+        pieces = self.pieces_now(batch)
+        if pieces is None or pieces.size > EXTENT or not self._reader.is_ready(pieces):
+            return None
+        return await self._reader.read(pieces)
+
+    async def _lay_out(self, batch: Batch) -> Pieces:
+        light = _is_light(batch)
+        builder = await run(partial(self._builder, batch, self.columns(batch.view)), light=light)
+        for count, shard in enumerate(builder.shards, 1):
+            builder.add(shard, await self._shards.table(shard))
+            if not count % _LIGHT_SHARDS:
+                await trio.lowlevel.checkpoint()
+        return await run(builder.finish, light=light)
+
+    def _builder(self, batch: Batch, columns: Sequence[BatchColumn]) -> BatchBuilder:
+        return BatchBuilder(batch.view, columns, batch.order.samples(batch.positions))
+
+
+def _is_light(batch: Batch) -> bool:
+    return len(batch.positions) * max(len(batch.view.columns), 1) <= _LIGHT_VALUES

@@ -1,0 +1,164 @@
+"""Says what files are made of: ranges of shards, literal bytes and zeros."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from mdsfs.formats.model import Ints, bounds_of
+
+LITERAL, ZEROS = -1, -2
+"""The sources that are not shard numbers."""
+SOURCE, START, LENGTH = range(3)
+
+MISSING = -1
+"""The size of a file that cannot be made."""
+
+
+class Pieces:
+    """Bytes, as pieces that lie end to end. It is never changed once it is made.
+
+    `table` has a row of (source, start, length) for each piece. The start is an offset in that
+    raw shard, or in `literal`. It means nothing for zeros.
+    """
+
+    __slots__ = ("_bounds", "literal", "size", "table")
+
+    def __init__(self, table: Ints, literal: bytes = b"", size: int | None = None) -> None:
+        self.table = table
+        self.literal = literal
+        self.size = int(table[:, LENGTH].sum()) if size is None else size
+        self._bounds: Ints | None = None
+
+    @staticmethod
+    def of_bytes(content: bytes) -> "Pieces":
+        return Pieces(np.array(((LITERAL, 0, len(content)),)), content, len(content))
+
+    @staticmethod
+    def of_shard(source: int, start: int, length: int, header: bytes = b"") -> "Pieces":
+        table = np.array((LITERAL, 0, len(header), source, start, length)).reshape(2, 3)
+        return Pieces(table, header, len(header) + length)
+
+    @staticmethod
+    def of_arrays(
+        sources: Ints | int, starts: Ints | int, lengths: Ints, literal: bytes = b""
+    ) -> "Pieces":
+        table = np.empty((len(lengths), 3), np.int64)
+        table[:, SOURCE], table[:, START], table[:, LENGTH] = sources, starts, lengths
+        return Pieces(table, literal)
+
+    @staticmethod
+    def concatenate(parts: Sequence["Pieces"]) -> "Pieces":
+        """Parts that have the same literal bytes share them."""
+        literals = list(dict.fromkeys(part.literal for part in parts))
+        table = np.concatenate([part.table for part in parts])
+        if len(literals) > 1:
+            bases = dict(zip(literals, accumulate(map(len, literals), initial=0), strict=False))
+            shifts = np.array([bases[part.literal] for part in parts])
+            counts = [len(part.table) for part in parts]
+            table[:, START] += shifts.repeat(counts) * (table[:, SOURCE] == LITERAL)
+        return Pieces(table, b"".join(literals), sum(part.size for part in parts))
+
+    @property
+    def nbytes(self) -> int:
+        return 32 * len(self.table) + len(self.literal)
+
+    @property
+    def bounds(self) -> Ints:
+        if self._bounds is None:
+            self._bounds = bounds_of(self.table[:, LENGTH])
+        return self._bounds
+
+    def shards(self) -> list[int]:
+        return [source for source in np.unique(self.table[:, SOURCE]).tolist() if source >= 0]
+
+    def cut(self, start: int, stop: int) -> "Pieces":
+        """Returns the pieces of the bytes `[start:stop]`."""
+        stop = min(stop, self.size)
+        if start == 0 and stop == self.size:
+            return self
+        if start >= stop:
+            return Pieces.of_bytes(b"")
+        bounds = self.bounds
+        first, last = bounds.searchsorted((start, stop - 1), "right").tolist()
+        table, skipped = self.table[first - 1 : last].copy(), start - bounds.item(first - 1)
+        table[0, START] += skipped
+        table[0, LENGTH] -= skipped
+        table[-1, LENGTH] -= bounds.item(last) - stop
+        return Pieces(table, self.literal, stop - start)
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """A range of a large file, which begins at the offset `start`."""
+
+    start: int
+    pieces: Pieces
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.pieces.size
+
+    def cut(self, start: int, stop: int) -> Pieces:
+        return self.pieces.cut(start - self.start, stop - self.start)
+
+
+@dataclass(frozen=True, slots=True)
+class FileTable:
+    """Many files at once. File `n` is made of the pieces `firsts[n]` up to `firsts[n + 1]`."""
+
+    sizes: Ints
+    """`MISSING` where a file cannot be made. Its pieces then mean nothing."""
+    firsts: Ints
+    pieces: Pieces
+
+    @staticmethod
+    def of_pieces(pieces: Pieces) -> "FileTable":
+        """Makes a file of each piece."""
+        return FileTable(pieces.table[:, LENGTH], np.arange(len(pieces.table) + 1), pieces)
+
+    @staticmethod
+    def of_files(files: Sequence[Pieces | None]) -> "FileTable":
+        sizes = np.array([MISSING if file is None else file.size for file in files])
+        parts = [file or Pieces.of_bytes(b"") for file in files]
+        counts = np.array([len(part.table) for part in parts])
+        return FileTable(sizes, bounds_of(counts), Pieces.concatenate(parts))
+
+    @staticmethod
+    def concatenate(tables: Sequence["FileTable"]) -> "FileTable":
+        pieces = Pieces.concatenate([table.pieces for table in tables])
+        counts = np.concatenate([table.firsts[1:] - table.firsts[:-1] for table in tables])
+        sizes = np.concatenate([table.sizes for table in tables])
+        return FileTable(sizes, bounds_of(counts), pieces)
+
+    @staticmethod
+    def side_by_side(tables: Sequence["FileTable"]) -> "FileTable":
+        """File `n` of the result is every table's file `n`, end to end."""
+        numbers = np.arange(len(tables) * len(tables[0].sizes)).reshape(len(tables), -1)
+        mixed = FileTable.concatenate(tables).take(numbers.T.ravel())
+        sizes = np.array([table.sizes for table in tables])
+        totals = np.where(sizes.min(axis=0) == MISSING, MISSING, sizes.sum(axis=0))
+        return FileTable(totals, mixed.firsts[:: len(tables)].copy(), mixed.pieces)
+
+    def take(self, numbers: Ints) -> "FileTable":
+        starts = self.firsts.take(numbers)
+        counts = self.firsts.take(numbers + 1) - starts
+        firsts = bounds_of(counts)
+        chosen = (starts - firsts[:-1]).repeat(counts) + np.arange(firsts[-1])
+        pieces = Pieces(self.pieces.table.take(chosen, axis=0), self.pieces.literal)
+        return FileTable(self.sizes.take(numbers), firsts, pieces)
+
+    def joined(self, start: int, stop: int) -> Pieces:
+        """Returns the files `[start:stop]`, end to end."""
+        table = self.pieces.table[self.firsts[start] : self.firsts[stop]]
+        return Pieces(table, self.pieces.literal)
+
+
+def group_by_shard(shards: Ints) -> tuple[Ints, dict[int, slice]]:
+    """Returns an order that sorts these shard numbers, and where each shard lies in it."""
+    order = shards.argsort(kind="stable")
+    ordered = shards.take(order)
+    starts = [0, *((ordered[1:] != ordered[:-1]).nonzero()[0] + 1).tolist()]
+    runs = map(slice, starts, [*starts[1:], len(shards)])
+    return order, dict(zip(ordered.take(starts).tolist(), runs, strict=True))

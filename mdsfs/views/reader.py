@@ -1,0 +1,136 @@
+"""Turns pieces into bytes. All views read their shards through this module."""
+
+import resource
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from typing import TypeVar
+
+import numpy as np
+import trio
+
+from mdsfs.shards.provider import Shards
+from mdsfs.shards.shard import OpenShard
+from mdsfs.views.pieces import LITERAL, SOURCE, ZEROS, Pieces, group_by_shard
+
+T = TypeVar("T")
+
+LIGHT_BYTES = 2 << 20
+LIGHT_PIECES = 8192
+"""Work up to these amounts is done on the serving loop, because a thread would cost more."""
+_TURN_SECONDS = 0.003
+
+_FEW_PIECES = 32
+_MAX_GAP = 4096
+"""Copying this many unwanted bytes costs about as much as one more read."""
+_SOURCE_SHIFT = 40
+
+
+class _Blocks:
+    """Joins pieces that lie close together in their source into blocks, each of which is a read."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        sources, starts, lengths = pieces.table.T
+        # Numbering the bytes of all sources in one line lets one sort group and order them.
+        addresses = (sources << _SOURCE_SHIFT) + starts * (sources != ZEROS)
+        order = addresses.argsort(kind="stable")
+        begins, sizes = addresses.take(order), lengths.take(order)
+        ends = np.maximum.accumulate(begins + sizes)
+        is_first = np.ones(len(order), np.bool_)
+        is_first[1:] = begins[1:] - ends[:-1] > np.minimum(16 * sizes[1:], _MAX_GAP)
+        firsts = is_first.nonzero()[0]
+        blocks = begins.take(firsts)
+        self._numbers = np.empty_like(order)
+        self._numbers[order] = is_first.cumsum() - 1
+        self._starts = addresses - blocks.take(self._numbers)
+        self._stops = self._starts + lengths
+        self._literal = pieces.literal
+
+        offsets = (blocks & ((1 << _SOURCE_SHIFT) - 1)).tolist()
+        spans = (np.maximum.reduceat(ends, firsts) - blocks).tolist()
+        _, runs = group_by_shard(blocks >> _SOURCE_SHIFT)
+        self._reads = {source: (offsets[run], spans[run]) for source, run in runs.items()}
+        self.shards = [source for source in runs if source >= 0]
+
+    def is_light(self, shard: int) -> bool:
+        _, sizes = self._reads[shard]
+        return len(sizes) <= LIGHT_PIECES // 4 and sum(sizes) <= LIGHT_BYTES
+
+    def read(self, shard: OpenShard) -> list[bytes]:
+        return shard.gather(*self._reads[shard.number])
+
+    def join(self, found: dict[int, list[bytes]]) -> bytes:
+        """`found` has what `read` returned for each shard."""
+        blocks = [memoryview(bytes(size)) for size in self._reads.get(ZEROS, ((), ()))[1]]
+        literal = memoryview(self._literal)
+        blocks += [literal[offset:] for offset in self._reads.get(LITERAL, ((), ()))[0]]
+        blocks += map(memoryview, chain.from_iterable(map(found.__getitem__, self.shards)))
+        cuts = zip(self._numbers.tolist(), self._starts.tolist(), self._stops.tolist(), strict=True)
+        return b"".join([blocks[number][start:stop] for number, start, stop in cuts])
+
+
+def read_pieces(pieces: Pieces, shard: OpenShard) -> bytes:
+    """Reads pieces that need no other shard than this one."""
+    if len(pieces.table) > _FEW_PIECES:
+        blocks = _Blocks(pieces)
+        return blocks.join({number: blocks.read(shard) for number in blocks.shards})
+    parts = []
+    for source, start, length in pieces.table.tolist():
+        if source >= 0:
+            parts.append(shard.read(start, length))
+        elif length:
+            parts.append(
+                bytes(length) if source == ZEROS else pieces.literal[start : start + length]
+            )
+    return b"".join(parts)
+
+
+class PieceReader:
+    """Reads pieces whose shards may have to be fetched. It is for the trio thread."""
+
+    def __init__(self, shards: Shards) -> None:
+        self._shards = shards
+
+    def is_ready(self, pieces: Pieces) -> bool:
+        """Whether reading these pieces should need no download."""
+        return all(map(self._shards.is_open, pieces.shards()))
+
+    async def read_shard(self, shard: int, pieces: Pieces, *, whole: bool = False) -> bytes:
+        """Like `read`, but quicker, for pieces of one shard. `whole` is as in `Shards.use`."""
+        work = partial(read_pieces, pieces)
+        if _is_light(pieces) and (content := self._shards.use_now(shard, work)) is not None:
+            return content
+        if pieces.table[:, SOURCE].max() < 0:
+            return await self.read(pieces)
+        return await self._shards.use(shard, work, whole)
+
+    async def read(self, pieces: Pieces) -> bytes:
+        """It uses one shard at a time, so a cache of one shard is enough."""
+        shards, found = self._shards, {}
+        blocks = await run(partial(_Blocks, pieces), light=len(pieces.table) <= LIGHT_PIECES)
+        disk_reads, turn_ends = _disk_reads(), time.thread_time() + _TURN_SECONDS
+        for shard in filter(blocks.is_light, blocks.shards):
+            if (content := shards.use_now(shard, blocks.read)) is not None:
+                found[shard] = content
+            if _disk_reads() != disk_reads:
+                break  # The other reads may go to the disk too, and the loop must not wait there.
+            if time.thread_time() > turn_ends:
+                await trio.lowlevel.checkpoint()
+                turn_ends = time.thread_time() + _TURN_SECONDS
+        # Open shards go first, because fetching the others may evict them.
+        for shard in sorted(set(blocks.shards) - set(found), key=shards.is_open, reverse=True):
+            found[shard] = await shards.use(shard, blocks.read, whole=True)
+        return await run(partial(blocks.join, found), light=_is_light(pieces))
+
+
+async def run(work: Callable[[], T], *, light: bool) -> T:
+    return work() if light else await trio.to_thread.run_sync(work)
+
+
+def _is_light(pieces: Pieces) -> bool:
+    return pieces.size <= LIGHT_BYTES and len(pieces.table) <= LIGHT_PIECES
+
+
+def _disk_reads() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock

@@ -1,0 +1,113 @@
+"""A series with a file for each position of an order."""
+
+import math
+from abc import abstractmethod
+from functools import partial
+
+import numpy as np
+
+from mdsfs.errors import DamagedError, MalformedError
+from mdsfs.shards.shard import OpenShard
+from mdsfs.views.context import Context
+from mdsfs.views.dataset_view import DatasetView
+from mdsfs.views.nodes import PUSH_LIMIT, File, Naming, Series
+from mdsfs.views.order import Order
+from mdsfs.views.pieces import Pieces
+from mdsfs.views.reader import read_pieces
+
+_LIGHT_TO_COPY = 1 << 20
+_LIGHT_TO_CONVERT = 64 << 10
+"""Up to these sizes a file is made on the serving loop, because a thread would cost more."""
+
+
+class SampleSeries(Series):
+    def __init__(self, context: Context, view: DatasetView, order: Order, extension: str) -> None:
+        super().__init__(order.count, Naming(10, f".{extension}"), bucketed=True)
+        self.context = context
+        self.view = view
+        self.order = order
+
+    @abstractmethod
+    def pieces(self, row: int, limit: float, shard: OpenShard) -> Pieces | None:
+        """Returns a row's file, or None if that means converting over `limit` bytes."""
+
+    def known_size(self, shard: int, row: int) -> int | None:
+        """Returns the size of a row's file, if that is known without reading the shard."""
+        return None
+
+
+class SampleFile(File):
+    __slots__ = ("_pieces", "_position", "_row", "_series", "_shard")
+
+    def __init__(self, series: SampleSeries, position: int, shard: int, row: int) -> None:
+        self._series = series
+        self._position = position
+        self._shard = shard
+        self._row = row
+        self._pieces: Pieces | None = None
+
+    def size_now(self) -> int | None:
+        if (size := self._series.known_size(self._shard, self._row)) is not None:
+            return size
+        return None if (pieces := self._pieces_now()) is None else pieces.size
+
+    async def size(self) -> int:
+        if (size := self.size_now()) is None:
+            self.open_again()
+            size = (await self._wait_for_pieces()).size
+        return size
+
+    def open_now(self) -> bytes | None:
+        self.open_again()
+        try:
+            return self._series.context.shards.use_now(self._shard, self._read_if_light)
+        except (MalformedError, DamagedError):
+            return None
+
+    def open_again(self) -> None:
+        self._series.order.reading(range(self._position, self._position + 1))
+
+    async def open(self) -> bytes | None:
+        size = (await self._wait_for_pieces()).size
+        if size > (_LIGHT_TO_CONVERT if self._series.context.options.range_reads else PUSH_LIMIT):
+            return None
+        return await self.read(0, size)
+
+    async def read(self, offset: int, size: int) -> bytes:
+        context, pieces = self._series.context, await self._wait_for_pieces()
+        if offset + size == pieces.size:
+            context.layouts.drop((self._series, self._position))
+        return await context.reader.read_shard(self._shard, pieces.cut(offset, offset + size))
+
+    def _read_if_light(self, shard: OpenShard) -> bytes | None:
+        pieces = self._series.pieces(self._row, _LIGHT_TO_CONVERT, shard)
+        return read_pieces(pieces, shard) if pieces and pieces.size <= _LIGHT_TO_COPY else None
+
+    def _pieces_now(self) -> Pieces | None:
+        series, context = self._series, self._series.context
+        self._pieces = self._pieces or context.layouts.get((series, self._position))
+        if self._pieces is None:
+            try:
+                work = partial(series.pieces, self._row, _LIGHT_TO_CONVERT)
+                self._pieces = context.shards.use_now(self._shard, work)
+            except (MalformedError, DamagedError):
+                return None  # `_wait_for_pieces` will fail too, and say why.
+        return self._pieces
+
+    async def _wait_for_pieces(self) -> Pieces:
+        if (pieces := self._pieces_now()) is None:
+            context = self._series.context
+            make = partial(context.shards.use, self._shard, self._make_pieces)
+            pieces = await context.layouts.get_or_make((self._series, self._position), make)
+            self._pieces = pieces
+        return pieces
+
+    def _make_pieces(self, shard: OpenShard) -> Pieces:
+        try:
+            pieces = self._series.pieces(self._row, math.inf, shard)
+        except (MalformedError, DamagedError) as error:
+            view = self._series.view
+            (index,) = view.indexes(np.array([view.firsts[self._shard] + self._row]))
+            raise type(error)(f"sample {index} in shard {self._shard}: {error}") from error
+        assert pieces is not None
+        return pieces

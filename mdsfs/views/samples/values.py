@@ -1,0 +1,72 @@
+"""`samples/` and `values/`, which have a folder for each column."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mdsfs.formats.columns import folder_name
+from mdsfs.shards.shard import OpenShard
+from mdsfs.views.context import Context
+from mdsfs.views.dataset_view import DatasetView, RowsByShard
+from mdsfs.views.nodes import File, Folder
+from mdsfs.views.order import Order
+from mdsfs.views.pieces import MISSING, Pieces
+from mdsfs.views.samples.files import SampleFile, SampleSeries
+
+
+def values_folder(context: Context, view: DatasetView, order: Order, *, bare: bool) -> Folder:
+    """`bare` is true for `values/`, and false for `samples/`."""
+    series = {name: _Values(context, view, order, name, bare=bare) for name in view.columns}
+    return Folder({folder_name(name): Folder(series=files) for name, files in series.items()})
+
+
+class _Values(SampleSeries):
+    def __init__(
+        self, context: Context, view: DatasetView, order: Order, column: str, *, bare: bool
+    ) -> None:
+        encoding = view.columns[column].encoding
+        super().__init__(context, view, order, "bin" if bare else encoding.extension)
+        self._column = column
+        self._bare = bare
+        self._fixed_size = encoding.value_size if bare else encoding.file_size
+
+    def file(self, number: int) -> File | None:
+        shard, row = self.view.locate(self.order.sample(number))
+        if self._has_column is not None and not self._has_column[shard]:
+            return None
+        return SampleFile(self, number, shard, row)
+
+    def pieces(self, row: int, limit: float, shard: OpenShard) -> Pieces | None:
+        return self.view.file(shard, row, self._column, bare=self._bare, limit=limit)
+
+    def known_size(self, shard: int, row: int) -> int | None:
+        if self._fixed_size is not None:
+            return self._fixed_size
+        size = self.view.sizes_now(shard, row, self._column, bare=self._bare)
+        return None if size == MISSING else size
+
+    def listing_now(self, start: int, stop: int) -> Sequence[tuple[int, int | None]]:
+        located = RowsByShard(self.view, self.order.samples(range(start, stop)))
+        sizes = np.full(stop - start, MISSING if self._fixed_size is None else self._fixed_size)
+        for shard, rows in located.rows.items() if self._fixed_size is None else ():
+            known = self.view.sizes_now(shard, rows, self._column, bare=self._bare)
+            if known is not None:
+                sizes[located.places[shard]] = known
+        listed = zip(range(start, stop), sizes.tolist(), located.shards.tolist(), strict=True)
+        return [
+            (number, None if size == MISSING else size)
+            for number, size, shard in listed
+            if self._has_column is None or self._has_column[shard]
+        ]
+
+    def shards_behind(self, start: int, stop: int) -> Sequence[int]:
+        if self._fixed_size is not None or self.context.scan is not None:
+            return ()
+        shards = self.view.firsts.searchsorted(self.order.samples(range(start, stop)), "right") - 1
+        return list(dict.fromkeys(shards.tolist()))
+
+    @cached_property
+    def _has_column(self) -> NDArray[np.bool_] | None:
+        return self.view.shards_with(self._column)

@@ -1,0 +1,86 @@
+"""A series with one large file for each shard, as in `mds/`, `tar/` and `tokens/`."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from mdsfs.prefetch.sequential import SequentialPrefetcher
+from mdsfs.views.context import Context
+from mdsfs.views.nodes import File, Naming, Series
+from mdsfs.views.pieces import Extent
+
+
+class ShardSeries(Series):
+    """A subclass gives each file's size and extents. Reading them is done here."""
+
+    needs_whole_shards = True
+    """False if --range-reads may serve the pieces from the store."""
+
+    def __init__(self, context: Context, prefetcher: SequentialPrefetcher, naming: Naming) -> None:
+        super().__init__(context.dataset.num_shards, naming, bucketed=False)
+        self.context = context
+        self.dataset = context.dataset
+        self.prefetcher = prefetcher
+
+    @abstractmethod
+    def size_now(self, shard: int) -> int | None:
+        """It must not give None once `extent` has returned for this shard."""
+
+    @abstractmethod
+    async def extent(self, shard: int, offset: int) -> Extent:
+        """Returns a range of the file that includes `offset`.
+
+        If it is cached under the key `(self, shard, start)`, reading it to its end drops it.
+        """
+
+    def file(self, number: int) -> File | None:
+        return _ShardFile(self, number)
+
+    def shards_behind(self, start: int, stop: int) -> Sequence[int]:
+        return [number for number, size in self.listing_now(start, stop) if size is None]
+
+    async def size(self, shard: int) -> int:
+        if (size := self.size_now(shard)) is None:
+            await self.extent(shard, 0)
+            size = self.size_now(shard)
+        assert size is not None
+        return size
+
+    async def open(self, shard: int) -> None:
+        """Waits for the shard, unless the file will be read by ranges from the store."""
+        if self.needs_whole_shards or not self.context.options.range_reads:
+            self.prefetcher.at_shard(shard)
+            if (await self.extent(shard, 0)).pieces.shards():
+                await self.context.shards.use(shard, lambda _: None, whole=True)
+
+    async def read(self, shard: int, offset: int, size: int) -> bytes:
+        self.prefetcher.at_shard(shard)
+        reader, parts, stop = self.context.reader, [], offset + size
+        while offset < stop:
+            extent = await self.extent(shard, offset)
+            pieces = extent.cut(offset, stop)
+            assert pieces.size, "a read past the end of the file"
+            parts.append(await reader.read_shard(shard, pieces, whole=self.needs_whole_shards))
+            offset += pieces.size
+            if offset == extent.stop:
+                self.context.layouts.drop((self, shard, extent.start))
+        return b"".join(parts)
+
+
+class _ShardFile(File):
+    __slots__ = ("_series", "_shard")
+
+    def __init__(self, series: ShardSeries, shard: int) -> None:
+        self._series = series
+        self._shard = shard
+
+    def size_now(self) -> int | None:
+        return self._series.size_now(self._shard)
+
+    async def size(self) -> int:
+        return await self._series.size(self._shard)
+
+    async def open(self) -> None:
+        await self._series.open(self._shard)
+
+    async def read(self, offset: int, size: int) -> bytes:
+        return await self._series.read(self._shard, offset, size)

@@ -1,0 +1,1 @@
+"""`tar/`: each shard as a WebDataset archive."""

@@ -1,0 +1,95 @@
+"""The layout of one shard as a tar archive.
+
+    member:   [GNU long name: a header, the name, zeros] | header | the file in samples/ | zeros
+    archive:  each sample's members, in column order | 1,024 zeros
+
+Every part is a whole number of 512-byte blocks.
+"""
+
+import tarfile
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mdsfs.errors import MalformedError
+from mdsfs.formats.columns import folder_name
+from mdsfs.formats.model import MALFORMED, Column, Ints, bounds_of
+from mdsfs.views.headers import copies_of, digits_of, header_files
+from mdsfs.views.pieces import ZEROS, FileTable, Pieces
+
+BLOCK = 512
+END_MARK = 2 * BLOCK
+
+# The fields that differ between a column's headers, counted from the end of the last block.
+_INDEX_DIGITS = 10
+_INDEX = slice(-BLOCK, _INDEX_DIGITS - BLOCK)
+_SIZE = slice(124 - BLOCK, 135 - BLOCK)
+_CHECKSUM = slice(148 - BLOCK, 154 - BLOCK)
+
+
+def padded(size: int) -> int:
+    return size + -size % BLOCK
+
+
+class Member:
+    """Makes the members of one column."""
+
+    def __init__(self, column: Column, modified: int) -> None:
+        self.column = column
+        name = f"{0:0{_INDEX_DIGITS}d}.{folder_name(column.name)}.{column.encoding.extension}"
+        info = tarfile.TarInfo(name)
+        info.mtime = modified
+        self._template = info.tobuf(tarfile.GNU_FORMAT, "utf-8")
+        self.header_size = len(self._template)
+
+    def parts(self, indexes: Ints, files: FileTable) -> list[FileTable]:
+        """Returns the headers, the contents and the padding of these samples' members."""
+        headers = copies_of(self._template, len(indexes))
+        index, size = digits_of(indexes, 10, _INDEX_DIGITS), digits_of(files.sizes, 8, 11)
+        # The template has zeros in both fields, so each digit adds its value to the checksum.
+        checksums = int(self._template[_CHECKSUM], 8) + index.sum(axis=1) + size.sum(axis=1)
+        for field, digits in (
+            (_INDEX, index),
+            (_SIZE, size),
+            (_CHECKSUM, digits_of(checksums, 8, 6)),
+        ):
+            headers[:, field] = digits + ord("0")
+        if self.header_size > BLOCK:
+            headers[:, BLOCK : BLOCK + _INDEX_DIGITS] = headers[:, _INDEX]
+        padding = FileTable.of_pieces(Pieces.of_arrays(ZEROS, 0, -files.sizes % BLOCK))
+        return [header_files(headers, np.arange(len(indexes))), files, padding]
+
+
+def size_bound(members: Sequence[Member], samples: int, raw_size: int | None) -> int | None:
+    """Returns a size that the archive cannot exceed, if the index alone gives one."""
+    if not samples or not members:
+        return END_MARK
+    if raw_size is None:
+        return None
+    growth = 0
+    for member in members:
+        encoding = member.column.encoding
+        if encoding.max_growth is None:
+            return None
+        if encoding.file_size is not None and encoding.value_size is not None:
+            growth += member.header_size + padded(encoding.file_size) - encoding.value_size
+        else:
+            growth += member.header_size + encoding.max_growth + BLOCK - 1
+    return padded(raw_size + samples * growth) + END_MARK
+
+
+def sample_bounds(
+    members: Sequence[Member], first: int, file_sizes: Sequence[NDArray[np.uint32]]
+) -> Ints:
+    """Returns where each sample starts in the archive, given each column's file sizes."""
+    total = np.zeros(len(file_sizes[0]), np.int64)
+    for member, sizes in zip(members, file_sizes, strict=True):
+        # Leaving a malformed value out would hide it.
+        if sizes.max() == MALFORMED:
+            raise MalformedError(
+                f"column {member.column.name!r} of sample {first + sizes.argmax()} is malformed, "
+                "so its shard has no tar archive"
+            )
+        total += member.header_size + (sizes.astype(np.int64) + BLOCK - 1) // BLOCK * BLOCK
+    return bounds_of(total)

@@ -1,0 +1,1 @@
+"""`tokens/`: each column of integer arrays as flat files."""
