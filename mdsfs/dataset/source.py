@@ -19,17 +19,26 @@ _FOLDERS_TRIED = 20
 @dataclass(frozen=True, slots=True)
 class Source:
     url: str
-    store: Store | None
-    """None under --offline."""
+    connect: Callable[[], Store] | None
+    """None under --offline. The first call may block, to import the store's library."""
     index: Index
     version: str
     modified: int
-    not_after: int
+    index_tag: str = ""
+    not_after: int = 0
     """The store's time when the index was read. A newer shard is of another version."""
     in_place: bool = False
     """Whether its raw shards are read where they lie, and not through the cache."""
     settled: float = 0
     """When, by `time.monotonic`, the store's clock will have ticked past `not_after`."""
+
+    @property
+    def offline(self) -> bool:
+        return self.connect is None
+
+    @property
+    def store(self) -> Store | None:
+        return None if self.connect is None else self.connect()
 
 
 def is_in_place(source: Source, entry: ShardEntry) -> bool:

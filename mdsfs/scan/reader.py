@@ -1,9 +1,9 @@
 """A complete scan, as a mount uses it."""
 
 import contextlib
+import fcntl
 import logging
 import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -113,7 +113,22 @@ def _checked(file: ScanFile, dataset: Dataset) -> Summary:
 
 
 async def load_scan(opened: OpenDataset) -> Scan | None:
-    """The dataset's scan, if it has a usable one."""
+    """The dataset's scan, if it has a usable one. A restart keeps the one that was in use."""
+    journal, advice = opened.journal, opened.counters.advice
+    if journal is None or (saved_advice := journal.items().get("scan")) is None:
+        scan = await _find_scan(opened)
+        if journal is not None:
+            journal.put("scan", advice.get("scan", "").encode())
+        return scan
+    if saved_advice:
+        advice["scan"] = saved_advice.decode()
+    if (fd := journal.files().get("scan")) is None:
+        return None
+    with open(fd, "rb", 0, closefd=False) as file:
+        return Scan(ScanFile.of(file), opened.dataset)
+
+
+async def _find_scan(opened: OpenDataset) -> Scan | None:
     options, path = opened.options, cached_path(opened)
     location = await trio.to_thread.run_sync(location_of, opened)
     unreachable = options.offline and location.store.local_path(location.name) is None
@@ -121,7 +136,7 @@ async def load_scan(opened: OpenDataset) -> Scan | None:
         if options.scan_file and not unreachable:
             # A copy, so that no later read waits for a network or meets a replaced file.
             await opened.request(partial(_copy, location, path, opened.dataset))
-        scan = await trio.to_thread.run_sync(_open, path, opened.dataset)
+        scan = await trio.to_thread.run_sync(_open, path, opened)
     except (MissingError, FileNotFoundError):
         if options.scan_file:
             _advise(opened, location, "is not in the cache" if unreachable else "does not exist")
@@ -146,9 +161,12 @@ def _advise(opened: OpenDataset, location: ScanLocation, problem: str, scope: st
     log.warning("%s", advice)
 
 
-def _open(path: Path, dataset: Dataset) -> Scan:
+def _open(path: Path, opened: OpenDataset) -> Scan:
     with path.open("rb", 0) as file:
-        return Scan(ScanFile.of(file), dataset)
+        scan = Scan(ScanFile.of(file), opened.dataset)
+        if opened.journal is not None:
+            opened.journal.put_file("scan", file.fileno())
+        return scan
 
 
 def _copy(
@@ -160,11 +178,16 @@ def _copy(
         ours = ScanFile.of(file)
         if ours.header() == theirs.header() and ours.summary() == summary:
             return
-    with writing_to(path), tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        with Path(folder, "copy").open("w+b") as copy:
-            whole = location.copy_to(copy, reached)
-            _checked(whole, dataset)
-            for record in whole.records():
-                reached(whole.size + record.stop)
-            os.fsync(copy.fileno())
-        os.replace(copy.name, path)
+    # The copy has a fixed name, so that the next one replaces whatever a killed process leaves.
+    with writing_to(path), path.with_suffix(".copy-lock").open("ab", 0) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with path.with_suffix(".copy").open("w+b") as copy:
+            try:
+                whole = location.copy_to(copy, reached)
+                _checked(whole, dataset)
+                for record in whole.records():
+                    reached(whole.size + record.stop)
+                os.fsync(copy.fileno())
+                os.replace(copy.name, path)
+            finally:
+                Path(copy.name).unlink(missing_ok=True)

@@ -23,8 +23,9 @@ from mdsfs.errors import (
 from mdsfs.formats.compression import decompress
 from mdsfs.formats.hashes import Digests
 from mdsfs.formats.model import ShardTable
+from mdsfs.shards.restart import ServedVersion
 from mdsfs.shards.shard import FileShard, StaleError, identity_of
-from mdsfs.shards.wanted import ServedVersion, WantedShard
+from mdsfs.shards.wanted import WantedShard
 from mdsfs.watch.counters import Transfer
 
 T = TypeVar("T")

@@ -25,9 +25,10 @@ from mdsfs.formats.hashes import Digests
 from mdsfs.mounts import mount_holding
 from mdsfs.shards.download import Blocked, Download
 from mdsfs.shards.ranged import open_ranged
+from mdsfs.shards.restart import ServedVersion
 from mdsfs.shards.retry import in_thread, retry
 from mdsfs.shards.shard import FileShard, OpenShard, StaleError
-from mdsfs.shards.wanted import BLOCK, ServedVersion, WantedShard
+from mdsfs.shards.wanted import BLOCK, WantedShard
 from mdsfs.stores.model import Precondition
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ async def load(wanted: WantedShard, *, by_ranges: bool) -> OpenShard:
     async def attempt() -> OpenShard | Blocked:
         if (found := await in_thread(partial(find, wanted))) is not None:
             return found
-        if wanted.source.store is None:
+        if wanted.source.offline:
             raise MissingError(
                 "its cached copy may be outdated: warm it again without --offline"
                 if wanted.other_version
@@ -209,7 +210,7 @@ def _is_current(wanted: WantedShard, trailer: Trailer, file: AutoClosingFile) ->
             return served.xxh3 == trailer.xxh3
         if served.form == trailer.form:
             return served.tag == trailer.tag
-    if wanted.source.store is None:
+    if wanted.source.offline:
         return not is_unconfirmed(file)
     try:
         # A newer mount may have cached a file that was uploaded after this mount began.

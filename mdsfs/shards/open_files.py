@@ -2,7 +2,7 @@
 
 import resource
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from mdsfs.shards.retry import in_thread
@@ -17,18 +17,23 @@ class OpenFiles(OrderedDict[int, FileShard]):
     def __init__(self) -> None:
         super().__init__()
         self._limit = min(_MAX_OPEN, _raise_file_limit() // 2)
+        self.on_drop: dict[int, Callable[[int], None]] = {}
 
     def keep(self, shard: FileShard, pins: int) -> None:
         """A new shard comes with a shared `flock`, which it keeps only while it has pins."""
         shard.pins = pins + 1
         shard.unpin()
+        if (previous := self.get(shard.number)) is not None:
+            self.drop(previous)
         self[shard.number] = shard
         if len(self) > self._limit:
-            self.popitem(last=False)
+            self.drop(next(iter(self.values())))
 
     def drop(self, shard: FileShard) -> None:
         if self.get(shard.number) is shard:
             del self[shard.number]
+            if (on_drop := self.on_drop.pop(shard.number, None)) is not None:
+                on_drop(shard.number)
 
     def still_has(self, number: int) -> bool:
         if (shard := self.get(number)) is not None and shard.cached and shard.is_stale():

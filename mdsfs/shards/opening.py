@@ -8,10 +8,13 @@ from functools import partial
 import trio
 
 from mdsfs.cache.folder import CacheFolder
-from mdsfs.cache.saved_sources import save_source
+from mdsfs.cache.saved_sources import SavedSource, save_source
 from mdsfs.cache.space import smallest_budget
+from mdsfs.dataset.joined import Dataset
+from mdsfs.journal import Journal
 from mdsfs.options import Options
 from mdsfs.shards.provider import Shards
+from mdsfs.shards.restart import restore_dataset, save_dataset
 from mdsfs.shards.retry import in_thread
 from mdsfs.shards.versions import read_sources
 from mdsfs.shards.wanted import LoadContext, OpenDataset
@@ -28,24 +31,41 @@ async def open_dataset(
     counters: Counters,
     trace: Trace | None = None,
     *,
+    journal: Journal | None = None,
     pin_times: Callable[[str, list[int]], list[int]] = lambda fingerprint, times: times,
 ) -> AsyncIterator[OpenDataset]:
     """Reads the indexes, and joins the users of the cache folder.
 
-    `pin_times` is given the fingerprint and each source's `not_after`, and gives the times to use.
+    If the journal holds a dataset, that version is opened, without the store or the cache.
+    Otherwise `pin_times` is given the fingerprint and each source's `not_after`, and gives the
+    times to use in their place.
     """
-    dataset, to_save = await read_sources(sources, options, counters)
-    times = pin_times(dataset.fingerprint, [source.not_after for source in dataset.sources])
-    dataset.sources = [replace(s, not_after=t) for s, t in zip(dataset.sources, times, strict=True)]
     cache = CacheFolder(options.cache_dir, counters)
     try:
-        minimum = smallest_budget(dataset, range_reads=options.range_reads)
-        await in_thread(partial(cache.join, options.cache_size, minimum))
-        while to_save:
-            await in_thread(partial(save_source, cache, to_save.pop(0)))
-        yield OpenDataset(dataset, cache, options, counters, trace or Trace(None))
+        restored = None if journal is None else restore_dataset(journal, sources, options)
+        if restored is None:
+            dataset, saved = await read_sources(sources, options, counters)
+            times = pin_times(dataset.fingerprint, [s.not_after for s in dataset.sources])
+            pairs = zip(dataset.sources, times, strict=True)
+            dataset.sources = [replace(source, not_after=time) for source, time in pairs]
+            await in_thread(partial(_join_cache, cache, dataset, saved, options))
+            if journal is not None:
+                save_dataset(journal, dataset, saved)
+            del saved
+        else:
+            dataset = restored
+            await in_thread(partial(cache.join, options.cache_size))
+        yield OpenDataset(dataset, cache, options, counters, trace or Trace(None), journal)
     finally:
         cache.leave()
+
+
+def _join_cache(
+    cache: CacheFolder, dataset: Dataset, saved: Sequence[SavedSource], options: Options
+) -> None:
+    cache.join(options.cache_size, smallest_budget(dataset, range_reads=options.range_reads))
+    for source in saved:
+        save_source(cache, source)
 
 
 @asynccontextmanager

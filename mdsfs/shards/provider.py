@@ -21,7 +21,7 @@ from mdsfs.shards.load import find, load
 from mdsfs.shards.open_files import OpenFiles
 from mdsfs.shards.ranged import RangedShard
 from mdsfs.shards.retry import in_thread
-from mdsfs.shards.shard import FileShard, OpenShard, StaleError
+from mdsfs.shards.shard import FileShard, LentFile, OpenShard, StaleError
 from mdsfs.shards.wanted import LoadContext, WantedShard, naming_shard
 
 log = logging.getLogger(__name__)
@@ -172,6 +172,24 @@ class Shards:
         (self._tables.drop if finished else self._tables.release)(number)
         for pending in self._loads.values():
             pending.wanted.wake_up.set()
+
+    def lend(self, number: int, on_drop: Callable[[int], None]) -> LentFile | None:
+        """Gives the file of a shard that is open on a local disk, or None.
+
+        The descriptor stays open and trusted until `on_drop` is called with the shard's number.
+        """
+        shard = self._open.get(number)
+        if shard is None or not shard.local:
+            return None
+        self._open.on_drop[number] = on_drop
+        return LentFile(shard.fileno(), *shard.identity[1:])
+
+    def mark_read(self, numbers: Iterable[int]) -> None:
+        """Counts reads of lent files as uses, for eviction."""
+        for number in numbers:
+            self._uses.used(number)
+            if number in self._open:
+                self._open.move_to_end(number)
 
     async def _borrow(self, number: int, by_ranges: bool) -> OpenShard:
         """Gives the shard pinned. It joins the load that is under way, or starts one."""

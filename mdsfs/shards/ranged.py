@@ -5,10 +5,11 @@ from contextlib import suppress
 import trio
 
 from mdsfs.errors import DeniedError, MissingError, TryAgainError
+from mdsfs.shards.restart import ServedVersion
 from mdsfs.shards.retry import FetchDeadline, in_thread, retry
 from mdsfs.shards.shard import OpenShard
 from mdsfs.shards.slots import Ticket
-from mdsfs.shards.wanted import ServedVersion, WantedShard
+from mdsfs.shards.wanted import WantedShard
 from mdsfs.stores.model import Precondition
 
 _SMALL_SAMPLE = 64 << 10

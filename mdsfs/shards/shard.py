@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import repeat
 from typing import TypeVar
 
@@ -20,6 +21,18 @@ _LARGEST_PREAD = 1 << 30
 
 def identity_of(status: os.stat_result) -> FileIdentity:
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True, slots=True)
+class LentFile:
+    """A checked shard, for another process to read. The raw shard starts at the file's first byte.
+
+    Bytes that were read are right if an `fstat` afterwards shows this size and time, and a link.
+    """
+
+    fd: int
+    size: int
+    mtime_ns: int
 
 
 class StaleError(Exception):
@@ -94,6 +107,9 @@ class FileShard(OpenShard):
         self._file = file
         self._fd = file.fileno()
         self.identity = identity_of(os.fstat(self._fd))
+
+    def fileno(self) -> int:
+        return self._fd
 
     def read(self, offset: int, size: int) -> bytes:
         if size > _LARGEST_PREAD:

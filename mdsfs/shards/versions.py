@@ -45,7 +45,7 @@ async def read_dataset(sources: Sequence[str], options: Options) -> Dataset:
 async def read_sources(
     sources: Sequence[str], options: Options, counters: Counters
 ) -> tuple[Dataset, list[SavedSource]]:
-    """Gives the dataset, and what to save in the cache for a later --offline."""
+    """Gives the dataset, and each SOURCE in the form in which it is saved."""
     reader = _Reader(options, counters)
     dataset = Dataset([await reader.read(source) for source in sources])
     for name in options.column_dtype.keys() - dataset.columns.keys():
@@ -57,7 +57,14 @@ async def read_sources(
             f"The dataset's fingerprint is {dataset.fingerprint}, but {expected} is expected: "
             "it has been replaced, or is reached by another URL or endpoint."
         )
-    return dataset, reader.to_save
+    return dataset, reader.saved
+
+
+def parse_source_index(url: str, data: bytes, options: Options) -> Index:
+    try:
+        return parse_index(data, options.column_dtype)
+    except DatasetError as error:
+        raise DatasetError(f"{url}/{INDEX_NAME}: {error}") from error
 
 
 class _Reader:
@@ -67,7 +74,7 @@ class _Reader:
         self._parsing = trio.Lock()
         self._folders = 0
         self._shards = 0
-        self.to_save: list[SavedSource] = []
+        self.saved: list[SavedSource] = []
 
     async def read(self, source: str) -> list[Source]:
         name = public_name(source)
@@ -93,7 +100,7 @@ class _Reader:
         for store, outcome in zip(stores, outcomes, strict=True):
             if isinstance(outcome, MissingError):
                 log.warning("Passing over %r, which holds no %s.", store.url, INDEX_NAME)
-        self.to_save.append(SavedSource(name, stores[0].endpoint, [kept for _, kept in found]))
+        self.saved.append(SavedSource(name, stores[0].endpoint, [kept for _, kept in found]))
         return [one for one, _ in found]
 
     async def _read_all(
@@ -135,16 +142,23 @@ class _Reader:
         index = self._parse(store.url, data)
         version, modified = version_of(store, data, info), info.modified or 0
         in_place = store.local_path(INDEX_NAME) is not None
-        return (
-            Source(store.url, store, index, version, modified, info.now, in_place, settled),
-            SavedFolder(store.url, version, modified, len(index.samples), pack_index(data)),
+        source = Source(
+            store.url,
+            lambda: store,
+            index,
+            version,
+            modified,
+            info.tag,
+            info.now,
+            in_place,
+            settled,
+        )
+        return source, SavedFolder(
+            store.url, version, modified, len(index.samples), pack_index(data)
         )
 
     def _parse(self, url: str, data: bytes) -> Index:
-        try:
-            index = parse_index(data, self._options.column_dtype)
-        except DatasetError as error:
-            raise DatasetError(f"{url}/{INDEX_NAME}: {error}") from error
+        index = parse_source_index(url, data, self._options)
         self._shards += len(index.samples)
         if self._shards > MAX_SHARDS:
             raise DatasetError(f"The sources have more than {MAX_SHARDS:,} shards, the limit.")
@@ -157,8 +171,9 @@ class _Reader:
             saved = read_saved_source(saved_source_path(root, name, endpoint))
             if saved is None:
                 raise CacheError(f"{absent}. Mount or warm it once without --offline.")
+            self.saved.append(saved)
             return [
-                Source(f.url, None, self._parse(f.url, f.unpack_index()), f.version, f.modified, 0)
+                Source(f.url, None, self._parse(f.url, f.unpack_index()), f.version, f.modified)
                 for f in saved.folders
             ]
         except (OSError, zstandard.ZstdError) as error:

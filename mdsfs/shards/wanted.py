@@ -14,8 +14,10 @@ from mdsfs.cache.marks import UnconfirmedMarks
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import ChangedError, DamagedError, MdsfsError
 from mdsfs.formats.model import ShardTable
+from mdsfs.journal import Journal
 from mdsfs.memory import MemoryCache
 from mdsfs.options import Options
+from mdsfs.shards.restart import ServedVersion, ServedVersions
 from mdsfs.shards.retry import FetchDeadline, retry_in_thread
 from mdsfs.shards.shard import FileIdentity, FileShard, Tables
 from mdsfs.shards.slots import DownloadSlots, Ticket
@@ -39,21 +41,11 @@ class OpenDataset:
     options: Options
     counters: Counters
     trace: Trace
+    journal: Journal | None
 
     async def request(self, call: Callable[[Callable[[int], None]], T]) -> T:
         """Makes a request that belongs to no shard, as `retry_in_thread` does."""
         return await retry_in_thread(call, self.options, self.counters)
-
-
-@dataclass(frozen=True, slots=True)
-class ServedVersion:
-    """The version of a shard that this mount has served. It never serves another."""
-
-    form: int
-    tag: str
-    xxh3: str = ""
-    checked: FileIdentity | None = None
-    """The file that passed the checks."""
 
 
 class LoadContext:
@@ -68,7 +60,7 @@ class LoadContext:
         self.tables = Tables(48 << 20, lambda t: t.nbytes + 600 * (1 + len(t.columns)))
         self.recent_samples = MemoryCache[tuple[int, int], bytes](32 << 20, lambda s: len(s) + 256)
         """For --range-reads, since `stat`, `open` and `read` all want the same sample in turn."""
-        self.versions: dict[int, ServedVersion] = {}
+        self.versions = ServedVersions(opened.journal)
         self.raw_sizes: dict[int, int] = {}
         """The true sizes of shards whose index gives only an estimate."""
 
@@ -94,15 +86,15 @@ class WantedShard:
 
     @property
     def store(self) -> Store:
-        assert self.source.store is not None, "nothing asks the store under --offline"
-        return self.source.store
+        assert self.source.connect is not None, "nothing asks the store under --offline"
+        return self.source.connect()
 
     @property
     def served(self) -> ServedVersion | None:
         return self.context.versions.get(self.number)
 
     def remember(self, version: ServedVersion) -> None:
-        self.context.versions[self.number] = version
+        self.context.versions.put(self.number, version)
 
     def learn_size(self, raw_size: int) -> None:
         self.context.raw_sizes[self.number] = raw_size

@@ -38,7 +38,8 @@ class Data:
 class Client:
     """`open_shards` on a trio loop in a thread of its own, with blocking methods."""
 
-    def __init__(self, source, **options):
+    def __init__(self, source, journal=None, **options):
+        self._journal = journal
         if hasattr(source, "endpoint"):
             source, options["endpoint_url"] = source.url, source.endpoint
         self.counters, opened = Counters(), Future()
@@ -52,7 +53,9 @@ class Client:
         self._token, self._stop = trio.lowlevel.current_trio_token(), trio.Event()
         try:
             async with (
-                open_dataset([source], options, self.counters) as self.opened,
+                open_dataset(
+                    [source], options, self.counters, journal=self._journal
+                ) as self.opened,
                 open_shards(self.opened) as shards,
                 trio.open_nursery() as self._nursery,
             ):

@@ -1,0 +1,112 @@
+"""Saves in the journal all that decides which bytes a path has, and opens a dataset from that.
+
+    dataset    a list with an element for each SOURCE, which is a list of `_Folder`
+    shard/N    the `ServedVersion` of shard N
+
+Both are MessagePack. A later release reads them, so a new field needs a default.
+"""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+
+import msgspec
+
+from mdsfs.cache.saved_sources import SavedFolder, SavedSource
+from mdsfs.dataset.joined import Dataset
+from mdsfs.dataset.source import Source
+from mdsfs.journal import Journal
+from mdsfs.options import Options
+from mdsfs.shards.shard import FileIdentity
+from mdsfs.shards.versions import parse_source_index
+from mdsfs.stores.model import Store
+from mdsfs.stores.sources import reopen_source
+
+
+class _Folder(msgspec.Struct, frozen=True):
+    saved: SavedFolder
+    index_tag: str
+    not_after: int
+    in_place: bool
+    settled: float
+    pinned: dict[str, str] | None
+    """None if the folder is served from the cache, under --offline."""
+
+
+class ServedVersion(msgspec.Struct, frozen=True, gc=False):
+    """The version of a shard that this mount has served. It never serves another."""
+
+    form: int
+    tag: str
+    xxh3: str = ""
+    checked: FileIdentity | None = None
+    """The file that passed the checks."""
+
+
+class ServedVersions:
+    """By shard number. Any thread may use it."""
+
+    def __init__(self, journal: Journal | None) -> None:
+        self._journal = journal
+        self._versions: dict[int, ServedVersion] = {}
+
+    def get(self, shard: int) -> ServedVersion | None:
+        unread = self._journal if shard not in self._versions else None
+        if unread is not None and (saved := unread.items().get(f"shard/{shard}")):
+            return self._versions.setdefault(shard, _decode_version(saved))
+        return self._versions.get(shard)
+
+    def put(self, shard: int, version: ServedVersion) -> None:
+        """Call this before any byte of that version is served."""
+        if self._journal is not None and version != self.get(shard):
+            self._journal.put(f"shard/{shard}", msgspec.msgpack.encode(version))
+        self._versions[shard] = version
+
+
+_decode_version = msgspec.msgpack.Decoder(ServedVersion).decode
+
+
+def save_dataset(journal: Journal, dataset: Dataset, sources: Sequence[SavedSource]) -> None:
+    def folder(saved: SavedFolder, s: Source) -> _Folder:
+        pinned = None if s.store is None else dict(s.store.pinned())
+        return _Folder(saved, s.index_tag, s.not_after, s.in_place, s.settled, pinned)
+
+    in_order = iter(dataset.sources)
+    groups = [[folder(saved, next(in_order)) for saved in source.folders] for source in sources]
+    journal.put("dataset", msgspec.msgpack.encode(groups))
+
+
+def restore_dataset(journal: Journal, sources: Sequence[str], options: Options) -> Dataset | None:
+    """The dataset that an earlier daemon served, if there was one. It makes no request."""
+    if (saved := journal.items().get("dataset")) is None:
+        return None
+    groups = msgspec.msgpack.decode(saved, type=list[list[_Folder]])
+    return Dataset([_restore(*pair, options) for pair in zip(sources, groups, strict=True)])
+
+
+def _restore(source: str, folders: list[_Folder], options: Options) -> list[Source]:
+    pins = [folder.pinned or {} for folder in folders]
+    stores: list[Store] = []
+    lock = threading.Lock()
+
+    def connect(number: int) -> Store:
+        # Importing boto3 would take most of a restart, and reads of cached shards do not need it.
+        with lock:
+            if not stores:
+                stores.extend(reopen_source(source, pins, options))
+        return stores[number]
+
+    return [
+        Source(
+            url=folder.saved.url,
+            connect=None if folder.pinned is None else partial(connect, number),
+            index=parse_source_index(folder.saved.url, folder.saved.unpack_index(), options),
+            version=folder.saved.version,
+            modified=folder.saved.modified,
+            index_tag=folder.index_tag,
+            not_after=folder.not_after,
+            in_place=folder.in_place,
+            settled=folder.settled,
+        )
+        for number, folder in enumerate(folders)
+    ]

@@ -1,0 +1,51 @@
+"""Asks the stores whether a dataset has been updated since it was mounted."""
+
+import random
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+import trio
+
+from mdsfs.dataset.joined import Dataset
+from mdsfs.dataset.source import INDEX_NAME, Source
+from mdsfs.errors import MdsfsError, MissingError
+from mdsfs.options import Options
+from mdsfs.shards.retry import in_thread
+from mdsfs.stores.model import Precondition, Store
+from mdsfs.stores.sources import open_source
+
+_MAX_REQUESTS = 16
+
+
+async def has_newer_version(sources: Sequence[str], dataset: Dataset, options: Options) -> bool:
+    """Whether mounting again would give another fingerprint. False if the store does not say.
+
+    It lists the folders of a `*`, and sends a HEAD for at most 16 indexes, chosen at random.
+    """
+    if not options.offline:
+        with suppress(MdsfsError), trio.move_on_after(options.fetch_timeout):
+            return await in_thread(partial(_check, sources, dataset, options))
+    return False
+
+
+def _check(sources: Sequence[str], dataset: Dataset, options: Options) -> bool:
+    # The mount's own stores will not do, since some are tied to the version that they first saw.
+    stores = [store for source in sources for store in open_source(source, options)]
+    mounted = {source.url: source for source in dataset.sources}
+    if mounted.keys() - {store.url for store in stores}:
+        return True
+    chosen = random.sample(stores, min(len(stores), _MAX_REQUESTS))
+    return any(_differs(store, mounted.get(store.url)) for store in chosen)
+
+
+def _differs(store: Store, mounted: Source | None) -> bool:
+    try:
+        info = store.stat(INDEX_NAME, Precondition())
+    except MissingError:
+        return mounted is not None
+    if mounted is None:
+        return True
+    if info.modified is None:
+        return info.tag != mounted.index_tag
+    return info.modified != mounted.modified
