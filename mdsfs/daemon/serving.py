@@ -99,7 +99,7 @@ class Daemon:
             async with trio.open_nursery() as nursery:
                 context = Context(dataset, shards, options, counters, scan, nursery)
                 root = build_tree(context, status.snapshot)
-                await serve(root, shards, self._path, " ".join(self._names), ready)
+                await serve(root, opened, shards, self._path, " ".join(self._names), ready)
                 nursery.cancel_scope.cancel()
             self._stop("it was unmounted")
 

@@ -30,6 +30,7 @@ from mdsfs.fuse.inodes import (
 )
 from mdsfs.fuse.interrupts import Interrupts
 from mdsfs.fuse.pushes import Pushes
+from mdsfs.shards.opening import OpenDataset
 from mdsfs.shards.provider import Shards
 from mdsfs.views.nodes import BUCKET, Constant, File, Folder, Live
 
@@ -51,19 +52,21 @@ class _Opened:
 class Operations(pyfuse3.Operations):
     supports_dot_lookup = False
 
-    def __init__(self, root: Folder, shards: Shards, interrupts: Interrupts) -> None:
+    def __init__(
+        self, root: Folder, opened: OpenDataset, shards: Shards, interrupts: Interrupts
+    ) -> None:
         super().__init__()
         self.initialised = trio.Event()
         self._shards = shards
-        self._counters = shards.counters
+        self._dataset, self._counters = opened.dataset, opened.counters
         self._interrupts = interrupts
         self._inodes = Inodes(root)
         self._slots = self._inodes.slots
-        self._attributes = Attributes(shards.options, shards.dataset.modified)
+        self._attributes = Attributes(opened.options, opened.dataset.modified)
         # A file's handle is its inode. Only a live file needs one of its own for each open.
         self._opened: dict[int, _Opened] = {}
         self._live_handles = count(KIND_MASK, 1 << SLOT_SHIFT)
-        self._pushes = Pushes(shards.counters)
+        self._pushes = Pushes(opened.counters)
 
     def init(self) -> None:
         self.initialised.set()
@@ -185,8 +188,8 @@ class Operations(pyfuse3.Operations):
         """A full disk, of the size of the raw dataset."""
         facts = pyfuse3.StatvfsData()
         facts.f_bsize = facts.f_frsize = 4096
-        facts.f_blocks = max(1, -(-int(self._shards.dataset.raw_sizes.sum()) // 4096))
-        facts.f_files = self._shards.dataset.num_samples
+        facts.f_blocks = max(1, -(-int(self._dataset.raw_sizes.sum()) // 4096))
+        facts.f_files = self._dataset.num_samples
         facts.f_namemax = 255
         return facts
 

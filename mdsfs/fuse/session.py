@@ -14,6 +14,7 @@ from mdsfs.fuse.kernel import raise_limits
 from mdsfs.fuse.operations import Operations
 from mdsfs.fuse.pump import pump_requests
 from mdsfs.mounts import mount_on
+from mdsfs.shards.opening import OpenDataset
 from mdsfs.shards.provider import Shards
 from mdsfs.views.nodes import Folder
 
@@ -21,19 +22,24 @@ _LONGEST_FSNAME = 2048
 
 
 async def serve(
-    root: Folder, shards: Shards, mountpoint: Path, fsname: str, ready: Callable[[], None]
+    root: Folder,
+    opened: OpenDataset,
+    shards: Shards,
+    mountpoint: Path,
+    fsname: str,
+    ready: Callable[[], None],
 ) -> None:
     options = {"ro", "default_permissions", "subtype=mdsfs", f"fsname={_escape(fsname)}"}
-    if shards.options.allow_other:
+    if opened.options.allow_other:
         options.add("allow_other")
     interrupts = Interrupts()
-    operations = Operations(root, shards, interrupts)
+    operations = Operations(root, opened, shards, interrupts)
 
     async def announce() -> None:
         await operations.initialised.wait()
         if mount is not None:
             # Reading far ahead would defeat --range-reads.
-            tune = partial(raise_limits, mount, read_ahead=not shards.options.range_reads)
+            tune = partial(raise_limits, mount, read_ahead=not opened.options.range_reads)
             await trio.to_thread.run_sync(tune, abandon_on_cancel=True)
         ready()
 

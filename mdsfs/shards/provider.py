@@ -4,16 +4,15 @@ import logging
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import trio
 from cachetools import TTLCache
 
-from mdsfs.cache.space import room_for
 from mdsfs.errors import MdsfsError, StoreError, TryAgainError
 from mdsfs.formats.model import ShardTable
 from mdsfs.memory import MemoryCache
@@ -64,37 +63,6 @@ class Shards:
         self._prefetchers = 0
         self._workers = trio.CapacityLimiter(_WORKER_THREADS)
         nursery.start_soon(self._tidy)
-        self.dataset, self.options, self.counters = opened.dataset, opened.options, opened.counters
-
-    # OLD
-    @property
-    def budget(self) -> int:
-        return self._counters.cache_budget
-
-    def room(self, number: int) -> int:
-        return room_for(self._dataset, number)
-
-    def is_at_hand(self, number: int) -> bool:
-        return self.is_open(number)
-
-    def peek_table(self, number: int) -> ShardTable | None:
-        return self.table_now(number, hold=False)
-
-    def finished(self, number: int) -> None:
-        self.release(number, finished=True)
-
-    def spawn(self, task: Callable[..., Awaitable[object]], *args: Any) -> None:
-        async def guarded() -> None:
-            try:
-                await task(*args)
-            except MdsfsError as error:
-                log.debug("Work in the background failed: %s", error)
-            except Exception:
-                log.exception("Work in the background failed.")
-
-        self._nursery.start_soon(guarded)
-
-    # END OLD
 
     def is_open(self, number: int) -> bool:
         """Whether the shard was open when last seen, so that using it should need no download."""

@@ -42,10 +42,10 @@ def call(method, *args):
 
 
 def serving(**children):
-    shards = SimpleNamespace(
+    opened = SimpleNamespace(
         counters=Counters(), options=Options(), dataset=SimpleNamespace(modified=0)
     )
-    return Operations(Folder(children), shards, Interrupts())
+    return Operations(Folder(children), opened, None, Interrupts())
 
 
 def test_a_placeholder_is_never_cached_and_never_given_for_an_open_file():

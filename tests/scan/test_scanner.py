@@ -28,7 +28,7 @@ async def all_bin(tree):
 
 async def refusal(tree):
     assert tree.scan is None and "all.bin" not in tree["tokens/input_ids"].children
-    return tree.shards.counters.advice["scan"]
+    return tree.context.counters.advice["scan"]
 
 
 @pytest.fixture
@@ -171,7 +171,7 @@ def test_a_column_dtype_that_differs_is_not_trusted(tmp_path, cache, scanned_as,
         if scanned_as == mounted_as:
             return
         assert tree.scan.sizes(0, "t") is None
-        assert "another --column-dtype" in tree.shards.counters.advice["scan"]
+        assert "another --column-dtype" in tree.context.counters.advice["scan"]
         if mounted_as:
             assert [*tree["tokens/t"].children] == ["shards"]
             assert await tree.read("tokens/t/shards/0") == b"".join(row["t"] for row in rows)
