@@ -1,5 +1,6 @@
 """Prefetches for readers that go through a dataset in its own order."""
 
+from bisect import bisect_right
 from collections import deque
 from functools import cached_property
 
@@ -37,7 +38,7 @@ class SequentialPrefetcher:
         self._stride = stride
         self._recent_rows.append(rows[-1])
         if self._steps >= _STEPS_TO_START:
-            self._fetch_after(int(self._firsts.searchsorted(rows[-1], "right")) - 1)
+            self._fetch_after(bisect_right(self._firsts.data, rows[-1]) - 1)
 
     def at_shard(self, shard: int) -> None:
         """Records a read in a view that has a file for each shard."""

@@ -5,10 +5,12 @@ and returns None when it would have to. The adapter turns any exception into an 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import trio
+
+from mdsfs.views.pieces import Extent, FileRun
 
 BUCKET = 10_000
 
@@ -46,6 +48,17 @@ class File(ABC):
     @abstractmethod
     async def read(self, offset: int, size: int) -> bytes:
         """Returns exactly `size` bytes. The adapter never asks for bytes past the end."""
+
+    async def describe(self, offset: int) -> Extent | None:
+        """Returns the pieces of a bounded range that includes `offset`, for the relay to serve.
+
+        It never fetches. It returns None if that would be needed, or if the file has no pieces.
+        """
+        return None
+
+    def was_read(self, offset: int, size: int) -> None:
+        """Does for prefetch what `read` does, for a read that the relay has served."""
+        return
 
 
 class SizedFile(File):
@@ -123,6 +136,9 @@ class Naming:
 class Series(ABC):
     """Files numbered from 0, for which nothing is kept in memory."""
 
+    stride = 1
+    """How far a reader's next file is from its last."""
+
     def __init__(self, count: int, naming: Naming, *, bucketed: bool) -> None:
         self.count = count
         self.naming = naming
@@ -140,6 +156,20 @@ class Series(ABC):
     def shards_behind(self, start: int, stop: int) -> Sequence[int]:
         """Returns the shards whose tables would give a listing the sizes that it lacks."""
         return ()
+
+    async def describe(self, number: int) -> FileRun | None:
+        """Returns the pieces of this file and of others that are read with it, for the relay.
+
+        It never fetches. It returns None if that would be needed, or if the files are too large
+        to describe whole: `File.describe` is for those.
+        """
+        return None
+
+    def opened(self, numbers: Iterable[int]) -> None:
+        """Does for prefetch what `open` does, for files that the relay has opened in this order."""
+        for number in numbers:
+            if (file := self.file(number)) is not None:
+                file.open_again()
 
 
 @dataclass(frozen=True, slots=True)

@@ -27,6 +27,9 @@ class Order(Protocol):
     def samples(self, positions: range) -> Ints:
         """The range has a step of 1 or of `lanes`."""
 
+    def read_with(self, position: int, limit: int) -> range:
+        """Returns this position and others that are likely to be read soon, `limit` at most."""
+
     def reading(self, positions: range) -> None:
         """Tells prefetch that a reader has come to these positions of one lane."""
 
@@ -36,6 +39,7 @@ class PlainOrder:
 
     def __init__(self, view: DatasetView, prefetcher: SequentialPrefetcher) -> None:
         self.count = view.count
+        self._view = view
         self._prefetcher = prefetcher
 
     def sample(self, position: int) -> int:
@@ -43,6 +47,11 @@ class PlainOrder:
 
     def samples(self, positions: range) -> Ints:
         return np.arange(positions.start, positions.stop, positions.step)
+
+    def read_with(self, position: int, limit: int) -> range:
+        """Readers may come in any order, so the rows of a shard are cut into fixed parts."""
+        shard, row = self._view.locate(position)
+        return range(position - row % limit, self._view.firsts[shard + 1])[:limit]
 
     def reading(self, positions: range) -> None:
         self._prefetcher.reading(positions)
@@ -60,6 +69,9 @@ class PlanOrder:
 
     def samples(self, positions: range) -> Ints:
         return self._epoch.samples(positions)
+
+    def read_with(self, position: int, limit: int) -> range:
+        return range(position, self.count, self.lanes)[:limit]
 
     def reading(self, positions: range) -> None:
         self._prefetcher.reading(self._epoch, positions)

@@ -15,6 +15,9 @@ SOURCE, START, LENGTH = range(3)
 MISSING = -1
 """The size of a file that cannot be made."""
 
+MAX_DESCRIBED_PIECES = 1 << 15
+_MAX_DESCRIBED_LITERAL = 8 << 20
+
 
 class Pieces:
     """Bytes, as pieces that lie end to end. It is never changed once it is made.
@@ -88,6 +91,13 @@ class Pieces:
         table[-1, LENGTH] -= bounds.item(last) - stop
         return Pieces(table, self.literal, stop - start)
 
+    def without_unused_literal(self) -> "Pieces":
+        table = self.table.copy()
+        is_literal = table[:, SOURCE] == LITERAL
+        used = [self.literal[start : start + size] for _, start, size in table[is_literal].tolist()]
+        table[is_literal, START] = bounds_of(table[is_literal, LENGTH])[:-1]
+        return Pieces(table, b"".join(used), self.size)
+
 
 @dataclass(frozen=True, slots=True)
 class Extent:
@@ -102,6 +112,20 @@ class Extent:
 
     def cut(self, start: int, stop: int) -> Pieces:
         return self.pieces.cut(start - self.start, stop - self.start)
+
+    def around(self, offset: int) -> "Extent":
+        """Returns a part that includes `offset` and takes little memory. Parts never overlap."""
+        pieces, bounds, offset = self.pieces, self.pieces.bounds, offset - self.start
+        number = int(bounds.searchsorted(offset, "right")) - 1
+        first = number - number % MAX_DESCRIBED_PIECES
+        start, stop = bounds[first : first + MAX_DESCRIBED_PIECES + 1][[0, -1]].tolist()
+        if len(pieces.literal) <= _MAX_DESCRIBED_LITERAL:
+            part = pieces.cut(start, stop)
+        else:
+            edge = offset - offset % _MAX_DESCRIBED_LITERAL
+            start, stop = max(start, edge), min(stop, edge + _MAX_DESCRIBED_LITERAL)
+            part = pieces.cut(start, stop).without_unused_literal()
+        return Extent(self.start + start, FileTable.of_files([part]).merged().pieces)
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,10 +173,38 @@ class FileTable:
         pieces = Pieces(self.pieces.table.take(chosen, axis=0), self.pieces.literal)
         return FileTable(self.sizes.take(numbers), firsts, pieces)
 
+    def merged(self) -> "FileTable":
+        """Returns the same files in the fewest pieces. A file that is `MISSING` gets none."""
+        owners = np.arange(len(self.sizes)).repeat(np.diff(self.firsts))
+        kept = ((self.pieces.table[:, LENGTH] > 0) & (self.sizes.take(owners) > 0)).nonzero()[0]
+        table, owners = self.pieces.table.take(kept, axis=0), owners.take(kept)
+        sources, starts, lengths = table.T
+        follows = (starts[1:] == starts[:-1] + lengths[:-1]) | (sources[1:] == ZEROS)
+        follows &= (sources[1:] == sources[:-1]) & (owners[1:] == owners[:-1])
+        if follows.any():
+            heads = np.append(True, ~follows).nonzero()[0]
+            table, owners = table.take(heads, axis=0), owners.take(heads)
+            table[:, LENGTH] = np.add.reduceat(lengths, heads)
+        firsts = bounds_of(np.bincount(owners, minlength=len(self.sizes)))
+        return FileTable(self.sizes, firsts, Pieces(table, self.pieces.literal))
+
     def joined(self, start: int, stop: int) -> Pieces:
         """Returns the files `[start:stop]`, end to end."""
         table = self.pieces.table[self.firsts[start] : self.firsts[stop]]
         return Pieces(table, self.pieces.literal)
+
+
+@dataclass(frozen=True, slots=True)
+class FileRun:
+    """Some files of a series. Those in the table have the numbers `first`, `first + stride`, ..."""
+
+    first: int
+    stride: int
+    files: FileTable
+
+    @property
+    def count(self) -> int:
+        return len(self.files.sizes)
 
 
 def group_by_shard(shards: Ints) -> tuple[Ints, dict[int, slice]]:

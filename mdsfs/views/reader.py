@@ -2,7 +2,8 @@
 
 import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import TypeVar
@@ -10,9 +11,11 @@ from typing import TypeVar
 import numpy as np
 import trio
 
+from mdsfs.errors import MdsfsError
+from mdsfs.formats.model import ShardTable
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.shard import OpenShard
-from mdsfs.views.pieces import LITERAL, SOURCE, ZEROS, Pieces, group_by_shard
+from mdsfs.views.pieces import LITERAL, SOURCE, ZEROS, Extent, Pieces, group_by_shard
 
 T = TypeVar("T")
 
@@ -20,6 +23,8 @@ LIGHT_BYTES = 2 << 20
 LIGHT_PIECES = 8192
 """Work up to these amounts is done on the serving loop, because a thread would cost more."""
 _TURN_SECONDS = 0.003
+
+_OPENING_SECONDS = 1.0
 
 _FEW_PIECES = 32
 _MAX_GAP = 4096
@@ -96,6 +101,33 @@ class PieceReader:
         """Whether reading these pieces should need no download."""
         return all(map(self._shards.is_open, pieces.shards()))
 
+    async def cached(self, numbers: Sequence[int]) -> list[int]:
+        """Opens and returns those of the shards that need no download."""
+        closed = [number for number in numbers if not self._shards.is_open(number)]
+        await self._shards.open_cached(closed, _OPENING_SECONDS)
+        return list(filter(self._is_cached, numbers))
+
+    async def cached_tables(self, numbers: Sequence[int]) -> dict[int, ShardTable]:
+        tables = {}
+        for shard in await self.cached(numbers):
+            table = self._shards.table_now(shard) or await self.use_if_open(shard, OpenShard.table)
+            if table is not None:
+                tables[shard] = table
+        return tables
+
+    async def use_if_open(self, shard: int, work: Callable[[OpenShard], T]) -> T | None:
+        """Like `Shards.use`, but it returns None instead of fetching or failing."""
+        with suppress(MdsfsError):
+            if self._is_cached(shard):
+                return await self._shards.use(shard, work, whole=True)
+        return None
+
+    async def if_cached(self, extent: Extent, offset: int) -> Extent | None:
+        """Returns a part of the extent for `File.describe`, if its shards need no download."""
+        part = await run(partial(extent.around, offset), light=len(extent.pieces.table) < 1024)
+        shards = part.pieces.shards()
+        return part if await self.cached(shards) == shards else None
+
     async def read_shard(self, shard: int, pieces: Pieces, *, whole: bool = False) -> bytes:
         """Like `read`, but quicker, for pieces of one shard. `whole` is as in `Shards.use`."""
         work = partial(read_pieces, pieces)
@@ -122,6 +154,10 @@ class PieceReader:
         for shard in sorted(set(blocks.shards) - set(found), key=shards.is_open, reverse=True):
             found[shard] = await shards.use(shard, blocks.read, whole=True)
         return await run(partial(blocks.join, found), light=_is_light(pieces))
+
+    def _is_cached(self, shard: int) -> bool:
+        """An evicted file stays open for a moment. A trivial use finds that out."""
+        return bool(self._shards.use_now(shard, lambda _: True))
 
 
 async def run(work: Callable[[], T], *, light: bool) -> T:

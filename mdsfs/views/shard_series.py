@@ -2,7 +2,9 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 
+from mdsfs.errors import MdsfsError
 from mdsfs.prefetch.sequential import SequentialPrefetcher
 from mdsfs.views.context import Context
 from mdsfs.views.nodes import File, Naming, Series
@@ -65,6 +67,18 @@ class ShardSeries(Series):
                 self.context.layouts.drop((self, shard, extent.start))
         return b"".join(parts)
 
+    async def describe_file(self, shard: int, offset: int) -> Extent | None:
+        reader = self.context.reader
+        if await reader.cached([shard]):
+            with suppress(MdsfsError):
+                if offset < await self.size(shard):
+                    extent = await self.extent(shard, offset)
+                    part = await reader.if_cached(extent, offset)
+                    if part is not None and part.stop == extent.stop:
+                        self.context.layouts.drop((self, shard, extent.start))
+                    return part
+        return None
+
 
 class _ShardFile(File):
     __slots__ = ("_series", "_shard")
@@ -84,3 +98,12 @@ class _ShardFile(File):
 
     async def read(self, offset: int, size: int) -> bytes:
         return await self._series.read(self._shard, offset, size)
+
+    async def describe(self, offset: int) -> Extent | None:
+        return await self._series.describe_file(self._shard, offset)
+
+    def open_again(self) -> None:
+        self._series.prefetcher.at_shard(self._shard)
+
+    def was_read(self, offset: int, size: int) -> None:
+        self._series.prefetcher.at_shard(self._shard)

@@ -27,7 +27,10 @@ class Tree:
         """The node at a path, in which a number stands for that file of a series."""
         node = self.root
         for name in path.split("/"):
-            node = node.series.file(int(name)) if name.isdigit() else node.children[name]
+            if node.on_demand:
+                node = node.on_demand(name)
+            else:
+                node = node.series.file(int(name)) if name.isdigit() else node.children[name]
         return node
 
     async def read(self, path):

@@ -9,10 +9,13 @@ from mdsfs.views.batches.maker import Batch, BatchMaker
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.nodes import File, Folder, Naming, Series
 from mdsfs.views.order import Order
+from mdsfs.views.pieces import MAX_DESCRIBED_PIECES, Extent, FileRun
 
 MAX_SIZE = 65_536
 MAX_VALUES = 1 << 20
 MAX_MEAN_BYTES = 1 << 30
+
+_DESCRIBED_FILES = 128
 
 
 def batches_folder(maker: BatchMaker, view: DatasetView, order: Order) -> Folder:
@@ -47,6 +50,7 @@ class _Batches(Series):
         steps, longer = divmod(order.count, order.lanes)
         count = longer * (steps // size + 1) + (order.lanes - longer) * -(-steps // size)
         super().__init__(count, Naming(10, ".safetensors"), bucketed=True)
+        self.stride = order.lanes
         self.maker = maker
         self._view = view
         self._order = order
@@ -60,11 +64,18 @@ class _Batches(Series):
         """It gives fixed sizes only, because laying out every batch would take seconds."""
         return [(number, self.fixed_size(self.batch(number))) for number in range(start, stop)]
 
-    def batch(self, number: int) -> Batch:
+    async def describe(self, number: int) -> FileRun | None:
+        values = len(self.batch(number).positions) * max(len(self._view.columns), 1)
+        count = min(MAX_DESCRIBED_PIECES // values, _DESCRIBED_FILES)
+        files = await self.maker.describe(self.batch(number, count), self._size) if count else None
+        return None if files is None else FileRun(number, self.stride, files)
+
+    def batch(self, number: int, count: int = 1) -> Batch:
+        """With a `count`, it has the rows of that many of the lane's batches."""
         order = self._order
         turn, lane = divmod(number, order.lanes)
         positions = range(lane, order.count, order.lanes)
-        return Batch(self._view, order, positions[turn * self._size : (turn + 1) * self._size])
+        return Batch(self._view, order, positions[turn * self._size : (turn + count) * self._size])
 
     def fixed_size(self, batch: Batch) -> int | None:
         count = len(batch.positions)
@@ -113,3 +124,6 @@ class _BatchFile(File):
 
     async def read(self, offset: int, size: int) -> bytes:
         return await self._series.maker.read(self._batch, offset, size)
+
+    async def describe(self, offset: int) -> Extent | None:
+        return await self._series.maker.describe_range(self._batch, offset)

@@ -48,25 +48,41 @@ class BatchBuilder:
             dtypes[self._located.places[shard]] = view.array_dtypes(shard, table, rows, name)
 
     def finish(self) -> Pieces:
-        count, shards = len(self._indexes), self._located.shards
+        """Returns one batch of all the rows."""
         values = self._located.join(self._values, len(self._columns))
-        if values.sizes.min(initial=0) == MISSING:
-            number, row = divmod(int(values.sizes.argmin()), count)
+        return self._batch(values, slice(0, len(self._indexes)))
+
+    def finish_many(self, size: int) -> FileTable:
+        """Cuts the rows into batches of `size`. One that cannot be made is `MISSING`."""
+        values, total = self._located.join(self._values, len(self._columns)), len(self._indexes)
+        batches: list[Pieces | None] = []
+        for start in range(0, total, size):
+            try:
+                batches.append(self._batch(values, slice(start, min(start + size, total))))
+            except (MalformedError, DatasetError):
+                batches.append(None)
+        return FileTable.of_files(batches).merged()
+
+    def _batch(self, values: FileTable, rows: slice) -> Pieces:
+        total, indexes, shards = len(self._indexes), self._indexes[rows], self._located.shards[rows]
+        count, sizes = len(indexes), values.sizes.reshape(-1, total)[:, rows]
+        if sizes.min(initial=0) == MISSING:
+            number, row = divmod(int(sizes.argmin()), count)
             raise MalformedError(
-                f"sample {self._indexes[row]} in shard {shards[row]}: its value in column "
+                f"sample {indexes[row]} in shard {shards[row]}: its value in column "
                 f"{self._names[number]!r} is malformed, so its batch cannot be made"
             )
-        parts = [_computed(INDEX, self._indexes)]
+        parts = [_computed(INDEX, indexes)]
         metadata: dict[str, str] = {}
         for number, column in enumerate(self._columns):
-            start, stop = number * count, (number + 1) * count
-            pieces, dtype = values.joined(start, stop), column.dtype
+            pieces = values.joined(number * total + rows.start, number * total + rows.stop)
+            dtype = column.dtype
             if column.row_shape is not None:
                 parts.append((_rows_tensor(column, count), pieces))
                 continue
             if dtype is None:
-                dtype = _common_dtype(column, self._dtypes[column.column], metadata)
-            offsets = bounds_of(values.sizes[start:stop]) // dtype.itemsize
+                dtype = _common_dtype(column, self._dtypes[column.column][rows], metadata)
+            offsets = bounds_of(sizes[number]) // dtype.itemsize
             parts.append(_computed(column.tensor + OFFSETS, offsets))
             parts.append((Tensor(column.tensor, dtype, (int(offsets[-1]),), pieces.size), pieces))
             if column.present is not None:

@@ -13,10 +13,11 @@ from mdsfs.shards.provider import Shards
 from mdsfs.views.batches.layout import BatchBuilder
 from mdsfs.views.batches.tensors import BatchColumn, batch_columns
 from mdsfs.views.dataset_view import DatasetView
+from mdsfs.views.describing import cached_rows
 from mdsfs.views.layouts import Layouts
 from mdsfs.views.nodes import PUSH_LIMIT
 from mdsfs.views.order import Order
-from mdsfs.views.pieces import Pieces
+from mdsfs.views.pieces import Extent, FileTable, Pieces
 from mdsfs.views.reader import PieceReader, run
 
 EXTENT = PUSH_LIMIT
@@ -96,6 +97,29 @@ class BatchMaker:
         if stop == file.size:
             self._layouts.release(batch)
         return b"".join(parts)
+
+    async def describe(self, rows: Batch, size: int) -> FileTable | None:
+        """Cuts `rows` into batches of `size`, and describes them up to the first cold one."""
+        numbers, tables = await cached_rows(self._reader, rows.view, rows.order, rows.positions)
+        if len(numbers) < len(rows.positions):
+            numbers = numbers[: len(numbers) - len(numbers) % size]
+        columns = self.columns(rows.view)
+
+        def lay_out() -> FileTable:
+            builder = BatchBuilder(rows.view, columns, numbers)
+            for shard in builder.shards:
+                builder.add(shard, tables[shard])
+            return builder.finish_many(size)
+
+        return await trio.to_thread.run_sync(lay_out) if len(numbers) else None
+
+    async def describe_range(self, batch: Batch, offset: int) -> Extent | None:
+        pieces = self.pieces_now(batch)
+        if pieces is None and (files := await self.describe(batch, len(batch.positions))):
+            pieces = self._layouts.put(batch, files.pieces) if files.sizes[0] > 0 else None
+        if pieces is None or offset >= pieces.size:
+            return None
+        return await self._reader.if_cached(Extent(0, pieces), offset)
 
     async def _copy(self, pieces: Pieces) -> Pieces:
         return Pieces.of_bytes(await self._reader.read(pieces))

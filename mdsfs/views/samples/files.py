@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.nodes import PUSH_LIMIT, File, Naming, Series
 from mdsfs.views.order import Order
-from mdsfs.views.pieces import Pieces
+from mdsfs.views.pieces import Extent, Pieces
 from mdsfs.views.reader import read_pieces
 
 _LIGHT_TO_COPY = 1 << 20
@@ -26,6 +27,7 @@ class SampleSeries(Series):
         self.context = context
         self.view = view
         self.order = order
+        self.stride = order.lanes
 
     @abstractmethod
     def pieces(self, row: int, limit: float, shard: OpenShard) -> Pieces | None:
@@ -34,6 +36,10 @@ class SampleSeries(Series):
     def known_size(self, shard: int, row: int) -> int | None:
         """Returns the size of a row's file, if that is known without reading the shard."""
         return None
+
+    def opened(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self.order.reading(range(number, number + 1))
 
 
 class SampleFile(File):
@@ -78,6 +84,12 @@ class SampleFile(File):
         if offset + size == pieces.size:
             context.layouts.drop((self._series, self._position))
         return await context.reader.read_shard(self._shard, pieces.cut(offset, offset + size))
+
+    async def describe(self, offset: int) -> Extent | None:
+        """A value that is slow to convert is described only once a read has converted it."""
+        if (pieces := self._pieces_now()) is None or offset >= pieces.size:
+            return None
+        return await self._series.context.reader.if_cached(Extent(0, pieces), offset)
 
     def _read_if_light(self, shard: OpenShard) -> bytes | None:
         pieces = self._series.pieces(self._row, _LIGHT_TO_CONVERT, shard)

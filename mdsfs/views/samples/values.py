@@ -1,19 +1,24 @@
 """`samples/` and `values/`, which have a folder for each column."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
+import trio
 from numpy.typing import NDArray
 
 from mdsfs.formats.columns import folder_name
+from mdsfs.formats.model import Ints
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView, RowsByShard
+from mdsfs.views.describing import cached_rows
 from mdsfs.views.nodes import File, Folder
 from mdsfs.views.order import Order
-from mdsfs.views.pieces import MISSING, Pieces
+from mdsfs.views.pieces import MISSING, ZEROS, FileRun, FileTable, Pieces
 from mdsfs.views.samples.files import SampleFile, SampleSeries
+
+_DESCRIBED_FILES = 1 << 14
 
 
 def values_folder(context: Context, view: DatasetView, order: Order, *, bare: bool) -> Folder:
@@ -30,6 +35,7 @@ class _Values(SampleSeries):
         super().__init__(context, view, order, "bin" if bare else encoding.extension)
         self._column = column
         self._bare = bare
+        self._is_converted_whole = not bare and encoding.max_growth is None
         self._fixed_size = encoding.value_size if bare else encoding.file_size
 
     def file(self, number: int) -> File | None:
@@ -66,6 +72,28 @@ class _Values(SampleSeries):
             return ()
         shards = self.view.firsts.searchsorted(self.order.samples(range(start, stop)), "right") - 1
         return list(dict.fromkeys(shards.tolist()))
+
+    async def describe(self, number: int) -> FileRun | None:
+        if self._is_converted_whole:
+            return None
+        reader, positions = self.context.reader, self.order.read_with(number, _DESCRIBED_FILES)
+        numbers, _ = await cached_rows(reader, self.view, self.order, positions)
+        if number not in positions[: len(numbers)]:
+            return None
+        located, found = await trio.to_thread.run_sync(RowsByShard, self.view, numbers), {}
+        for shard, rows in located.rows.items():
+            if (files := await reader.use_if_open(shard, partial(self._files, rows))) is None:
+                return None
+            found[shard] = files
+        files = await trio.to_thread.run_sync(lambda: located.join(found).merged())
+        return FileRun(positions.start, self.stride, files)
+
+    def _files(self, rows: Ints, shard: OpenShard) -> FileTable:
+        if self._has_column is not None and not self._has_column[shard.number]:
+            return FileTable.of_pieces(Pieces.of_arrays(ZEROS, 0, np.full_like(rows, MISSING)))
+        if self._bare:
+            return self.view.value_files(shard.number, shard.table(), rows, [self._column])
+        return self.view.sample_files(shard, rows, self._column)
 
     @cached_property
     def _has_column(self) -> NDArray[np.bool_] | None:

@@ -15,6 +15,7 @@ from mdsfs.scan.token_columns import token_dtypes, touched
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.nodes import Folder, Node, SizedFile
+from mdsfs.views.pieces import Extent
 from mdsfs.views.tokens.megatron import MegatronIndex, declared_dtype, why_no_index
 from mdsfs.views.tokens.shard_files import TokenShards
 
@@ -91,9 +92,20 @@ class _AllTokens(SizedFile):
     async def read(self, offset: int, size: int) -> bytes:
         return b"".join([await self._shards.read(*part) for part in self._split(offset, size)])
 
+    async def describe(self, offset: int) -> Extent | None:
+        if offset >= self.size_now():
+            return None
+        ((shard, start, _),) = self._split(offset, 1)
+        extent = await self._shards.describe_file(shard, start)
+        return extent and Extent(extent.start + offset - start, extent.pieces)
+
+    def was_read(self, offset: int, size: int) -> None:
+        for shard, _, _ in self._split(offset, min(size, self.size_now() - offset)):
+            self._shards.prefetcher.at_shard(shard)
+
     def _split(self, offset: int, size: int) -> Iterator[tuple[int, int, int]]:
         """Yields each shard that has some of these bytes, with their offset and size there."""
-        for shard in touched(self._bounds, offset, size) if size else ():
+        for shard in touched(self._bounds, offset, size) if size > 0 else ():
             base, end = self._bounds[shard : shard + 2].tolist()
             start, stop = max(offset, base), min(offset + size, end)
             if start < stop:
