@@ -105,6 +105,7 @@ class RowsByShard:
     """Some rows of a view, in any order, grouped so that each shard is visited once."""
 
     def __init__(self, view: DatasetView, numbers: Ints) -> None:
+        self.numbers = numbers
         self.shards = view.firsts.searchsorted(numbers, "right") - 1
         rows = numbers - view.firsts.take(self.shards)
         self._order, runs = group_by_shard(self.shards)

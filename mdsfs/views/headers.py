@@ -22,7 +22,7 @@ def digits_of(numbers: Ints, base: int, width: int) -> Ints:
 
 
 def copies_of(template: bytes, count: int) -> NDArray[np.uint8]:
-    return np.tile(np.frombuffer(template, np.uint8), (count, 1))
+    return np.frombuffer(template, np.uint8)[None].repeat(count, axis=0)
 
 
 def header_files(headers: NDArray[np.uint8], chosen: Ints) -> FileTable:

@@ -39,6 +39,12 @@ class Pieces:
         return Pieces(np.array(((LITERAL, 0, len(content)),)), content, len(content))
 
     @staticmethod
+    def of_literals(contents: Sequence[bytes]) -> "Pieces":
+        """Makes a piece of each."""
+        lengths = np.array(list(map(len, contents)), np.int64)
+        return Pieces.of_arrays(LITERAL, bounds_of(lengths)[:-1], lengths, b"".join(contents))
+
+    @staticmethod
     def of_shard(source: int, start: int, length: int, header: bytes = b"") -> "Pieces":
         table = np.array((LITERAL, 0, len(header), source, start, length)).reshape(2, 3)
         return Pieces(table, header, len(header) + length)
@@ -53,15 +59,16 @@ class Pieces:
 
     @staticmethod
     def concatenate(parts: Sequence["Pieces"]) -> "Pieces":
-        """Parts that have the same literal bytes share them."""
-        literals = list(dict.fromkeys(part.literal for part in parts))
+        """Parts that share one object as their literal bytes go on sharing it."""
+        literals = {id(part.literal): part.literal for part in parts if part.literal}
         table = np.concatenate([part.table for part in parts])
         if len(literals) > 1:
-            bases = dict(zip(literals, accumulate(map(len, literals), initial=0), strict=False))
-            shifts = np.array([bases[part.literal] for part in parts])
+            starts = accumulate(map(len, literals.values()), initial=0)
+            bases = dict(zip(literals, starts, strict=False))
+            shifts = np.array([bases.get(id(part.literal), 0) for part in parts])
             counts = [len(part.table) for part in parts]
             table[:, START] += shifts.repeat(counts) * (table[:, SOURCE] == LITERAL)
-        return Pieces(table, b"".join(literals), sum(part.size for part in parts))
+        return Pieces(table, b"".join(literals.values()), sum(part.size for part in parts))
 
     @property
     def nbytes(self) -> int:
@@ -90,6 +97,13 @@ class Pieces:
         table[0, LENGTH] -= skipped
         table[-1, LENGTH] -= bounds.item(last) - stop
         return Pieces(table, self.literal, stop - start)
+
+    def pick(self, starts: Ints, stops: Ints) -> tuple[Ints, "Pieces"]:
+        """Lays these ranges of the table end to end. Returns their new bounds, and the pieces."""
+        counts = stops - starts
+        bounds = bounds_of(counts)
+        chosen = (starts - bounds[:-1]).repeat(counts) + np.arange(bounds[-1])
+        return bounds, Pieces(self.table.take(chosen, axis=0), self.literal)
 
     def without_unused_literal(self) -> "Pieces":
         table = self.table.copy()
@@ -166,11 +180,7 @@ class FileTable:
         return FileTable(totals, mixed.firsts[:: len(tables)].copy(), mixed.pieces)
 
     def take(self, numbers: Ints) -> "FileTable":
-        starts = self.firsts.take(numbers)
-        counts = self.firsts.take(numbers + 1) - starts
-        firsts = bounds_of(counts)
-        chosen = (starts - firsts[:-1]).repeat(counts) + np.arange(firsts[-1])
-        pieces = Pieces(self.pieces.table.take(chosen, axis=0), self.pieces.literal)
+        firsts, pieces = self.pieces.pick(self.firsts.take(numbers), self.firsts.take(numbers + 1))
         return FileTable(self.sizes.take(numbers), firsts, pieces)
 
     def merged(self) -> "FileTable":
@@ -187,11 +197,6 @@ class FileTable:
             table[:, LENGTH] = np.add.reduceat(lengths, heads)
         firsts = bounds_of(np.bincount(owners, minlength=len(self.sizes)))
         return FileTable(self.sizes, firsts, Pieces(table, self.pieces.literal))
-
-    def joined(self, start: int, stop: int) -> Pieces:
-        """Returns the files `[start:stop]`, end to end."""
-        table = self.pieces.table[self.firsts[start] : self.firsts[stop]]
-        return Pieces(table, self.pieces.literal)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdsfs.formats.encodings.arrays import BareArray
-from mdsfs.formats.model import MALFORMED, Column, ColumnTable, Ints, Schema, ShardTable, bounds_of
+from mdsfs.formats.model import MALFORMED, Column, ColumnTable, Ints, Schema, ShardTable
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView, Rows, RowsByShard
 from mdsfs.views.headers import npy_files
-from mdsfs.views.pieces import LENGTH, LITERAL, MISSING, SOURCE, START, FileTable, Pieces
+from mdsfs.views.pieces import LENGTH, MISSING, SOURCE, START, FileTable, Pieces
 from mdsfs.views.reader import read_pieces
 
 
@@ -93,9 +93,7 @@ class StoredView(DatasetView):
             )
         stored = read_pieces(values.pieces, shard)
         files = [encoding.render(stored[a:b]) for a, b in pairwise(values.pieces.bounds.tolist())]
-        sizes = np.array(list(map(len, files)))
-        pieces = Pieces.of_arrays(LITERAL, bounds_of(sizes)[:-1], sizes, b"".join(files))
-        return FileTable.of_pieces(pieces)
+        return FileTable.of_pieces(Pieces.of_literals(files))
 
     def file(
         self, shard: OpenShard, row: int, column: str, *, bare: bool, limit: float

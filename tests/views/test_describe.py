@@ -90,7 +90,7 @@ def test_described_series_equal_their_files(source, tmp_path, monkeypatch, order
                 assert todo[0] in numbers and len(numbers) == run.count
                 assert run.stride == series.stride == (3 if order else 1)
                 for place, number in enumerate(numbers):
-                    described = bytes_of(run.files.joined(place, place + 1), source)
+                    described = bytes_of(run.files.take(np.array([place])).pieces, source)
                     if truths[number] is None:
                         assert (run.files.sizes[place], described) == (MISSING, b"")
                         gaps += 1

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mdsfs.errors import DatasetError, MalformedError
-from mdsfs.formats.model import Ints, ShardTable, bounds_of
+from mdsfs.errors import DatasetError, MalformedError, MdsfsError
+from mdsfs.formats.model import Ints, ShardTable
 from mdsfs.views.batches.tensors import (
     BYTES,
     INDEX,
@@ -31,15 +31,19 @@ _INT64 = np.dtype("<i8")
 class BatchBuilder:
     """Takes the shards' tables one at a time, so that they need not all be in memory at once."""
 
-    def __init__(self, view: DatasetView, columns: Sequence[BatchColumn], numbers: Ints) -> None:
+    def __init__(
+        self, view: DatasetView, columns: Sequence[BatchColumn], located: RowsByShard
+    ) -> None:
         self._view = view
         self._columns = columns
         self._names = [column.column for column in columns]
-        self._indexes = view.indexes(numbers)
-        self._located = RowsByShard(view, numbers)
+        self._indexes = view.indexes(located.numbers)
+        self._located = located
         self.shards = list(self._located.rows)
         self._values: dict[int, FileTable] = {}
-        self._dtypes = {c.column: np.zeros_like(numbers) for c in columns if c.dtype is None}
+        self._dtypes = {
+            c.column: np.zeros_like(located.numbers) for c in columns if c.dtype is None
+        }
 
     def add(self, shard: int, table: ShardTable) -> None:
         view, rows = self._view, self._located.rows[shard]
@@ -49,53 +53,84 @@ class BatchBuilder:
 
     def finish(self) -> Pieces:
         """Returns one batch of all the rows."""
-        values = self._located.join(self._values, len(self._columns))
-        return self._batch(values, slice(0, len(self._indexes)))
+        files, errors = self.finish_many(len(self._indexes))
+        if errors:
+            raise errors[0]
+        return files.pieces
 
-    def finish_many(self, size: int) -> FileTable:
-        """Cuts the rows into batches of `size`. One that cannot be made is `MISSING`."""
-        values, total = self._located.join(self._values, len(self._columns)), len(self._indexes)
-        batches: list[Pieces | None] = []
+    def finish_many(self, size: int) -> tuple[FileTable, list[MdsfsError]]:
+        """Cuts the rows into batches of `size`. Each one that is `MISSING` has an error."""
+        total, columns = len(self._indexes), len(self._columns)
+        values = self._located.join(self._values, columns)
+        sizes = values.sizes.reshape(columns, total)
+        is_sound = sizes.min(initial=0) != MISSING
+        offsets = np.zeros((columns, total + 1), np.int64)
+        sizes.cumsum(axis=1, out=offsets[:, 1:])
+
+        # Each file is some ranges of the values' pieces, with literal pieces between them.
+        literals: list[bytes] = []
+        ranges: list[tuple[int, int]] = []
+        file_sizes, edges = [], [0]
+        errors: list[MdsfsError] = []
         for start in range(0, total, size):
+            rows = slice(start, min(start + size, total))
             try:
-                batches.append(self._batch(values, slice(start, min(start + size, total))))
-            except (MalformedError, DatasetError):
-                batches.append(None)
-        return FileTable.of_files(batches).merged()
+                if not is_sound:
+                    self._check(sizes, rows)
+                file_size, parts = self._parts(offsets, rows)
+            except (MalformedError, DatasetError) as error:
+                errors.append(error)
+                file_size, parts = MISSING, []
+            for part in parts:
+                if isinstance(part, bytes):
+                    number = len(values.pieces.table) + len(literals)
+                    ranges.append((number, number + 1))
+                    literals.append(part)
+                else:
+                    first = values.firsts.item(part * total + rows.start)
+                    ranges.append((first, values.firsts.item(part * total + rows.stop)))
+            file_sizes.append(file_size)
+            edges.append(len(ranges))
+        everything = Pieces.concatenate([values.pieces, Pieces.of_literals(literals)])
+        bounds, pieces = everything.pick(*np.array(ranges, np.int64).reshape(-1, 2).T)
+        return FileTable(np.array(file_sizes), bounds.take(edges), pieces), errors
 
-    def _batch(self, values: FileTable, rows: slice) -> Pieces:
-        total, indexes, shards = len(self._indexes), self._indexes[rows], self._located.shards[rows]
-        count, sizes = len(indexes), values.sizes.reshape(-1, total)[:, rows]
-        if sizes.min(initial=0) == MISSING:
-            number, row = divmod(int(sizes.argmin()), count)
+    def _check(self, sizes: Ints, rows: slice) -> None:
+        for number, row in np.argwhere(sizes[:, rows] == MISSING)[:1]:
             raise MalformedError(
-                f"sample {indexes[row]} in shard {shards[row]}: its value in column "
-                f"{self._names[number]!r} is malformed, so its batch cannot be made"
+                f"sample {self._indexes[rows][row]} in shard {self._located.shards[rows][row]}: "
+                f"its value in column {self._names[number]!r} is malformed, so its batch cannot "
+                "be made"
             )
-        parts = [_computed(INDEX, indexes)]
-        metadata: dict[str, str] = {}
+
+    def _parts(self, all_offsets: Ints, rows: slice) -> tuple[int, list[bytes | int]]:
+        """Returns a batch's size and parts. A part is bytes, or the number of a column."""
+        count, metadata = rows.stop - rows.start, dict[str, str]()
+        offsets = all_offsets[:, rows.start : rows.stop + 1] - all_offsets[:, rows.start, None]
+        parts = [_computed(INDEX, self._indexes[rows])]
         for number, column in enumerate(self._columns):
-            pieces = values.joined(number * total + rows.start, number * total + rows.stop)
-            dtype = column.dtype
             if column.row_shape is not None:
-                parts.append((_rows_tensor(column, count), pieces))
+                parts.append((_rows_tensor(column, count), number))
                 continue
+            dtype, nbytes = column.dtype, offsets.item(number, count)
             if dtype is None:
                 dtype = _common_dtype(column, self._dtypes[column.column][rows], metadata)
-            offsets = bounds_of(sizes[number]) // dtype.itemsize
-            parts.append(_computed(column.tensor + OFFSETS, offsets))
-            parts.append((Tensor(column.tensor, dtype, (int(offsets[-1]),), pieces.size), pieces))
+            parts.append(_computed(column.tensor + OFFSETS, offsets[number] // dtype.itemsize))
+            parts.append(
+                (Tensor(column.tensor, dtype, (nbytes // dtype.itemsize,), nbytes), number)
+            )
             if column.present is not None:
-                parts.append(_computed(column.tensor + PRESENT, column.present[shards]))
+                present = column.present[self._located.shards[rows]]
+                parts.append(_computed(column.tensor + PRESENT, present))
         parts.sort(key=lambda part: -part[0].dtype.itemsize)
-        head = Pieces.of_bytes(header((tensor for tensor, _ in parts), metadata))
-        file = Pieces.concatenate([head, *(pieces for _, pieces in parts)])
-        if file.size > MAX_FILE_BYTES:
+        head = header((tensor for tensor, _ in parts), metadata)
+        size = len(head) + sum(tensor.nbytes for tensor, _ in parts)
+        if size > MAX_FILE_BYTES:
             raise DatasetError(
-                f"a batch of {count} samples has {file.size:,} bytes, and the limit is "
+                f"a batch of {count} samples has {size:,} bytes, and the limit is "
                 f"{MAX_FILE_BYTES:,}. Read smaller batches."
             )
-        return file
+        return size, [head, *(part for _, part in parts)]
 
 
 def fixed_size(columns: Sequence[BatchColumn], count: int) -> int | None:
@@ -114,8 +149,8 @@ def _rows_tensor(column: BatchColumn, count: int) -> Tensor:
     return Tensor(column.tensor, column.dtype, shape, prod(shape) * column.dtype.itemsize)
 
 
-def _computed(name: str, array: NDArray[Any]) -> tuple[Tensor, Pieces]:
-    return Tensor(name, array.dtype, array.shape, array.nbytes), Pieces.of_bytes(array.tobytes())
+def _computed(name: str, array: NDArray[Any]) -> tuple[Tensor, bytes | int]:
+    return Tensor(name, array.dtype, array.shape, array.nbytes), array.tobytes()
 
 
 def _common_dtype(column: BatchColumn, chars: Ints, metadata: dict[str, str]) -> np.dtype[Any]:

@@ -12,7 +12,7 @@ from mdsfs.prefetch.batches import BatchPrefetcher
 from mdsfs.shards.provider import Shards
 from mdsfs.views.batches.layout import BatchBuilder
 from mdsfs.views.batches.tensors import BatchColumn, batch_columns
-from mdsfs.views.dataset_view import DatasetView
+from mdsfs.views.dataset_view import DatasetView, RowsByShard
 from mdsfs.views.describing import cached_rows
 from mdsfs.views.layouts import Layouts
 from mdsfs.views.nodes import PUSH_LIMIT
@@ -100,18 +100,18 @@ class BatchMaker:
 
     async def describe(self, rows: Batch, size: int) -> FileTable | None:
         """Cuts `rows` into batches of `size`, and describes them up to the first cold one."""
-        numbers, tables = await cached_rows(self._reader, rows.view, rows.order, rows.positions)
-        if len(numbers) < len(rows.positions):
-            numbers = numbers[: len(numbers) - len(numbers) % size]
-        columns = self.columns(rows.view)
+        cached = await cached_rows(self._reader, rows.view, rows.order, rows.positions, size)
+        if cached is None:
+            return None
+        (located, tables), columns = cached, self.columns(rows.view)
 
         def lay_out() -> FileTable:
-            builder = BatchBuilder(rows.view, columns, numbers)
+            builder = BatchBuilder(rows.view, columns, located)
             for shard in builder.shards:
                 builder.add(shard, tables[shard])
-            return builder.finish_many(size)
+            return builder.finish_many(size)[0].merged()
 
-        return await trio.to_thread.run_sync(lay_out) if len(numbers) else None
+        return await trio.to_thread.run_sync(lay_out)
 
     async def describe_range(self, batch: Batch, offset: int) -> Extent | None:
         pieces = self.pieces_now(batch)
@@ -140,7 +140,8 @@ class BatchMaker:
         return await run(builder.finish, light=light)
 
     def _builder(self, batch: Batch, columns: Sequence[BatchColumn]) -> BatchBuilder:
-        return BatchBuilder(batch.view, columns, batch.order.samples(batch.positions))
+        located = RowsByShard(batch.view, batch.order.samples(batch.positions))
+        return BatchBuilder(batch.view, columns, located)
 
 
 def _is_light(batch: Batch) -> bool:

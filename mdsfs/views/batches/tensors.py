@@ -7,7 +7,7 @@ The header fills a multiple of eight bytes and wider types come first, so every 
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -36,8 +36,7 @@ class BatchColumn:
     """Which shards have the column, or None if all do."""
 
 
-@dataclass(frozen=True, slots=True)
-class Tensor:
+class Tensor(NamedTuple):
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int, ...]

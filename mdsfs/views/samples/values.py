@@ -77,10 +77,10 @@ class _Values(SampleSeries):
         if self._is_converted_whole:
             return None
         reader, positions = self.context.reader, self.order.read_with(number, _DESCRIBED_FILES)
-        numbers, _ = await cached_rows(reader, self.view, self.order, positions)
-        if number not in positions[: len(numbers)]:
+        cached = await cached_rows(reader, self.view, self.order, positions)
+        if cached is None:
             return None
-        located, found = await trio.to_thread.run_sync(RowsByShard, self.view, numbers), {}
+        located, found = cached[0], {}
         for shard, rows in located.rows.items():
             if (files := await reader.use_if_open(shard, partial(self._files, rows))) is None:
                 return None
