@@ -66,14 +66,14 @@ class Inodes:
         self._numbers = count(1)
         self._on_demand: OrderedDict[Slot, None] = OrderedDict()
 
-    def child(self, parent: Slot, name: str) -> Slot | None:
-        """Find a named node, and count one lookup of it."""
+    def child(self, parent: Slot, name: str, on_demand: Folder | None = None) -> Slot | None:
+        """Find a named node, or take the one made on demand, and count one lookup of it."""
         slot = parent.children.get(name)
         folder = parent.node
         assert isinstance(folder, Folder)
         node = folder.children.get(name)
         if slot is None:
-            made = node or (folder.on_demand and folder.on_demand(name))
+            made = node or on_demand
             if made is None:
                 return None
             slot = parent.children[name] = Slot(next(self._numbers), made, parent, name)

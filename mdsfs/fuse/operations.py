@@ -73,7 +73,7 @@ class Operations(pyfuse3.Operations):
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
         try:
-            found = self._find(parent_inode, name)
+            found = await self._find(parent_inode, name)
         except BadNameError as error:
             log.warning("There is no %r: %s", self._path(parent_inode) + os.fsdecode(name), error)
             found = None
@@ -210,7 +210,7 @@ class Operations(pyfuse3.Operations):
         opened = self._opened.get(inode)
         return (self._pushes.kept_size(inode) or None) if opened is None else opened.size
 
-    def _find(self, parent: int, name: bytes) -> EntryAttributes | None:
+    async def _find(self, parent: int, name: bytes) -> EntryAttributes | None:
         slot = self._slots[parent >> SLOT_SHIFT]
         series, base = slot.series, slot.number << SLOT_SHIFT
         in_bucket = parent & KIND_MASK == BUCKET_KIND
@@ -225,7 +225,12 @@ class Operations(pyfuse3.Operations):
                 if file is None:
                     return None
                 return self._attributes.file(inode, self._size_now(inode, file))
-        child = None if in_bucket else self._inodes.child(slot, os.fsdecode(name))
+        if in_bucket:
+            return None
+        text, made = os.fsdecode(name), None
+        if isinstance(slot.node, Folder) and text not in slot.children:
+            made = await slot.node.make_child(text)
+        child = self._inodes.child(slot, text, made)
         if (surplus := self._inodes.surplus()) is not None and surplus.parent is not None:
             # In a thread of pyfuse3's, as it needs the lock that this very lookup holds.
             entry = surplus.parent.inode, os.fsencode(surplus.name)

@@ -5,7 +5,7 @@ and returns None when it would have to. The adapter turns any exception into an 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import trio
@@ -176,8 +176,12 @@ class Series(ABC):
 class Folder:
     children: Mapping[str, "Node"] = field(default_factory=dict)
     series: Series | None = None
-    on_demand: Callable[[str], "Folder"] | None = None
-    """Makes a folder that no listing shows, or raises `BadNameError`. It must be quick."""
+    on_demand: Callable[[str], "Folder | Awaitable[Folder]"] | None = None
+    """Makes a folder that no listing shows, or raises `BadNameError`. If slow, it is async."""
+
+    async def make_child(self, name: str) -> "Folder | None":
+        made = self.on_demand(name) if self.on_demand else None
+        return await made if isinstance(made, Awaitable) else made
 
 
 Node = Folder | File | Live

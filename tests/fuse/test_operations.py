@@ -23,6 +23,9 @@ class Cold(Constant):
     def size_now(self):
         return None
 
+    async def size(self):
+        return super().size_now()
+
     async def open(self):
         return None
 
@@ -71,21 +74,21 @@ def test_a_bug_or_a_short_answer_in_a_view_is_eio():
 
 
 def test_an_inode_lasts_while_the_kernel_holds_it_and_is_never_used_again():
-    inodes = Inodes(Folder(on_demand=lambda name: Folder()))
+    inodes = Inodes(Folder())
     root = inodes.slots[0]
-    first = inodes.child(root, "a")
+    first = inodes.child(root, "a", Folder())
     assert inodes.child(root, "a") is first
     inodes.forget(first.inode, 1)
     assert first.number in inodes.slots
     inodes.forget(first.inode, 1)
     assert list(inodes.slots) == [0]
-    assert inodes.child(root, "b").inode != first.inode
+    assert inodes.child(root, "b", Folder()).inode != first.inode
 
 
 def test_the_folder_longest_unused_is_the_surplus_one():
-    inodes = Inodes(Folder(on_demand=lambda name: Folder()))
+    inodes = Inodes(Folder())
     for name in [*range(MAX_ON_DEMAND), 0]:
-        inodes.child(inodes.slots[0], str(name))
+        inodes.child(inodes.slots[0], str(name), Folder())
     assert inodes.surplus() is None
-    inodes.child(inodes.slots[0], "one more")
+    inodes.child(inodes.slots[0], "one more", Folder())
     assert inodes.surplus().name == "1"
