@@ -25,6 +25,10 @@ class BadNameError(MdsfsError):
     """A plan or a batch size does not parse, or exceeds a limit."""
 
 
+class ReplacedError(MdsfsError):
+    """A file that the daemon makes has come out differently, and now has another inode."""
+
+
 class CacheError(MdsfsError):
     """The cache folder cannot be used, or has no room."""
 

@@ -6,7 +6,7 @@ from mdsfs import __version__
 from mdsfs.cli.cache import cache
 from mdsfs.cli.info import info
 from mdsfs.cli.install import install
-from mdsfs.cli.mount import helper, mount, unmount
+from mdsfs.cli.mount import helper, mount, restart, unmount
 from mdsfs.cli.scan import scan
 from mdsfs.cli.status import status
 from mdsfs.cli.verify import verify
@@ -14,7 +14,7 @@ from mdsfs.cli.warm import warm
 
 
 @click.group(
-    commands=[mount, unmount, status, info, warm, verify, scan, cache, install],
+    commands=[mount, unmount, restart, status, info, warm, verify, scan, cache, install],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""\b
 Example:

@@ -1,21 +1,29 @@
-"""`mdsfs mount`, `mdsfs unmount`, and the helper that mount(8) calls."""
+"""`mdsfs mount`, `unmount` and `restart`, and the helper that mount(8) calls."""
 
 import faulthandler
+import logging
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import click
 
 from mdsfs.cli.flags import command, command_log, load_options, with_options
-from mdsfs.daemon import mountpoint
-from mdsfs.daemon.service import Service
-from mdsfs.errors import UsageError
+from mdsfs.errors import MdsfsError, UsageError
+from mdsfs.mounts import Mount
 from mdsfs.options import DECLARED, Options, from_lists
+from mdsfs.relay import mountpoint
+from mdsfs.relay.runtime import MountLock, mount_pin
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.log import default_log_file
 from mdsfs.watch.wording import printable
 
+log = logging.getLogger(__name__)
+
+_LOCK_TIMEOUTS, _LOCK_SECONDS = 10, 5
+"""Another rank's mount may take this many times --fetch-timeout, and a little more."""
+_JUST_READ_SECONDS = 10
 # Unlike a plain space, one before a URL or an absolute path is hardly ever part of a name.
 _BETWEEN_SOURCES = re.compile(r"\s+(?=/|~/|[A-Za-z][A-Za-z0-9+.-]*://)")
 
@@ -58,7 +66,26 @@ def unmount(target: str, lazy: bool) -> None:
     """Unmount a dataset. Its cache stays."""
     path = mountpoint.locate(target)
     mountpoint.our_mount_on(path)
+    pin = mount_pin(path)
+    idle = pin.seconds_since_reading()
     mountpoint.unmount(path, lazy=lazy)
+    pin.remove()
+    if idle < _JUST_READ_SECONDS:
+        log.warning(
+            "%s was read %.0f s ago. A job that still uses it will find no files there.", path, idle
+        )
+
+
+@command("restart", "mdsfs restart ~/corpus")
+@click.argument("target", metavar="MOUNTPOINT", type=click.Path(readable=False))
+def restart(target: str) -> None:
+    """Replace a mount's daemon with one from the code that is now installed.
+
+    Readers only pause. If the new daemon cannot start, the old one goes on serving.
+    """
+    path = mountpoint.locate(target)
+    mountpoint.our_mount_on(path)
+    mountpoint.restart_daemon(path)
 
 
 @command(
@@ -90,29 +117,71 @@ def _mount(sources: Sequence[str], target: str, options: Options, *, foreground:
     names = [public_name(source) for source in sources]
     if str(path) in names:
         raise UsageError("the source and the mount point are one folder; choose an empty folder")
-    with mountpoint.take_turn(path) as turn:
-        if mountpoint.already_serves(path, names, options):
+    lock = MountLock(path, _LOCK_TIMEOUTS * options.fetch_timeout + _LOCK_SECONDS)
+    try:
+        if mount := mountpoint.live_mount_on(path):
+            _check_same(mount, sources, options)
             click.echo(
                 printable(f"{path} already serves this dataset, with its own options"), err=True
             )
-            return 0
-        mountpoint.check_free(path, options)
-        if foreground:
-            faulthandler.enable()  # The watchdog's SIGABRT then shows where the loop was stuck.
-            service, detach = Service(os.environ), None
         else:
-            from mdsfs.daemon.background import fork_daemon
-
-            if not options.log_file:
-                command_log().configure(options.log_level, default_log_file(path))
-            service, detach = Service({}), fork_daemon()
-
-        def on_ready() -> None:
-            turn.close()
-            if detach:
-                detach()
-
-        from mdsfs.daemon.serving import Daemon
-
-        Daemon(sources, path, options, command_log(), service, on_ready).run()
+            _run_relay(sources, names, path, options, foreground, lock)
+    finally:
+        lock.release()
     return 0
+
+
+def _check_same(mount: Mount, sources: Sequence[str], options: Options) -> None:
+    from mdsfs.stores.sources import endpoints_of
+
+    # Not the mount table, which has only the start of a long list of sources.
+    path, status = mount.path, mountpoint.read_status(mount.path)
+    busy = f"the mount point {path} is busy: it serves {mount.source}"
+    remedy = "run `mdsfs unmount` on it, or choose another"
+    if status["sources"] != [public_name(source) for source in sources]:
+        raise MdsfsError(f"{busy}; {remedy}")
+    if (
+        "endpoints" in status
+        and not options.offline
+        and status["endpoints"] != endpoints_of(sources, options)
+    ):
+        theirs = ", ".join(status["endpoints"]) or "the store's default one"
+        raise MdsfsError(f"{busy} from another endpoint, {theirs}; {remedy}")
+    if options.expect_fingerprint not in (None, status["fingerprint"]):
+        raise MdsfsError(
+            f"{path} serves the version with fingerprint {status['fingerprint']}, not "
+            f"{options.expect_fingerprint}; run `mdsfs unmount` on it first"
+        )
+
+
+def _run_relay(
+    sources: Sequence[str],
+    names: list[str],
+    path: Path,
+    options: Options,
+    foreground: bool,
+    lock: MountLock,
+) -> None:
+    from mdsfs.relay.background import fork_to_background
+    from mdsfs.relay.lifecycle import MountRequest, Relay
+    from mdsfs.relay.service import Service
+    from mdsfs.relay.versions import VersionGuard
+
+    service = Service(os.environ if foreground else {})
+    versions = VersionGuard(path, names, service.pin_file)
+    mountpoint.check_free(path, options)
+    detach = None
+    if foreground:
+        faulthandler.enable()  # The watchdog's SIGABRT then shows where the relay was stuck.
+    else:
+        if not options.log_file:
+            command_log().configure(options.log_level, default_log_file(path))
+        detach = fork_to_background()
+
+    def on_mounted() -> None:
+        lock.release()
+        if detach:
+            detach()
+
+    request = MountRequest(sources, names, path, options, in_background=not foreground)
+    Relay(request, command_log(), service, versions, on_mounted).run()

@@ -7,8 +7,7 @@ from contextlib import suppress
 
 import click
 
-from mdsfs.errors import MdsfsError, UsageError
-from mdsfs.watch.log import Log
+from mdsfs.watch.log import Log, explain
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +28,6 @@ def exit_status(command: click.Command, program: str, arguments: Sequence[str]) 
 
 
 def _report(failure: BaseException) -> int:
-    # trio wraps a task's failure in one group per nursery. The first failure caused the rest.
-    while isinstance(failure, BaseExceptionGroup):
-        failure = failure.exceptions[0]
     if isinstance(failure, click.exceptions.NoArgsIsHelpError):
         failure.show()
         return 2
@@ -39,14 +35,6 @@ def _report(failure: BaseException) -> int:
         command = failure.ctx.command_path if failure.ctx else "mdsfs"
         log.error("%s See `%s --help`.", failure.format_message(), command)
         return 2
-    if isinstance(failure, MdsfsError):
-        log.error("%s", failure)
-        return 2 if isinstance(failure, UsageError) else 1
-    if isinstance(failure, OSError):
-        log.error(
-            "%s%s", f"{failure.filename}: " if failure.filename else "", failure.strerror or failure
-        )
-        return 1
-    log.debug("the traceback of the next error", exc_info=failure)
-    log.error("unexpected %r; this is a bug, and --log-level debug shows where", failure)
-    return 1
+    text, status = explain(failure)
+    log.error("%s", text)
+    return status

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from mdsfs.cli.progress import progress
 from mdsfs.errors import CacheError, MdsfsError, TryAgainError
 from mdsfs.options import Options
+from mdsfs.relay.signals import die_of, stop_signals
 from mdsfs.watch.counters import Counters
 from mdsfs.watch.trace import Trace
 
@@ -25,7 +26,7 @@ def run(work: Callable[[], Awaitable[T]]) -> T:
     """Like `trio.run`, but Ctrl-C ends the process promptly and without a traceback."""
     import trio
 
-    from mdsfs.daemon.stopping import after_grace, die_of, until_signal
+    from mdsfs.daemon.stopping import after_grace, until_signal
 
     results: list[T] = []
     signals: list[int] = []
@@ -37,7 +38,7 @@ def run(work: Callable[[], Awaitable[T]]) -> T:
         signals.append(signum)
         after_grace(lambda: die_of(signum))
 
-    trio.run(until_signal, keep_result, on_signal)
+    trio.run(until_signal, keep_result, on_signal, stop_signals())
     if signals:
         die_of(signals[0])
     return results[0]

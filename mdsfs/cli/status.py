@@ -9,8 +9,8 @@ import click
 
 from mdsfs.cli.flags import command, json_flag
 from mdsfs.cli.output import say, say_json, say_table
-from mdsfs.daemon import mountpoint
 from mdsfs.mounts import mount_on
+from mdsfs.relay import mountpoint
 from mdsfs.watch.wording import counted, size_text
 
 
@@ -38,10 +38,12 @@ def _rows(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield from _listed("source", found["sources"])
     yield "fingerprint", found["fingerprint"]
     yield (
-        "daemon",
+        "mount",
         f"mdsfs {found['version']}, pid {found['pid']}, "
         f"up {timedelta(seconds=int(found['uptime_seconds']))}, {recent['busy']:.0%} busy",
     )
+    if "restarts" in found:
+        yield "restarts", f"{found['restarts']:,}; the daemon is now pid {found['daemon_pid']}"
     yield (
         "read rate",
         f"{recent['opens_per_second']:,.0f} files/s, "

@@ -1,131 +1,125 @@
-"""The daemon's life, from an empty mount point to an empty mount point."""
+"""Builds the daemon from its parts, and serves the relay's requests."""
 
-import logging
+import json
 import os
+import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 import trio
 
 from mdsfs import __version__
-from mdsfs.daemon import mountpoint
-from mdsfs.daemon.heap import trim_for_ever, use_one_heap
-from mdsfs.daemon.service import Service
-from mdsfs.daemon.stopping import after_grace, until_signal
-from mdsfs.fuse.session import serve
-from mdsfs.mounts import Mount, mount_on
-from mdsfs.options import Options
+from mdsfs.daemon.heap import trim_for_ever
+from mdsfs.daemon.journal import RelayJournal, TrialJournal
+from mdsfs.daemon.reporting import Reporter
+from mdsfs.daemon.start import Start
+from mdsfs.dataset.joined import Dataset
+from mdsfs.fuse.operations import Operations
+from mdsfs.fuse.session import answer_requests
+from mdsfs.journal import Journal
+from mdsfs.relay import protocol
+from mdsfs.relay.background import detach_from_terminal
+from mdsfs.relay.wire import Appearance
 from mdsfs.scan.reader import load_scan
-from mdsfs.shards.opening import open_dataset, open_shards
+from mdsfs.shards.opening import OpenDataset, open_dataset, open_shards
 from mdsfs.stores.urls import public_name
 from mdsfs.views.context import Context
 from mdsfs.views.tree import build_tree
 from mdsfs.watch.counters import Counters
 from mdsfs.watch.log import Log
-from mdsfs.watch.status import Status
 from mdsfs.watch.trace import Trace
 from mdsfs.watch.wording import counted
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class _Parts:
+    opened: OpenDataset
+    operations: Operations
+    reporter: Reporter
 
 
-class Daemon:
-    def __init__(
-        self,
-        sources: Sequence[str],
-        path: Path,
-        options: Options,
-        daemon_log: Log,
-        service: Service,
-        on_ready: Callable[[], None],
-    ) -> None:
-        self._sources = sources
-        self._names = [public_name(source) for source in sources]
-        self._path = path
-        self._options = options
-        self._log = daemon_log
-        self._service = service
-        self._on_ready = on_ready
-        self._mount: Mount | None = None
-        """Set once it serves."""
+async def try_starting(start: Start, requests: socket.socket, own_log: Log) -> None:
+    """Does all that `serve` does before it is ready, and changes nothing."""
+    async with _open(start, requests, own_log, TrialJournal(start.kept), Trace(None)):
+        pass
 
-    def run(self) -> None:
-        """Returns after an unmount or a signal to stop."""
-        use_one_heap()
-        trio.run(until_signal, self._serve, self._on_signal)
 
-    async def _serve(self) -> None:
-        options, counters = self._options, Counters()
-        if options.metrics_addr:
-            from mdsfs.watch.metrics import serve_metrics
+async def serve(
+    start: Start, requests: socket.socket, messages: socket.socket, own_log: Log
+) -> None:
+    def keep(key: str, fd: int) -> None:
+        protocol.send(requests, "keep", {"key": key}, descriptors=[fd])
 
-            serve_metrics(counters, *options.metrics_addr)
-        async with AsyncExitStack() as stack:
-            trace, pin = Trace(options.trace), self._service.pin
-            opened = await stack.enter_async_context(
-                open_dataset(self._sources, options, counters, trace, pin_times=pin)
-            )
-            dataset = opened.dataset
-            scan = await load_scan(opened)
-            shards = await stack.enter_async_context(
-                open_shards(opened, scan.tag if scan else None)
-            )
-            status = Status(
-                counters, self._log, self._names, dataset.fingerprint, options.cache_dir
-            )
+    journal = RelayJournal(start.kept, keep)
+    trace = Trace(start.options.trace, keep_last=bool(start.restarts))
+    async with _open(start, requests, own_log, journal, trace) as parts:
+        dataset = parts.opened.dataset
+        parts.reporter.serve_metrics()
+        # After this, a shard that is replaced will look newer than the mount to its store.
+        await trio.sleep(max(0, dataset.settled - time.monotonic()))
+        own_log.use_daemon_format()
+        if start.in_background:
+            detach_from_terminal()
+        protocol.send(requests, "ready", payload=json.dumps(_facts(start, dataset)).encode())
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(parts.reporter.run, requests)
+            nursery.start_soon(parts.reporter.watch_for_a_newer_version)
+            nursery.start_soon(trim_for_ever)
+            await answer_requests(parts.operations, requests)
+            nursery.cancel_scope.cancel()
 
-            def ready() -> None:
-                self._mount = mount_on(self._path)
-                self._log.use_daemon_format()
-                log.info(
-                    "mdsfs %s serves %s on %s: %s in %s, fingerprint %s",
-                    __version__,
-                    " ".join(self._names),
-                    self._path,
-                    counted(dataset.num_samples, "sample"),
-                    counted(dataset.num_shards, "shard"),
-                    dataset.fingerprint,
-                )
-                self._service.notify("READY=1")
-                self._on_ready()
-                nursery.start_soon(self._watch, status)
-                nursery.start_soon(trim_for_ever)
 
-            # After this, a shard that is replaced will look newer than the mount to its store.
-            await trio.sleep(max(0, dataset.settled - time.monotonic()))
-            async with trio.open_nursery() as nursery:
-                context = Context(dataset, shards, options, counters, scan, nursery)
-                root = build_tree(context, status.snapshot)
-                await serve(root, opened, shards, self._path, " ".join(self._names), ready)
-                nursery.cancel_scope.cancel()
-            self._stop("it was unmounted")
+@asynccontextmanager
+async def _open(
+    start: Start, requests: socket.socket, own_log: Log, journal: Journal, trace: Trace
+) -> AsyncIterator[_Parts]:
+    def pin_times(fingerprint: str, times: list[int]) -> list[int]:
+        return (
+            list(start.pinned["moments"])
+            if start.pinned.get("fingerprint") == fingerprint
+            else times
+        )
 
-    async def _watch(self, status: Status) -> None:
-        """On the serving loop, so that the watchdog starves exactly when the readers do."""
-        watchdog = self._service.watchdog_seconds
-        while True:
-            verdict = status.tick()
-            self._log.summarise()
-            self._service.notify(f"STATUS={verdict.name}", *(["WATCHDOG=1"] if watchdog else []))
-            await trio.sleep(min(1, watchdog / 4) or 1)
+    counters = Counters()
+    async with open_dataset(
+        start.sources, start.options, counters, trace, journal=journal, pin_times=pin_times
+    ) as opened:
+        scan = await load_scan(opened)
+        async with (
+            open_shards(opened, scan.tag if scan else None) as shards,
+            trio.open_nursery() as nursery,
+        ):
+            reporter = Reporter(start, opened, own_log, journal)
+            context = Context(opened.dataset, shards, start.options, counters, scan, nursery)
+            root = build_tree(context, reporter.status.snapshot)
+            appearance = _appearance(start, opened.dataset)
+            operations = Operations(root, shards, counters, appearance, journal, requests)
+            yield _Parts(opened, operations, reporter)
+            nursery.cancel_scope.cancel()
 
-    def _on_signal(self, signum: int) -> None:
-        self._stop(f"it got signal {signum}")
 
-    def _stop(self, reason: str) -> None:
-        after_grace(self._leave)
-        self._service.notify("STOPPING=1")
-        if self._mount:  # Before that, the signal may be systemd's, for a restart that timed out.
-            self._service.unpin()
-        log.info("stopping, because %s", reason)
+def _appearance(start: Start, dataset: Dataset) -> Appearance:
+    options = start.options
+    return Appearance(
+        uid=os.getuid() if options.uid is None else options.uid,
+        gid=os.getgid() if options.gid is None else options.gid,
+        file_mode=options.file_mode,
+        dir_mode=options.dir_mode,
+        modified_ns=dataset.modified,
+        total_bytes=int(dataset.raw_sizes.sum()),
+        total_files=dataset.num_samples,
+    )
 
-    def _leave(self) -> NoReturn:
-        try:
-            if self._mount and mount_on(self._path) == self._mount:
-                mountpoint.unmount(self._path, lazy=True)
-            self._log.summarise(older_than=0)
-        finally:
-            os._exit(0)
+
+def _facts(start: Start, dataset: Dataset) -> dict[str, object]:
+    names = " ".join(map(public_name, start.sources))
+    size = f"{counted(dataset.num_samples, 'sample')} in {counted(dataset.num_shards, 'shard')}"
+    return {
+        "fingerprint": dataset.fingerprint,
+        "moments": [source.not_after for source in dataset.sources],
+        "appearance": _appearance(start, dataset),
+        "greeting": f"mdsfs {__version__} serves {names} on {start.mount_point}: {size}, "
+        f"fingerprint {dataset.fingerprint}",
+    }

@@ -1,48 +1,52 @@
 """What `stat` shows."""
 
-import os
 import stat
 
 from pyfuse3 import EntryAttributes
 
-from mdsfs.options import Options
-
-_FOR_EVER = 365 * 86400
+from mdsfs.relay.wire import FOR_EVER, Appearance
 
 PLACEHOLDER = 1 << 40
-"""Stands for a size that is not at hand, until `getattr` has waited for the true one.
-
-It must never be below that. A listing can overtake a waiting `getattr`, and the kernel would
-then cut a `sendfile` short, with no error.
-"""
+"""A lookup's answer for a size that needs a download. It expires at once, so nobody sees it."""
 
 
 class Attributes:
     """Each method fills in the same object, which pyfuse3 copies before we next get to run."""
 
-    def __init__(self, options: Options, modified: int) -> None:
-        self._file = self._template(options, stat.S_IFREG | options.file_mode, modified)
-        self._folder = self._template(options, stat.S_IFDIR | options.dir_mode, modified)
+    def __init__(self, appearance: Appearance) -> None:
+        self._file = _template(appearance, stat.S_IFREG | appearance.file_mode)
+        self._revised = _template(appearance, stat.S_IFREG | appearance.file_mode)
+        self._revised.entry_timeout = 0
+        self._link = _template(appearance, stat.S_IFLNK | 0o777)
+        self._folder = _template(appearance, stat.S_IFDIR | appearance.dir_mode)
 
     def folder(self, inode: int) -> EntryAttributes:
         self._folder.st_ino = inode
         return self._folder
 
-    def file(self, inode: int, size: int | None, *, lasting: bool = True) -> EntryAttributes:
-        attributes = self._file
+    def link(self, inode: int, target: bytes) -> EntryAttributes:
+        self._link.st_ino, self._link.st_size = inode, len(target)
+        return self._link
+
+    def file(
+        self, inode: int, size: int | None, *, lasting: bool = True, revised: bool = False
+    ) -> EntryAttributes:
+        """The size holds for good if it is `lasting`, and the name unless it is `revised`."""
+        attributes = self._revised if revised else self._file
         attributes.st_ino = inode
-        attributes.attr_timeout = _FOR_EVER if lasting and size is not None else 0
+        attributes.attr_timeout = FOR_EVER if lasting and size is not None else 0
         attributes.st_size = PLACEHOLDER if size is None else size
         # With fewer blocks than bytes, cp and tar would take the file for a sparse one.
         attributes.st_blocks = ((size or 0) + 511) >> 9
         return attributes
 
-    @staticmethod
-    def _template(options: Options, mode: int, modified: int) -> EntryAttributes:
-        attributes = EntryAttributes()
-        attributes.st_mode = mode
-        attributes.st_uid = os.getuid() if options.uid is None else options.uid
-        attributes.st_gid = os.getgid() if options.gid is None else options.gid
-        attributes.st_atime_ns = attributes.st_mtime_ns = attributes.st_ctime_ns = modified
-        attributes.entry_timeout = attributes.attr_timeout = _FOR_EVER
-        return attributes
+
+def _template(appearance: Appearance, mode: int) -> EntryAttributes:
+    attributes = EntryAttributes()
+    attributes.st_mode = mode
+    attributes.st_uid, attributes.st_gid = appearance.uid, appearance.gid
+    attributes.st_blksize = 4096
+    modified = appearance.modified_ns
+    attributes.st_atime_ns = attributes.st_mtime_ns = attributes.st_ctime_ns = modified
+    attributes.entry_timeout = attributes.attr_timeout = FOR_EVER
+    return attributes

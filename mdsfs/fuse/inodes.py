@@ -1,100 +1,147 @@
-"""Inode numbers, with no state for a sample or a bucket.
+"""Gives each named file or folder a slot, which is the top of its inode number.
 
-    | slot: 27 bits | kind: 2 bits | number: 34 bits |
-
-Each named node that the kernel holds has a slot, and no slot is ever used twice. The buckets and
-the files of a folder's series are numbers under that folder's slot. The kernel forgets a folder
-only after all that is below it, so counting its lookups of the named nodes is enough.
+Buckets and numbered files are arithmetic below their folder's slot (relay/protocol.py has the
+layout), so nothing is kept for them. A slot lasts for as long as the kernel holds its node, and its
+number is never used twice. Slots are in the journal, and a node can always be made again from its
+path: so a new daemon serves the same numbers, and this one may drop the nodes of unused plans.
 """
 
+import json
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from itertools import count
-from os import fsencode
 
+import trio
+
+from mdsfs.errors import MdsfsError
+from mdsfs.journal import Journal
+from mdsfs.relay.names import FileNames
+from mdsfs.relay.protocol import KIND_MASK, NAMED, SLOT_SHIFT
 from mdsfs.views.nodes import Folder, Node, Series
 
-SLOT_SHIFT = 36
-NAMED, BUCKET_KIND, FILE_KIND = (kind << 34 for kind in range(3))
-KIND_MASK = 3 << 34
-NUMBER_MASK = (1 << 34) - 1
-
 MAX_ON_DEMAND = 1024
-"""Past so many plans and batch sizes, the kernel is asked to forget the oldest."""
+"""Past so many plans and batch sizes, by weight, the one looked up longest ago is dropped."""
+_KEY, _LAST_KEY = "slot/", "last slot"
 
 
 @dataclass(eq=False, slots=True)
 class Slot:
     number: int
-    node: Node
     parent: "Slot | None"
     name: str
     lookups: int = 0
+    """Too high after a crash, if anything, which merely keeps the slot."""
     children: dict[str, "Slot"] = field(default_factory=dict)
+    node: Node | None = None
     series: Series | None = None
-    pattern: bytes = b""
-    """Spells the names of the series, by the % operator."""
-    digits: slice = field(default_factory=lambda: slice(0))
-    """Where in such a name the number stands."""
-
-    def __post_init__(self) -> None:
-        if isinstance(self.node, Folder) and self.node.series is not None:
-            self.series = self.node.series
-            naming = self.series.naming
-            prefix, suffix = fsencode(naming.prefix), fsencode(naming.suffix)
-            number = b"%%0%dd" % naming.digits
-            self.pattern = prefix.replace(b"%", b"%%") + number + suffix.replace(b"%", b"%%")
-            self.digits = slice(len(prefix), len(prefix) + naming.digits)
+    names: FileNames | None = None
+    loading: trio.Lock | None = None
 
     @property
     def inode(self) -> int:
         """The root's, in slot 0, is the 1 that FUSE prescribes."""
         return self.number << SLOT_SHIFT | NAMED | 1
 
-    def number_of(self, name: bytes) -> int | None:
-        """The number in the series that this name is the one spelling of."""
-        digits = name[self.digits]
-        if self.series is None or not digits.isdigit():
-            return None
-        number = int(digits)
-        return number if number < self.series.count and name == self.pattern % number else None
+    @property
+    def path(self) -> str:
+        """Within the mount, with a final slash."""
+        return f"{self.parent.path}{self.name}/" if self.parent else ""
+
+    def set_node(self, node: Node | None) -> None:
+        self.node = node
+        self.series = series = node.series if isinstance(node, Folder) else None
+        if series is not None:
+            naming = series.naming
+            self.names = FileNames(naming.prefix, naming.digits, naming.suffix, series.bucketed)
 
 
 class Inodes:
-    def __init__(self, root: Folder) -> None:
-        self.slots = {0: Slot(0, root, None, "")}
-        self._numbers = count(1)
-        self._on_demand: OrderedDict[Slot, None] = OrderedDict()
+    def __init__(self, root: Folder, journal: Journal) -> None:
+        self.slots = {0: Slot(0, None, "")}
+        self.slots[0].set_node(root)
+        self._journal = journal
+        self._on_demand = OrderedDict[Slot, int]()
+        self._weight = 0
+        saved = journal.items()
+        self._last = int(saved.get(_LAST_KEY, b"0"))
+        for number in sorted(int(key[len(_KEY) :]) for key in saved if key.startswith(_KEY)):
+            parent, name, lookups = json.loads(saved[f"{_KEY}{number}"])
+            self._add(number, self.slots[parent], name).lookups = lookups
 
-    def child(self, parent: Slot, name: str, on_demand: Folder | None = None) -> Slot | None:
-        """Find a named node, or take the one made on demand, and count one lookup of it."""
-        slot = parent.children.get(name)
-        folder = parent.node
-        assert isinstance(folder, Folder)
-        node = folder.children.get(name)
-        if slot is None:
-            made = node or on_demand
-            if made is None:
-                return None
-            slot = parent.children[name] = Slot(next(self._numbers), made, parent, name)
-            self.slots[slot.number] = slot
-        if node is None:
-            self._on_demand[slot] = None
-            self._on_demand.move_to_end(slot)
-        slot.lookups += 1
+    async def slot_of(self, inode: int) -> Slot:
+        """With its node."""
+        slot = self.slots[inode >> SLOT_SHIFT]
+        if slot.node is None:
+            assert slot.parent is not None
+            slot.loading = slot.loading or trio.Lock()
+            async with slot.loading:
+                if slot.node is None:
+                    parent = await self.slot_of(slot.parent.inode)
+                    if (node := await _child_node(parent, slot.name)) is None:
+                        raise MdsfsError(f"{slot.path!r} was there, and cannot be made again")
+                    self._give_node(slot, node)
         return slot
 
-    def surplus(self) -> Slot | None:
-        """A folder that the kernel should forget. Open files below it go on working."""
-        if len(self._on_demand) <= MAX_ON_DEMAND:
+    async def child(self, parent: Slot, name: str) -> Slot | None:
+        """Finds a named node, and counts one lookup of it."""
+        slot = parent.children.get(name)
+        node = (slot and slot.node) or await _child_node(parent, name)
+        if node is None:
             return None
-        return self._on_demand.popitem(last=False)[0]
+        if (slot := parent.children.get(name)) is None:
+            self._last += 1
+            self._journal.put(_LAST_KEY, b"%d" % self._last)
+            slot = self._add(self._last, parent, name)
+        self._give_node(slot, slot.node or node)
+        self._count(slot, 1)
+        return slot
 
     def forget(self, inode: int, lookups: int) -> None:
         slot = self.slots.get(inode >> SLOT_SHIFT)
-        if inode & KIND_MASK != NAMED or slot is None or slot.parent is None:
+        if inode & KIND_MASK == NAMED and slot is not None and slot.parent is not None:
+            self._count(slot, -lookups)
+
+    def _add(self, number: int, parent: Slot, name: str) -> Slot:
+        slot = self.slots[number] = parent.children[name] = Slot(number, parent, name)
+        return slot
+
+    def _count(self, slot: Slot, change: int) -> None:
+        assert slot.parent is not None
+        slot.lookups += change
+        if slot.lookups > 0:
+            record = json.dumps([slot.parent.number, slot.name, slot.lookups])
+            self._journal.put(f"{_KEY}{slot.number}", record.encode())
             return
-        slot.lookups -= lookups
-        if slot.lookups <= 0:
-            del self.slots[slot.number], slot.parent.children[slot.name]
-            self._on_demand.pop(slot, None)
+        # The kernel lets go of a folder only after all that is below it.
+        for child in list(slot.children.values()):
+            self._count(child, -child.lookups)
+        del self.slots[slot.number], slot.parent.children[slot.name]
+        self._weight -= self._on_demand.pop(slot, 0)
+        self._journal.delete(f"{_KEY}{slot.number}")
+
+    def _give_node(self, slot: Slot, node: Node) -> None:
+        slot.set_node(node)
+        folder = slot.parent and slot.parent.node
+        if isinstance(folder, Folder) and slot.name in folder.children:
+            return
+        self._weight -= self._on_demand.pop(slot, 0)
+        self._on_demand[slot] = weight = node.weight if isinstance(node, Folder) else 1
+        self._weight += weight
+        while self._weight > MAX_ON_DEMAND and len(self._on_demand) > 1:
+            oldest, weight = self._on_demand.popitem(last=False)
+            self._weight -= weight
+            _drop_nodes(oldest, keep=slot)
+
+
+async def _child_node(parent: Slot, name: str) -> Node | None:
+    folder = parent.node
+    assert isinstance(folder, Folder)
+    if name not in folder.children and folder.refresh:
+        await folder.refresh()
+    return folder.children.get(name) or await folder.make_child(name)
+
+
+def _drop_nodes(slot: Slot, keep: Slot) -> None:
+    if slot is not keep:
+        slot.set_node(None)
+        for child in slot.children.values():
+            _drop_nodes(child, keep)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib import import_module
+from itertools import takewhile
 from pathlib import Path
 
 from mdsfs.errors import DeniedError, MissingError, UsageError
@@ -48,6 +49,16 @@ def open_source(source: str, options: Options) -> list[Store]:
     if not stores:
         raise MissingError(f"no folder matches {location.url!r}: a * stands for one folder's name")
     return stores
+
+
+def endpoints_of(sources: Sequence[str], options: Options) -> list[str]:
+    """The endpoints, other than a store's default one, that these sources are reached through."""
+    found = set()
+    for location in map(locate_source, sources):
+        place = location.archive.parent if location.archive else location
+        plain = tuple(takewhile(lambda part: "*" not in part, place.parts))
+        found.add(_open(replace(place, parts=plain), options).endpoint)
+    return sorted(found - {""})
 
 
 def reopen_source(source: str, pins: Sequence[Mapping[str, str]], options: Options) -> list[Store]:

@@ -124,6 +124,27 @@ class Live:
     snapshot: Callable[[], bytes]
 
 
+class Revised(ABC):
+    """A file that may be replaced under its name. Those who have it open keep their revision."""
+
+    @abstractmethod
+    async def latest(self) -> int:
+        """Returns the current revision's number, within a second."""
+
+    @abstractmethod
+    def file(self, revision: int) -> File | None: ...
+
+
+class Links(ABC):
+    """Symbolic links that no listing shows. Several names may share one number."""
+
+    @abstractmethod
+    async def find(self, name: str) -> int | None: ...
+
+    @abstractmethod
+    def target(self, number: int) -> str: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Naming:
     """How a series spells a number: `prefix`, a fixed number of digits, and `suffix`."""
@@ -147,6 +168,10 @@ class Series(ABC):
     @abstractmethod
     def file(self, number: int) -> File | None:
         """Returns None where the series has a gap."""
+
+    def revised(self, number: int) -> int:
+        """Returns the number that `file` takes for this name. It changes if the file does."""
+        return number
 
     def listing_now(self, start: int, stop: int) -> Sequence[tuple[int, int | None]]:
         """Returns the number of each file in a short range, and its size if that is known."""
@@ -178,10 +203,15 @@ class Folder:
     series: Series | None = None
     on_demand: Callable[[str], "Folder | Awaitable[Folder]"] | None = None
     """Makes a folder that no listing shows, or raises `BadNameError`. If slow, it is async."""
+    links: Links | None = None
+    refresh: Callable[[], Awaitable[None]] | None = None
+    """Runs before a listing, and before a name is found missing. It may add to `children`."""
+    weight: int = 1
+    """For a folder that is made on demand: its memory, as a multiple of a small plan's."""
 
     async def make_child(self, name: str) -> "Folder | None":
         made = self.on_demand(name) if self.on_demand else None
         return await made if isinstance(made, Awaitable) else made
 
 
-Node = Folder | File | Live
+Node = Folder | File | Live | Revised

@@ -8,14 +8,14 @@ import sys
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 
 from platformdirs import user_log_path
 
-from mdsfs.errors import MdsfsError
+from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.watch.wording import printable, without_secrets
 
 MAX_LOG_BYTES = 8 << 20
@@ -53,7 +53,7 @@ class Log(logging.Handler):
         self._sites: dict[tuple[str, int], _CallSite] = {}
         self._file: logging.handlers.RotatingFileHandler | None = None
         self._journal = _stderr_is_journal()
-        self._is_daemon = False
+        self.is_daemon = False
 
     def install(self) -> None:
         # Other libraries' logs are dropped, because botocore and urllib3 log signed requests.
@@ -75,7 +75,7 @@ class Log(logging.Handler):
             ) from None
 
     def use_daemon_format(self) -> None:
-        self._is_daemon = True
+        self.is_daemon = True
 
     @property
     def destination(self) -> str:
@@ -84,6 +84,15 @@ class Log(logging.Handler):
         if self._journal:
             return f"journalctl _SYSTEMD_INVOCATION_ID={os.environ.get('INVOCATION_ID', '')}"
         return "standard error"
+
+    @property
+    def path(self) -> str | None:
+        return self._file.baseFilename if self._file else None
+
+    def add_problems(self, others: Iterable[Problem]) -> None:
+        """Takes in those of the relay and of earlier daemons."""
+        merged = sorted(dict.fromkeys([*others, *self._problems]), key=lambda problem: problem.time)
+        self._problems = deque(merged, self._problems.maxlen)
 
     def problems(self) -> list[Problem]:
         """The last warnings and errors, oldest first."""
@@ -128,11 +137,11 @@ class Log(logging.Handler):
         dated = f"{when} {level}: " + "\n".join(lines)
         if self._file:
             self._file.handle(logging.makeLogRecord({"msg": dated}))
-            if self._is_daemon:
+            if self.is_daemon:
                 return
         if self._journal:
             text = "\n".join(f"<{_SYSLOG_PRIORITY[record.levelname]}>{line}" for line in lines)
-        elif self._is_daemon or record.levelno == logging.DEBUG:
+        elif self.is_daemon or record.levelno == logging.DEBUG:
             text = dated
         elif record.levelno >= logging.WARNING:
             text = ("mdsfs: warning: " if level == "warning" else "mdsfs: ") + "\n".join(lines)
@@ -146,12 +155,32 @@ class Log(logging.Handler):
 
 class _LogFile(logging.handlers.RotatingFileHandler):
     def shouldRollover(self, record: logging.LogRecord) -> int:
-        # Reopen the file if it was deleted, or if logrotate renamed it.
-        if self.stream and not os.path.exists(self.baseFilename):
+        # It may have been deleted, or renamed by logrotate or by the mount's other process.
+        if self.stream and not self._is_in_place(self.stream.fileno()):
             Path(self.baseFilename).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.stream.close()
             self.stream = self._open()
         return super().shouldRollover(record)
+
+    def _is_in_place(self, fd: int) -> bool:
+        try:
+            return os.path.samestat(os.fstat(fd), os.stat(self.baseFilename))
+        except FileNotFoundError:
+            return False
+
+
+def explain(failure: BaseException) -> tuple[str, int]:
+    """A line for the user, and the exit status."""
+    # trio wraps a task's failure in one group per nursery. The first failure caused the rest.
+    while isinstance(failure, BaseExceptionGroup):
+        failure = failure.exceptions[0]
+    if isinstance(failure, MdsfsError):
+        return str(failure), 2 if isinstance(failure, UsageError) else 1
+    if isinstance(failure, OSError):
+        file = f"{failure.filename}: " if failure.filename else ""
+        return f"{file}{failure.strerror or failure}", 1
+    logging.getLogger(__name__).debug("the traceback of the next error", exc_info=failure)
+    return f"unexpected {failure!r}; this is a bug, and --log-level debug shows where", 1
 
 
 def default_log_file(mountpoint: Path) -> Path:

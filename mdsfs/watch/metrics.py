@@ -9,30 +9,34 @@ from prometheus_client.registry import Collector
 
 from mdsfs.errors import MdsfsError
 from mdsfs.watch.counters import Counters
-from mdsfs.watch.status import busy_seconds, waited_seconds
+from mdsfs.watch.totals import MountTotals
 
 
 class Metrics(Collector):
-    def __init__(self, counters: Counters) -> None:
+    def __init__(self, counters: Counters, totals: MountTotals, restarts: int) -> None:
         self._counters = counters
+        self._totals = totals
+        self._restarts = restarts
 
     def collect(self) -> Iterator[Metric]:
         now = self._counters
-        for name, total, meaning in (
-            ("opens", now.opens, "Files opened."),
-            ("served_bytes", now.served_bytes, "Bytes given to the kernel."),
-            ("failed_requests", now.failed_requests, "Requests that were answered with EIO."),
-            ("hits", now.hits, "Uses of a shard that did not wait for a download."),
-            ("misses", now.misses, "Uses of a shard that waited for a download."),
-            ("downloads", now.downloads, "Shards downloaded."),
-            ("downloaded_bytes", now.downloaded_bytes, "Bytes downloaded."),
-            ("repeated_downloads", now.repeated_downloads, "Shards downloaded once more."),
-            ("retries", now.retries, "Requests to the store that were tried again."),
-            ("evictions", now.evictions, "Shards evicted from the cache."),
-            ("waited_seconds", waited_seconds(now, time.monotonic()), "Time spent waiting."),
-            ("busy_seconds", busy_seconds(), "Time the serving thread ran or was ready to run."),
+        totals = self._totals.read(time.monotonic()) | {"restarts": self._restarts}
+        for name, meaning in (
+            ("opens", "Files opened."),
+            ("served_bytes", "Bytes given to the kernel."),
+            ("failed_requests", "Requests that were answered with EIO."),
+            ("hits", "Uses of a shard that did not wait for a download."),
+            ("misses", "Uses of a shard that waited for a download."),
+            ("downloads", "Shards downloaded."),
+            ("downloaded_bytes", "Bytes downloaded."),
+            ("repeated_downloads", "Shards downloaded once more."),
+            ("retries", "Requests to the store that were tried again."),
+            ("evictions", "Shards evicted from the cache."),
+            ("waited_seconds", "Time spent waiting."),
+            ("restarts", "Times that the daemon was replaced."),
+            ("busy_seconds", "Time the serving thread ran or was ready to run."),
         ):
-            yield CounterMetricFamily(f"mdsfs_{name}", meaning, value=total)
+            yield CounterMetricFamily(f"mdsfs_{name}", meaning, value=totals[name])
         for name, level, meaning in (
             ("cache_bytes", now.cache_bytes, "Disk space that the cache uses."),
             ("cache_budget_bytes", now.cache_budget, "Disk space that the cache may use."),
@@ -42,10 +46,10 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"mdsfs_{name}", meaning, value=level)
 
 
-def serve_metrics(counters: Counters, host: str, port: int) -> None:
+def serve_metrics(metrics: Metrics, host: str, port: int) -> None:
     """Serve the metrics from a thread that ends with the process."""
     registry = CollectorRegistry()
-    registry.register(Metrics(counters))
+    registry.register(metrics)
     try:
         start_http_server(port, host, registry)
     except OSError as error:

@@ -2,16 +2,15 @@
 
 import json
 import logging
-import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 
 from mdsfs import __version__
 from mdsfs.watch.counters import Counters
 from mdsfs.watch.log import Log
+from mdsfs.watch.totals import COUNTED, MountTotals
 from mdsfs.watch.wording import counted, size_text
 
 log = logging.getLogger(__name__)
@@ -20,19 +19,6 @@ RECENT_SECONDS = 10
 THRASH_SECONDS = 60
 """Thrashing is judged over a longer time: a slow store delivers few shards in ten seconds."""
 THRASH_WARNING_SECONDS = 600
-
-_TOTALS = (
-    "opens",
-    "served_bytes",
-    "failed_requests",
-    "hits",
-    "misses",
-    "downloads",
-    "downloaded_bytes",
-    "repeated_downloads",
-    "retries",
-    "evictions",
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,41 +89,25 @@ def verdict_for(recent: Totals, minute: Totals) -> Verdict:
     return Verdict("keeping up", "no reader is asking for anything.")
 
 
-def waited_seconds(counters: Counters, now: float) -> float:
-    """Includes the waits that have not ended. Otherwise an outage would show no waiting."""
-    return counters.waited_seconds + sum(now - started for started in list(counters.waits.values()))
-
-
-def busy_seconds() -> float:
-    """How long the main thread has run, or has been ready to run with no core free."""
-    try:
-        running, queued, _ = Path("/proc/self/schedstat").read_text().split()
-    except FileNotFoundError:  # A kernel without CONFIG_SCHED_INFO.
-        return time.thread_time()
-    return (int(running) + int(queued)) / 1e9
-
-
 class Status:
     """Builds status.json. Only the serving loop uses it, and calls `tick` about once a second."""
 
     def __init__(
         self,
         counters: Counters,
+        totals: MountTotals,
         daemon_log: Log,
-        sources: Sequence[str],
-        fingerprint: str,
-        cache_dir: Path,
+        facts: Mapping[str, object],
+        started: float,
         clock: Callable[[], float] = time.monotonic,
-        busy: Callable[[], float] = busy_seconds,
     ) -> None:
+        """`facts` are the keys that never change, and `started` is when the mount began."""
         self._counters = counters
+        self._totals = totals
         self._log = daemon_log
-        self._sources = list(sources)
-        self._fingerprint = fingerprint
-        self._cache_dir = cache_dir
+        self._facts = facts
         self._clock = clock
-        self._busy = busy
-        self._started = clock()
+        self._started = started
         self._history = deque([self._totals_now()], maxlen=4 * THRASH_SECONDS)
         self._next_warning = 0.0
 
@@ -151,23 +121,21 @@ class Status:
         return verdict
 
     def snapshot(self) -> bytes:
-        counters, now = self._counters, self._totals_now()
+        counters, totals = self._counters, self._totals.read(self._clock())
+        now = self._with_transfers(totals)
         recent, verdict = self._increase(now, RECENT_SECONDS), self._verdict(now)
         uses = recent.hits + recent.misses
         status = {
             "verdict": verdict.name,
             "detail": verdict.detail,
             "advice": list(counters.advice.values()),
-            "sources": self._sources,
-            "fingerprint": self._fingerprint,
+            **self._facts,
             "version": __version__,
-            "pid": os.getpid(),
             "uptime_seconds": round(now.seconds, 1),
             "log": self._log.destination,
-            "cache_dir": str(self._cache_dir),
             "cache_bytes": counters.cache_bytes,
             "cache_budget": counters.cache_budget,
-            **{name: getattr(counters, name) for name in _TOTALS},
+            **{name: totals[name] for name in COUNTED},
             "waited_seconds": round(now.waited_seconds, 3),
             "waiting_readers": len(counters.waits),
             "recent": {
@@ -194,12 +162,13 @@ class Status:
         return json.dumps(status, indent=2).encode() + b"\n"
 
     def _totals_now(self) -> Totals:
-        now = self._clock()
-        totals = {name: getattr(self._counters, name) for name in _TOTALS}
-        # Count unfinished downloads too, or the rate would be zero until a shard is complete.
-        totals["downloaded_bytes"] += sum(t.received for t in self._counters.transfers.values())
-        waited = waited_seconds(self._counters, now)
-        return Totals(now - self._started, self._busy(), waited, **totals)
+        return self._with_transfers(self._totals.read(self._clock()))
+
+    def _with_transfers(self, totals: dict[str, float]) -> Totals:
+        """Counts unfinished downloads too, or the rate would be zero until a shard is complete."""
+        unfinished = sum(transfer.received for transfer in self._counters.transfers.values())
+        downloaded = {"downloaded_bytes": totals["downloaded_bytes"] + unfinished}
+        return Totals(self._clock() - self._started, **totals | downloaded)
 
     def _increase(self, now: Totals, seconds: float) -> Totals:
         inside = (past for past in self._history if now.seconds - past.seconds <= seconds)

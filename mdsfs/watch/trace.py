@@ -24,13 +24,18 @@ class Trace:
     The file is therefore always valid JSON, even after a crash. A full file is renamed to FILE.1.
     """
 
-    def __init__(self, path: Path | None, limit: int = MAX_TRACE_BYTES) -> None:
+    def __init__(
+        self, path: Path | None, limit: int = MAX_TRACE_BYTES, *, keep_last: bool = False
+    ) -> None:
+        """`keep_last` moves the trace of a daemon that has ended to FILE.1."""
         self._path = path
         self._limit = limit
         self._lock = threading.Lock()
         self._ids = itertools.count(1)
         if path is not None:
             try:
+                if keep_last and path.exists():
+                    path.replace(f"{path}.1")
                 self._start_file(path)
             except OSError as error:
                 raise MdsfsError(

@@ -12,6 +12,7 @@ import numpy as np
 
 from tests.rig.environment import ROOT, environment_with
 from tests.rig.peers import PEERS_PYTHON
+from tests.rig.usage import family
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,15 @@ class WrongData(Exception):
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of all of a process's threads. This is the clock that clock_getcpuclockid(3) names."""
-    return time.clock_gettime(~pid << 3 | 2)
+    """Of a process and its descendants, by the clock that clock_getcpuclockid(3) names."""
+    return sum(time.clock_gettime(~member << 3 | 2) for member in family(pid))
 
 
 def memory_mib(pid: int, field: str = "VmHWM") -> float:
-    """By default the peak of all that is resident, shared libraries included."""
-    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+    """Summed over a process and its descendants. By default each one's peak of all that is
+    resident, shared libraries included."""
+    statuses = "".join(Path(f"/proc/{member}/status").read_text() for member in family(pid))
+    return sum(map(int, re.findall(rf"{field}:\s+(\d+)", statuses))) / 1024
 
 
 def check_sums(found: list[int], expected: np.ndarray, count: int | None = None) -> None:

@@ -1,13 +1,8 @@
-"""Makes a process die by kill -9 just after a chosen system call on the cache.
-
-`python -m tests.cache.crashing CALL N ARGS...` is `mdsfs ARGS...`, dying after the Nth CALL once
-it gets SIGUSR1.
-"""
+"""Makes a process die by kill -9 just after a chosen system call on the cache."""
 
 import itertools
 import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Collection
 
@@ -40,11 +35,8 @@ def read_and_die(count: int, source: str, options: dict) -> None:
         client.read(2)
 
 
-if __name__ == "__main__":
-    from mdsfs.cli.main import main
-
-    go = threading.Event()
-    signal.signal(signal.SIGUSR1, lambda *_: go.set())
-    die_after(int(sys.argv[2]), [sys.argv[1]], go.is_set)
-    del sys.argv[1:3]
-    main()
+def die_once_armed(call: str, count: int, switch: str) -> None:
+    """For a daemon: the file `switch` arms it, and is gone again before the next one starts."""
+    if os.path.exists(switch):
+        os.remove(switch)
+    die_after(count, [call], lambda: os.path.exists(switch))

@@ -2,16 +2,13 @@
 
 import itertools
 import multiprocessing
-import os
 import shutil
 import signal
-import sys
 
 import pytest
 
 from tests.cache.crashing import read_and_die
 from tests.rig.corpus import Corpus
-from tests.rig.environment import ROOT
 from tests.rig.mounts import is_mounted
 from tests.rig.usage import disk_use
 from tests.shards.client import Data, cached, litter
@@ -56,27 +53,28 @@ def test_death_after_each_system_call_of_joining_evicting_fetching_and_publishin
     assert states >= {(2, False, False), (1, False, True), (2, True, False)}
 
 
-def test_a_new_mount_takes_over_the_dead_mount_point_and_its_cache(
+def test_a_new_daemon_or_mount_takes_over_the_cache_of_a_killed_one(
     data, store, mount, cache_dir, tmp_path
 ):
     options = {"cache_dir": cache_dir, "cache_size": data.room_for(1), "prefetch_shards": 0}
-    options |= {"mountpoint": tmp_path / "point", "env": {"PYTHONPATH": ROOT}}
+    options |= {"mountpoint": tmp_path / "point"}
+    switch = tmp_path / "armed"
 
-    def check(mounted, shards):
-        assert litter(cache_dir) == []
-        for index in (shard * 500 + row for shard in shards for row in (0, 250, 499)):
+    def check(mounted, shards, rows=(0, 250, 499)):
+        for index in (shard * 500 + row for shard in shards for row in rows):
             expected = data.corpus.tokens(index).tobytes()
             assert mounted.value("input_ids", index).read_bytes() == expected
+        assert litter(cache_dir) == []
 
     steps = [("truncate", 2), ("unlink", 1), ("posix_fallocate", 1), ("pwrite", 4), ("rename", 1)]
     for call, count in steps:
-        program = [sys.executable, "-m", "tests.cache.crashing", call, str(count)]
-        mounted = mount(store, program=program, **options)
+        arguments = call, count, str(switch)
+        code = f"from tests.cache import crashing; crashing.die_once_armed{arguments}"
+        mounted = mount(store, patch=code, **options)
         check(mounted, [1, 2, 0])
-        os.kill(mounted.pid, signal.SIGUSR1)
-        with pytest.raises(OSError):
-            mounted.status()
-            mounted.value("input_ids", 501).read_bytes()
-        assert mounted.process.wait(10) == -signal.SIGKILL
+        switch.touch()
+        check(mounted, [1], [1])
+        assert mounted.status()["restarts"] == 1
+        mounted.kill()
         assert is_mounted(mounted.path)
     check(mount(store, **options), [1, 2, 0])

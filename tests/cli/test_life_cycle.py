@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from mdsfs.daemon import mountpoint
 from mdsfs.errors import MdsfsError
+from mdsfs.relay import mountpoint
+from mdsfs.relay.runtime import MountLock, runtime_file
 from tests.rig.command import MDSFS, arguments
+from tests.rig.corpus import Corpus
 from tests.rig.environment import SECRET_KEY, wait_until
 from tests.rig.mounts import is_mounted, mount_points
 
@@ -30,7 +32,7 @@ def has_ended(pid):
         return True
 
 
-def daemon_of(command):
+def relay_of(command):
     return Path(f"/proc/{command.pid}/task/{command.pid}/children").read_text()
 
 
@@ -86,7 +88,7 @@ def test_a_dead_mount_is_named_and_cleared(mdsfs, mount, corpus, data, point):
     assert not is_mounted(point)
 
 
-def test_a_daemon_that_stands_still_does_not_hang_the_status(mount, data, monkeypatch):
+def test_a_relay_that_stands_still_does_not_hang_the_status(mount, data, monkeypatch):
     mounted = mount(data)
     monkeypatch.setattr(mountpoint, "ANSWER_SECONDS", 0.2)
     mounted.process.send_signal(signal.SIGSTOP)
@@ -125,7 +127,7 @@ def test_ctrl_c_at_any_moment_leaves_nothing_mounted(mdsfs, data, point):
     mdsfs("unmount", point)
     for share in (0, 0.2, 0.4, 0.6, 0.7, 0.8):
         command = start("mount", data, point)
-        wait_until(partial(daemon_of, command))
+        wait_until(partial(relay_of, command))
         time.sleep(takes * share)
         os.killpg(command.pid, signal.SIGINT)
         assert command.communicate(timeout=20)[1] == ""
@@ -140,7 +142,7 @@ def test_ctrl_c_is_silent_when_the_daemon_stops_first(faulty, data, point):
     with store.hold("index.json"):
         command = start("mount", store, point)
         wait_until(lambda: store.gets("index.json"))
-        daemon = int(daemon_of(command))
+        daemon = int(relay_of(command))
         command.send_signal(signal.SIGSTOP)
         os.killpg(command.pid, signal.SIGINT)
     try:
@@ -157,7 +159,7 @@ def test_the_command_says_when_only_its_daemon_was_stopped(faulty, data, point):
     with store.hold("index.json"):
         command = start("mount", store, point)
         wait_until(lambda: store.gets("index.json"))
-        os.kill(int(daemon_of(command)), signal.SIGTERM)
+        os.kill(int(relay_of(command)), signal.SIGTERM)
         assert "nothing was mounted" in command.communicate(timeout=20)[1]
     assert command.returncode == 1
     assert not is_mounted(point)
@@ -169,7 +171,7 @@ def test_the_daemon_goes_with_a_command_that_is_killed(signum, faulty, data, poi
     with store.hold("index.json"):
         command = start("mount", store, point)
         wait_until(lambda: store.gets("index.json"))
-        daemon = int(daemon_of(command))
+        daemon = int(relay_of(command))
         command.send_signal(signum)
         assert command.wait(10) == -signum
     wait_until(lambda: has_ended(daemon), "the daemon to end")
@@ -193,3 +195,56 @@ def test_a_debug_log_holds_no_secret(mount, faulty, data):
     signature = store.gets()[0].headers["authorization"].rpartition("=")[2]
     assert "serves s3://bucket" in mounted.log
     assert not any(secret in mounted.log for secret in (SECRET_KEY, "session-token", signature))
+
+
+def test_a_changed_dataset_is_refused_while_the_dead_mount_stays(mdsfs, mount, data, point):
+    mount(data, mountpoint=point).kill()
+    newer = Corpus(shards=2, per_shard=40, mean_tokens=20, seed=77)
+    newer.write(data)
+    for _ in range(2):
+        refused = mdsfs("mount", data, point, check=False)
+        assert refused.returncode == 1
+        assert "has changed" in refused.stderr and "mdsfs unmount" in refused.stderr
+    mdsfs("unmount", point)
+    mdsfs("mount", data, point)
+    assert (point / SAMPLE).read_bytes() == newer.tokens(30).tobytes()
+
+
+def test_the_same_url_at_another_endpoint_is_another_dataset(mdsfs, mount, faulty, data):
+    first, second = faulty(data), faulty(data)
+    mounted = mount(first)
+    assert "already" in mdsfs("mount", first, mounted).stderr
+    refused = mdsfs("mount", second, mounted, check=False)
+    assert refused.returncode == 1
+    assert f"another endpoint, {first.endpoint}" in refused.stderr
+
+
+def test_a_background_mount_lets_go_of_what_it_inherited_however_many(mdsfs, corpus, data, point):
+    reading, writing = os.pipe()
+    fill = 'ulimit -n 4096; for n in {20..1100}; do eval "exec $n<&0"; done; exec "$@"'
+    command = ["bash", "-c", fill, "-", MDSFS, "mount", data, point]
+    subprocess.run(command, stdin=writing, check=True, timeout=60)
+    os.close(writing)
+    with open(reading, "rb") as pipe:
+        assert pipe.read() == b""
+    assert mdsfs("restart", point).stderr == ""
+    assert (point / SAMPLE).read_bytes() == corpus.tokens(30).tobytes()
+
+
+def test_unmount_warns_only_if_the_mount_was_just_read(mdsfs, data, point):
+    mdsfs("mount", data, point)
+    mdsfs("status", point)
+    assert mdsfs("unmount", point).stderr == ""
+    mdsfs("mount", data, point)
+    (point / SAMPLE).read_bytes()
+    mdsfs("status", point)
+    assert "will find no files" in mdsfs("unmount", point).stderr
+
+
+def test_the_wait_for_another_mount_command_has_a_deadline(point):
+    held = MountLock(point, 1)
+    assert runtime_file(point, ".lock").parent.stat().st_mode & 0o077 == 0
+    with pytest.raises(MdsfsError, match="has not finished"):
+        MountLock(point, 0.1)
+    held.release()
+    MountLock(point, 0).release()

@@ -120,7 +120,7 @@ def test_a_billion_samples_mount_with_no_memory_for_each(tmp_path, mount):
     assert served.describe()["num_samples"] == 1_200_000_000
     names = sorted(path.name for path in (served / "samples/id/119999").iterdir())
     assert names == [f"{index:010d}.json" for index in range(1_199_990_000, 1_200_000_000)]
-    with open(f"/proc/{served.pid}/status") as status:
+    with open(f"/proc/{served.daemon_pid}/status") as status:
         peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
     assert peak < 300 << 10
 

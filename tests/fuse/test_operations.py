@@ -1,6 +1,7 @@
 """The adapter's logic, with no kernel."""
 
 import errno
+import socket
 from types import SimpleNamespace
 
 import pytest
@@ -9,13 +10,12 @@ from pyfuse3 import FUSEError
 
 from mdsfs.fuse.attributes import PLACEHOLDER
 from mdsfs.fuse.inodes import MAX_ON_DEMAND, Inodes
-from mdsfs.fuse.interrupts import Interrupts
 from mdsfs.fuse.operations import Operations
-from mdsfs.options import Options
-from mdsfs.views.nodes import Constant, Folder
+from mdsfs.journal import MemoryJournal
+from mdsfs.relay.wire import ROOT, Appearance
+from mdsfs.views.nodes import Constant, Folder, Live
 from mdsfs.watch.counters import Counters
 
-ROOT = 1
 CONTEXT = SimpleNamespace(pid=0)
 
 
@@ -24,7 +24,7 @@ class Cold(Constant):
         return None
 
     async def size(self):
-        return super().size_now()
+        return Constant.size_now(self)
 
     async def open(self):
         return None
@@ -44,21 +44,23 @@ def call(method, *args):
     return trio.run(method, *args)
 
 
-def serving(**children):
-    opened = SimpleNamespace(
-        counters=Counters(), options=Options(), dataset=SimpleNamespace(modified=0)
-    )
-    return Operations(Folder(children), opened, None, Interrupts())
+def serving(journal=None, **children):
+    appearance, relay = Appearance(0, 0, 0o444, 0o555, 0, 0, 0), socket.socket(socket.AF_UNIX)
+    journal = journal or MemoryJournal()
+    return Operations(Folder(children), None, Counters(), appearance, journal, relay)
 
 
-def test_a_placeholder_is_never_cached_and_never_given_for_an_open_file():
+def endless_folder(name=""):
+    return Folder({"name": Constant(name.encode())}, on_demand=endless_folder)
+
+
+def test_a_placeholder_is_never_cached():
     operations = serving(cold=Cold(b"12345"))
     entry = call(operations.lookup, ROOT, b"cold", CONTEXT)
     assert (entry.st_size, entry.attr_timeout) == (PLACEHOLDER, 0)
     inode = entry.st_ino
     assert call(operations.getattr, inode, CONTEXT).st_size == 5
     handle = call(operations.open, inode, 0, CONTEXT).fh
-    assert call(operations.lookup, ROOT, b"cold", CONTEXT).st_size == 5
     assert call(operations.read, handle, 3, 100) == b"45"
 
 
@@ -73,22 +75,39 @@ def test_a_bug_or_a_short_answer_in_a_view_is_eio():
         assert failure.value.errno == errno.EIO
 
 
+def test_the_next_daemon_reads_the_files_and_snapshots_that_this_one_opened():
+    journal, handles = MemoryJournal(), []
+    first = serving(journal, cold=Cold(b"12345"), live=Live(lambda: b"then"))
+    for name in (b"live", b"cold"):
+        inode = call(first.lookup, ROOT, name, CONTEXT).st_ino
+        handles.append(call(first.open, inode, 0, CONTEXT).fh)
+    second = serving(journal, cold=Cold(b"12345"), live=Live(lambda: b"now"))
+    assert [call(second.read, handle, 0, 4) for handle in handles] == [b"then", b"1234"]
+
+
 def test_an_inode_lasts_while_the_kernel_holds_it_and_is_never_used_again():
-    inodes = Inodes(Folder())
-    root = inodes.slots[0]
-    first = inodes.child(root, "a", Folder())
-    assert inodes.child(root, "a") is first
+    journal = MemoryJournal()
+    inodes = Inodes(endless_folder(), journal)
+    first = call(inodes.child, inodes.slots[0], "a")
+    assert call(inodes.child, inodes.slots[0], "a") is first
     inodes.forget(first.inode, 1)
+    inodes = Inodes(endless_folder(), journal)
     assert first.number in inodes.slots
     inodes.forget(first.inode, 1)
+    inodes = Inodes(endless_folder(), journal)
     assert list(inodes.slots) == [0]
-    assert inodes.child(root, "b", Folder()).inode != first.inode
+    assert call(inodes.child, inodes.slots[0], "b").inode != first.inode
 
 
-def test_the_folder_longest_unused_is_the_surplus_one():
-    inodes = Inodes(Folder())
-    for name in [*range(MAX_ON_DEMAND), 0]:
-        inodes.child(inodes.slots[0], str(name), Folder())
-    assert inodes.surplus() is None
-    inodes.child(inodes.slots[0], "one more", Folder())
-    assert inodes.surplus().name == "1"
+def test_the_folder_longest_unused_is_dropped_and_made_again_when_it_is_needed():
+    async def scenario():
+        inodes = Inodes(endless_folder(), MemoryJournal())
+        root = inodes.slots[0]
+        for name in [*range(MAX_ON_DEMAND), 0]:
+            await inodes.child(root, str(name))
+        file = await inodes.child(root.children["1"], "name")
+        await inodes.child(root, "one more")
+        assert [slot.path for slot in inodes.slots.values() if not slot.node] == ["1/", "1/name/"]
+        assert await (await inodes.slot_of(file.inode)).node.read(0, 9) == b"1"
+
+    trio.run(scenario)

@@ -1,14 +1,23 @@
 """Real mounts, each served by an `mdsfs mount -f` process that cannot outlive its test."""
 
+import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
+import textwrap
 import threading
 from pathlib import Path
 
 from tests.rig.command import MDSFS, arguments
-from tests.rig.environment import environment_with, wait_until
+from tests.rig.environment import ROOT, environment_with, wait_until
+from tests.rig.usage import family
+
+_RUN_PATCH = """import os, sys
+if "mdsfs.daemon.main" in "".join(sys.orig_argv):
+    exec(open(os.path.join(os.path.dirname(__file__), "daemon_patch.py")).read(), {})
+"""
 
 
 def mount_points() -> list[Path]:
@@ -30,19 +39,34 @@ def unmount_lazily(path: Path) -> None:
 
 
 class Mount:
-    """One daemon, serving when the constructor returns. Use it in `with`, or call `close`.
+    """One mount, serving when the constructor returns. Use it in `with`, or call `close`.
 
     `args` and `options` are as for `command.arguments`. `folder` takes the log and, unless they
     are given, the mount point and a fresh cache. `mount / "dataset.json"` is a path inside.
+    `patch` is Python code that each of its daemons runs first. `pid` is the relay's.
 
     A reader that waits on FUSE ignores signals, pytest's timeout among them, so a watchdog kills
-    the daemon after `timeout` seconds.
+    the relay after `timeout` seconds.
     """
 
     def __init__(
-        self, folder: Path, *args, mountpoint=None, env=None, timeout=110, program=MDSFS, **options
+        self,
+        folder: Path,
+        *args,
+        mountpoint=None,
+        env=None,
+        timeout=110,
+        program=MDSFS,
+        patch=None,
+        **options,
     ):
         folder.mkdir(parents=True, exist_ok=True)
+        self._patch = folder / "patch" / "daemon_patch.py"
+        if patch is not None:
+            self._patch.parent.mkdir()
+            self._patch.with_name("sitecustomize.py").write_text(_RUN_PATCH)
+            self.patch_daemons(patch)
+            env = {**(env or {}), "PYTHONPATH": f"{self._patch.parent}:{ROOT}"}
         self.path = Path(mountpoint or folder / "mount")
         if not is_mounted(self.path):
             self.path.mkdir(exist_ok=True)
@@ -51,10 +75,9 @@ class Mount:
         """Set this in a test that provokes an unforeseen exception."""
         self._log = folder / "daemon.log"
         self._timed_out = self._closed = False
-        command = program if isinstance(program, list) else [program]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*command, "mount", "-f", *arguments(*args, self.path, **options)],
+                [program, "mount", "-f", *arguments(*args, self.path, **options)],
                 env=environment_with(env),
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
@@ -110,8 +133,31 @@ class Mount:
     def value(self, column: str, index: int) -> Path:
         return self / f"values/{column}/{index // 10_000:06d}/{index:010d}.bin"
 
+    def patch_daemons(self, code: str) -> None:
+        """For those that start from now on, on a mount that was given `patch`."""
+        self._patch.write_text(textwrap.dedent(code))
+
+    @property
+    def pids(self) -> list[int]:
+        return family(self.pid)
+
+    @property
+    def daemon_pid(self) -> int:
+        return self.status()["daemon_pid"]
+
+    def daemons(self) -> list[int]:
+        """Also one that is only starting."""
+        found = []
+        for pid in self.pids:
+            with contextlib.suppress(OSError):
+                found += [pid] * (b"mdsfs.daemon.main" in Path(f"/proc/{pid}/cmdline").read_bytes())
+        return found
+
+    def kill_daemon(self, signum=signal.SIGKILL) -> None:
+        os.kill(self.daemon_pid, signum)
+
     def kill(self) -> None:
-        """kill -9, which leaves a dead mount behind."""
+        """kill -9 of the relay, which leaves a dead mount behind."""
         self.process.kill()
         self.process.wait()
 

@@ -8,6 +8,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 
+def family(pid: int) -> list[int]:
+    """A process and its descendants: for a relay, all the processes of its mount."""
+    children = []
+    for listed in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += map(int, listed.read_text().split())
+    return [pid, *(member for child in children for member in family(child))]
+
+
 def resources(pid: int) -> dict[str, float]:
     """A process's own memory in MiB (page cache aside), its threads and its descriptors."""
     status = Path(f"/proc/{pid}/status").read_text()
@@ -20,7 +29,7 @@ def resources(pid: int) -> dict[str, float]:
 
 def _blocks(folder: Path, pids: Iterable[int]) -> dict[tuple[str, int], int]:
     paths = {f"{parent}/{name}": None for parent, _, names in os.walk(folder) for name in names}
-    for pid in pids:
+    for pid in (member for root in pids for member in family(root)):
         with contextlib.suppress(OSError):
             for link in os.scandir(f"/proc/{pid}/fd"):
                 with contextlib.suppress(OSError):
@@ -38,7 +47,8 @@ def _blocks(folder: Path, pids: Iterable[int]) -> dict[tuple[str, int], int]:
 
 
 def disk_use(folder: Path, pids: Iterable[int] = ()) -> int:
-    """The bytes that a folder's files take, with those unlinked but held open by `pids`.
+    """The bytes that a folder's files take, with those unlinked but held open by `pids`
+    or their descendants.
 
     One pass could count both an evicted file and the one that took its room, so this makes two
     and counts what both saw.

@@ -1,7 +1,6 @@
-"""A local folder in the place of pyarrow's HDFS client. Run as a program, it is mdsfs with that."""
+"""A local folder in the place of pyarrow's HDFS client."""
 
 import os
-import sys
 
 from pyarrow import fs
 
@@ -10,8 +9,5 @@ def stand_in(**arguments):
     return fs.SubTreeFileSystem(os.environ["STAND_IN_HDFS"], fs.LocalFileSystem())
 
 
-if __name__ == "__main__":
-    from mdsfs.cli.main import main
-
+def install():
     fs.HadoopFileSystem = stand_in
-    sys.exit(main())

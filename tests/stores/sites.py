@@ -18,7 +18,6 @@ import urllib3
 from mdsfs.options import Options
 from mdsfs.stores.model import Precondition
 from mdsfs.stores.sources import open_source
-from tests.rig.command import MDSFS
 from tests.rig.environment import TOOLS, free_port
 from tests.rig.needs import need
 from tests.rig.s3 import minio_server, moto_server
@@ -73,7 +72,7 @@ class Site:
     escape: Callable[[str], str] = str
     wrong_secret: dict | None = None
     """Changes to this site that get it refused."""
-    program: object = MDSFS
+    patch: str | None = None
 
     def url(self, folder):
         return self.source.format(self.escape(folder))
@@ -232,10 +231,8 @@ def hdfs(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STAND_IN_HDFS", str(folder))
         patch.setattr(hadoop.fs, "HadoopFileSystem", hadoop.stand_in)
-        command = [sys.executable, "-P", hadoop.__file__]
-        yield Site(
-            "hdfs://me@name-node:8020/{}", functools.partial(_put_in, folder), program=command
-        )
+        code = "from tests.stores import hadoop; hadoop.install()"
+        yield Site("hdfs://me@name-node:8020/{}", functools.partial(_put_in, folder), patch=code)
 
 
 _MANNERS = ("plain", "bare", "no-etag", "moved", "gzip", "password", "signed")

@@ -258,7 +258,7 @@ def check_mount(site, mount, folder, **options):
     site.put({f"mds/{p.relative_to(folder)}": p.read_bytes() for p in folder.glob("*/*")})
     options |= site.options
     pairs = [f"--store-option={k}={v}" for k, v in options.pop("store_option", {}).items()]
-    mounted = mount(site.url("mds/*"), *pairs, log_level="debug", program=site.program, **options)
+    mounted = mount(site.url("mds/*"), *pairs, log_level="debug", patch=site.patch, **options)
     for index in range(2 * len(corpus)):
         expected = corpus.tokens(index % len(corpus))
         np.testing.assert_array_equal(np.load(mounted.sample("input_ids", index)), expected)

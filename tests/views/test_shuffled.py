@@ -137,7 +137,7 @@ def test_thousands_of_plans_neither_grow_memory_nor_change_an_open_file(joined):
     def look_up(seeds):
         for seed in seeds:
             at(joined / f"shuffled/seed={seed}", "samples/id", 0, "txt").stat()
-        pages = int(Path(f"/proc/{joined.pid}/statm").read_text().split()[1])
+        pages = int(Path(f"/proc/{joined.daemon_pid}/statm").read_text().split()[1])
         return pages * os.sysconf("SC_PAGE_SIZE")
 
     path = at(joined / "shuffled/seed=99999", "batches/30", 1, "safetensors")

@@ -1,13 +1,13 @@
 """The rates and the verdict, on a clock of the test's own."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from mdsfs.watch.counters import Counters
 from mdsfs.watch.log import Log
 from mdsfs.watch.status import Status
+from mdsfs.watch.totals import MountTotals
 
 SHARD = 64 << 20
 
@@ -16,9 +16,8 @@ class Rig:
     def __init__(self):
         self.now = self.busy = 100.0
         self.counters = Counters()
-        self.status = Status(
-            self.counters, Log(), ["s3://b"], "f", Path("/c"), lambda: self.now, lambda: self.busy
-        )
+        totals = MountTotals(self.counters, busy=lambda: self.busy)
+        self.status = Status(self.counters, totals, Log(), {}, self.now, lambda: self.now)
 
     def after(self, seconds, busy=0.0, **each_second):
         for _ in range(seconds):

@@ -31,7 +31,8 @@ def _check_buckets(mount, samples: int) -> None:
 
 def _new_plan(mount, samples: int) -> Run:
     """To its first sample's number, which the daemon finds by way of that sample's shard."""
-    Path(f"/proc/{mount.pid}/clear_refs").write_text("5")  # Forgets the peak so far.
+    for pid in mount.pids:
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # Forgets the peak so far.
     memory, cpu, start = memory_mib(mount.pid), cpu_seconds(mount.pid), time.monotonic()
     with open(mount / plan() / "order.npy", "rb", buffering=0) as file:
         np.lib.format.read_magic(file)

@@ -1,25 +1,25 @@
 """The mount point: what is on it, whether we may mount there, and taking a mount off it."""
 
 import errno
-import hashlib
 import json
 import os
 import re
-import socket
 import subprocess
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.mounts import Mount, mount_on, mount_table
 from mdsfs.options import Options
+from mdsfs.relay import commands
 
 T = TypeVar("T")
 
-ANSWER_SECONDS = 15
+ANSWER_SECONDS = 25
+"""Longer than it takes to replace a daemon that hangs."""
 FSTYPE = "fuse.mdsfs"
 _DEAD = (errno.ENOTCONN, errno.ECONNABORTED)
 
@@ -51,8 +51,29 @@ def is_dead(path: Path) -> bool:
 
 def read_status(path: Path) -> dict[str, Any]:
     """The status.json of another process's mount."""
+    with _explaining(path):
+        if problem := _ask(path, lambda: commands.ask(path, commands.PROBLEM)):
+            raise MdsfsError(f"readers of {path} are waiting, as {problem}")
+        return dict(json.loads(_ask(path, (path / "status.json").read_bytes)))
+
+
+def restart_daemon(path: Path) -> None:
+    with _explaining(path):
+        _ask(path, lambda: os.statvfs(path))
+        problem = commands.ask(path, commands.RESTART)
+    if problem is None:
+        raise MdsfsError(
+            f"{path} was mounted by a release that cannot restart; "
+            "unmount it between jobs, and mount it again"
+        )
+    if problem:
+        raise MdsfsError(problem)
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
     try:
-        document: dict[str, Any] = json.loads(_ask(path, (path / "status.json").read_bytes))
+        yield
     except PermissionError:
         raise MdsfsError(
             f"you may not read {path}; ask its owner to let you in with --allow-other"
@@ -61,68 +82,42 @@ def read_status(path: Path) -> dict[str, Any]:
         if error.errno not in _DEAD:
             raise
         raise MdsfsError(
-            f"the daemon behind {path} is dead; mount it again, or clear it with `mdsfs unmount`"
+            f"the mount on {path} is dead; mount it again, or clear it with `mdsfs unmount`"
         ) from None
-    return document
 
 
 def _ask(path: Path, question: Callable[[], T]) -> T:
-    """A daemon that is stopped or stuck would keep us waiting for ever."""
+    """A relay that is stopped or stuck would keep us waiting for ever."""
     pool = ThreadPoolExecutor(1)
     answer = pool.submit(question)
     if not wait([answer], ANSWER_SECONDS).done:
         raise MdsfsError(
-            f"the daemon behind {path} has not answered in {ANSWER_SECONDS} s; "
-            "if it is not merely suspended, kill it and mount again"
+            f"the mount on {path} has not answered in {ANSWER_SECONDS} s; "
+            "if it is not merely suspended, kill its process and mount again"
         )
     pool.shutdown()
     return answer.result()
 
 
-def take_turn(path: Path) -> socket.socket:
-    """Wait until nobody else is mounting on this path, as every rank of a job may try at once.
-
-    The turn ends when the socket is closed. An abstract socket's name dies with its process and
-    stays on this node, which a flock on a folder of a cluster filesystem would not.
-    """
-    place = os.readlink(b"/proc/self/ns/mnt") + os.fsencode(path)
-    turn = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    while True:
-        try:
-            turn.bind(f"\0mdsfs-{hashlib.sha256(place).hexdigest()}")
-            return turn
-        except OSError as error:
-            if error.errno != errno.EADDRINUSE:
-                raise
-        time.sleep(0.05)
+def live_mount_on(path: Path) -> Mount | None:
+    mount = mount_on(path)
+    return mount if mount and mount.fstype == FSTYPE and not is_dead(path) else None
 
 
-def already_serves(path: Path, names: list[str], options: Options) -> bool:
-    """Whether a live mount of these sources is there. A dead mount is cleared."""
-    while (mount := mount_on(path)) and mount.fstype == FSTYPE:
-        if not is_dead(path):
-            # Not the mount table, which has only the start of a long list of sources.
-            status = read_status(path)
-            if status["sources"] != names:
-                raise MdsfsError(
-                    f"the mount point {path} is busy: it serves {mount.source}; "
-                    "run `mdsfs unmount` on it, or choose another"
-                )
-            found = status["fingerprint"]
-            if options.expect_fingerprint not in (None, found):
-                raise MdsfsError(
-                    f"{path} serves the version with fingerprint {found}, not "
-                    f"{options.expect_fingerprint}; run `mdsfs unmount` on it first"
-                )
-            return True
+def dead_mount_on(path: Path) -> Mount | None:
+    mount = mount_on(path)
+    return mount if mount and mount.fstype == FSTYPE and is_dead(path) else None
+
+
+def clear_dead_mounts(path: Path) -> None:
+    while dead_mount_on(path):
         unmount(path, lazy=True)
-    return False
 
 
 def check_free(path: Path, options: Options) -> None:
-    """Say what would go wrong before the index is fetched, and more clearly than libfuse would."""
+    """Say what would go wrong before the index is fetched, more clearly than the kernel would."""
     mount = mount_on(path)
-    if mount and mount.fstype != "autofs":
+    if mount and mount.fstype not in ("autofs", FSTYPE):
         raise MdsfsError(
             f"the mount point {path} is busy: {mount.fstype} is mounted on it; "
             "unmount that, or choose another folder"
@@ -164,7 +159,7 @@ def _check_device() -> None:
 
 
 def _check_unprivileged(path: Path, options: Options) -> None:
-    if not os.access(path, os.W_OK):
+    if not (dead_mount_on(path) or os.access(path, os.W_OK)):
         raise MdsfsError(f"cannot mount on {path}: you may not write to it; choose your own folder")
     settings = Path("/etc/fuse.conf")
     allowed = os.access(settings, os.R_OK) and re.search(

@@ -4,13 +4,14 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
-from mdsfs.daemon.stopping import die_of, stop_signals
 from mdsfs.errors import MdsfsError
+from mdsfs.relay.signals import die_of, stop_signals
 
 
-def fork_daemon() -> Callable[[], None]:
+def fork_to_background() -> Callable[[], None]:
     """Returns only in the child, with the function that lets the parent go.
 
     Call it before any thread starts. Until it lets go, the child keeps the parent's standard
@@ -27,12 +28,7 @@ def fork_daemon() -> Callable[[], None]:
     os.close(from_child)
 
     def detach() -> None:
-        os.setsid()
-        os.chdir("/")
-        nowhere = os.open(os.devnull, os.O_RDWR)
-        for stream in range(3):
-            os.dup2(nowhere, stream)
-        os.close(nowhere)
+        detach_from_terminal()
         try:
             os.write(to_parent, b"!")
         except BrokenPipeError:  # The command was killed, so nobody expects this mount.
@@ -40,6 +36,28 @@ def fork_daemon() -> Callable[[], None]:
         os.close(to_parent)
 
     return detach
+
+
+def detach_from_terminal() -> None:
+    """Lets go of all that ties a process to its caller, such as a pipe or a `flock`."""
+    os.setsid()
+    os.chdir("/")
+    for fd in inherited_descriptors():
+        os.close(fd)
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for stream in range(3):
+        os.dup2(nowhere, stream)
+    os.close(nowhere)
+
+
+def inherited_descriptors() -> list[int]:
+    """Those past the standard three. An option may name one, as `<(command)` does."""
+    inherited = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            if fd > 2 and os.get_inheritable(fd):  # Python's own are not.
+                inherited.append(fd)
+    return inherited
 
 
 def _await_child(child: int, from_child: int) -> NoReturn:

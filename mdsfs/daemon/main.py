@@ -1,0 +1,85 @@
+"""The daemon's process, which the relay starts: see relay/protocol.py."""
+
+import ctypes
+import faulthandler
+import logging
+import os
+import signal
+import socket
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NoReturn
+
+import trio
+
+from mdsfs.daemon.heap import use_one_heap
+from mdsfs.daemon.serving import serve, try_starting
+from mdsfs.daemon.start import Start, receive_start
+from mdsfs.daemon.stopping import after_grace, until_signal
+from mdsfs.errors import MdsfsError
+from mdsfs.relay import protocol, wire
+from mdsfs.watch.log import Log, explain
+
+log = logging.getLogger(__name__)
+
+_PR_SET_PDEATHSIG = 1
+_OOM_SCORE_STEP = 200
+"""Makes the kernel pick the daemon before the relay when memory runs out."""
+
+
+def main(requests_fd: int, messages_fd: int, relay_pid: int) -> NoReturn:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != relay_pid:
+        os._exit(0)
+    use_one_heap()
+    _leave_terminal_signals_to_the_relay()
+    with suppress(OSError):
+        score = Path("/proc/self/oom_score_adj")
+        score.write_text(str(min(1000, int(score.read_text()) + _OOM_SCORE_STEP)))
+    requests, messages = (socket.socket(fileno=fd) for fd in (requests_fd, messages_fd))
+    requests.set_inheritable(False)
+    messages.set_inheritable(False)
+    own_log, status = Log(), 0
+    own_log.install()
+
+    def leave() -> NoReturn:
+        own_log.summarise(older_than=0)
+        # An ordinary exit would tear the interpreter down under threads that are in a download.
+        os._exit(status)
+
+    try:
+        start = receive_start(messages)
+        _set_up(start, own_log)
+        if start.trial:
+            trio.run(try_starting, start, requests, own_log)
+            protocol.send(requests, "checked")
+            start = receive_start(messages)
+        work = partial(serve, start, requests, messages, own_log)
+        trio.run(until_signal, work, lambda _: after_grace(leave), [signal.SIGTERM])
+    except Exception as failure:
+        text, status = explain(failure)
+        if own_log.is_daemon and not isinstance(failure, MdsfsError):
+            log.error("The daemon fails: %s", text, exc_info=failure)
+        with suppress(OSError):
+            head = wire.REPLY.pack(0, protocol.FAILURE, 0)
+            requests.send(head + text.encode(errors="backslashreplace")[: protocol.INLINE_BYTES])
+    leave()
+
+
+def _leave_terminal_signals_to_the_relay() -> None:
+    # Not SIG_IGN, which programs that we start would inherit.
+    for signum in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(signum, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+
+def _set_up(start: Start, own_log: Log) -> None:
+    with suppress(OSError):
+        os.chdir(start.folder)
+    own_log.configure(start.options.log_level, start.log_file)
+    if start.restarts:
+        own_log.use_daemon_format()
+    stacks = os.open(start.log_file, os.O_WRONLY | os.O_APPEND) if start.log_file else 2
+    faulthandler.enable(stacks)
+    faulthandler.register(signal.SIGUSR1, stacks)

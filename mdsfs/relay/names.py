@@ -1,0 +1,23 @@
+"""The names of a folder's numbered files, which the relay and the daemon both spell and parse."""
+
+from os import fsencode
+
+
+class FileNames:
+    """A name is `prefix`, so many digits, `suffix`."""
+
+    __slots__ = ("_digits", "bucketed", "pattern")
+
+    def __init__(self, prefix: str, digits: int, suffix: str, bucketed: bool) -> None:
+        before, after = (fsencode(text).replace(b"%", b"%%") for text in (prefix, suffix))
+        self.pattern = before + b"%%0%dd" % digits + after
+        """Gives the name by the % operator."""
+        self.bucketed = bucketed
+        self._digits = slice(len(fsencode(prefix)), len(fsencode(prefix)) + digits)
+
+    def number_of(self, name: bytes) -> int | None:
+        """None unless the name is the one spelling of a number."""
+        digits = name[self._digits]
+        if digits.isdigit() and name == self.pattern % (number := int(digits)):
+            return number
+        return None

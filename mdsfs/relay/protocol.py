@@ -1,0 +1,109 @@
+"""What the relay and the daemon say to each other.
+
+They share two SOCK_SEQPACKET pairs. The first carries FUSE requests and their replies, and also
+the daemon's messages, which therefore keep their order with its replies. The second carries the
+relay's messages, since libfuse reads all that arrives on the first.
+
+A message is a FUSE notification header, a line of JSON and a payload. A payload that is not small
+travels as a memfd: a large datagram needs contiguous kernel memory, which a busy node may lack.
+
+    to the daemon   start      how to serve; with the relay's counts, and the files that it keeps
+    to the relay    checked    a trial start went well
+                    ready      requests may come
+                    alive      once a second, from the serving loop
+                    keep       a file for later daemons, such as the journal
+                    push       the bytes of a file that is being opened
+                    data       the answer to a large read
+
+A relay runs for weeks, and may start the daemon of a later release. Both sides ignore messages and
+fields that they do not know. Any other change needs a new VERSION, and a daemon must either go on
+speaking the older ones or refuse to start.
+"""
+
+import json
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from io import FileIO
+from typing import Any
+
+from mdsfs.relay.wire import REPLY
+
+VERSION = 1
+
+MESSAGE, FAILURE = 1000, 1001
+"""Notification codes. The body of a FAILURE is plain text: why the daemon cannot start."""
+
+INLINE_BYTES = 32 << 10
+MAX_DATAGRAM = 256 << 10
+_MAX_DESCRIPTORS = 253
+
+OPENS, SERVED_BYTES, HITS, FAILED_REQUESTS, BUSY_NS = range(5)
+"""Places in the array of 64-bit counts that the relay writes and the daemon reads."""
+COUNTS_BYTES = 4096
+
+# An inode number:   | slot: 27 bits | kind: 2 bits | number: 34 bits |
+# A named file or folder has a slot. The buckets and files of its series are numbers below it.
+SLOT_SHIFT = 36
+NAMED, BUCKET_KIND, FILE_KIND, HANDLE_KIND = (kind << 34 for kind in range(4))
+KIND_MASK = 3 << 34
+NUMBER_MASK = (1 << 34) - 1
+
+
+@dataclass(slots=True)
+class Message:
+    kind: str
+    fields: dict[str, Any]
+    files: list[FileIO]
+    _payload: bytes | FileIO
+
+    def payload(self) -> bytes:
+        if isinstance(self._payload, bytes):
+            return self._payload
+        with self._payload as file:
+            file.seek(0)
+            return file.readall()
+
+
+def memory_file(name: str) -> FileIO:
+    return FileIO(os.memfd_create(f"mdsfs-{name}"), "r+")
+
+
+def send(
+    channel: socket.socket,
+    kind: str,
+    fields: dict[str, Any] | None = None,
+    payload: bytes | memoryview = b"",
+    descriptors: Sequence[int] = (),
+) -> None:
+    is_large = len(payload) > INLINE_BYTES
+    head = REPLY.pack(0, MESSAGE, 0) + json.dumps([kind, fields or {}, is_large]).encode() + b"\n"
+    if not is_large:
+        socket.send_fds(channel, [head, payload], descriptors)
+        return
+    with open(os.memfd_create("mdsfs-payload"), "wb") as file:
+        file.write(payload)
+        file.flush()
+        socket.send_fds(channel, [head], [*descriptors, file.fileno()])
+
+
+def receive(channel: socket.socket) -> Message | bytes:
+    """A message, or else a FUSE reply. Empty once the other side has gone."""
+    try:
+        data, descriptors, flags, _ = socket.recv_fds(channel, MAX_DATAGRAM, _MAX_DESCRIPTORS)
+    except ConnectionResetError:  # It left requests unread. What it sent can still be read.
+        return receive(channel)
+    if not data or REPLY.unpack_from(data)[2]:
+        return data
+    if REPLY.unpack_from(data)[1] == FAILURE:
+        return Message("failure", {"text": data[REPLY.size :].decode(errors="replace")}, [], b"")
+    files = [FileIO(fd, "r+") for fd in descriptors]
+    for fd in descriptors:
+        os.set_inheritable(fd, False)
+    if flags & socket.MSG_CTRUNC:  # This process has run out of descriptors.
+        return Message("lost", {}, [], b"")
+    line, _, payload = data[REPLY.size :].partition(b"\n")
+    kind, fields, is_large = json.loads(line)
+    large = files.pop() if is_large else None
+    return Message(kind, fields, files, large or payload)

@@ -1,0 +1,101 @@
+"""The small files through which a user's commands on one mount point know of each other."""
+
+import fcntl
+import hashlib
+import json
+import os
+import stat
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mdsfs.errors import MdsfsError
+
+_FOLDER = "mdsfs-mounts"
+
+
+def runtime_file(mount_point: Path, suffix: str) -> Path:
+    """On this node, in a folder that no other user can enter."""
+    place = os.readlink(b"/proc/self/ns/mnt") + os.fsencode(mount_point)
+    uid = os.geteuid()
+    own = f"/run/user/{uid}" if uid else "/run"
+    for folder in map(
+        Path, (f"{own}/{_FOLDER}", f"/tmp/{_FOLDER}-{uid}", f"/dev/shm/{_FOLDER}-{uid}")
+    ):
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, exist_ok=True)
+            found = folder.lstat()
+            if (found.st_uid, found.st_mode & ~stat.S_ISGID) == (uid, stat.S_IFDIR | 0o700):
+                return folder / (hashlib.sha256(place).hexdigest()[:32] + suffix)
+    raise MdsfsError(f"mdsfs needs a private folder {_FOLDER} in {own}, /tmp or /dev/shm")
+
+
+class MountLock:
+    """Held while mounting, since every rank of a job may try to mount at once."""
+
+    def __init__(self, mount_point: Path, seconds: float) -> None:
+        self._path = runtime_file(mount_point, ".lock")
+        deadline = time.monotonic() + seconds
+        while not self._try():
+            if time.monotonic() > deadline:
+                raise MdsfsError(
+                    f"another `mdsfs mount` on {mount_point} has not finished in {seconds:g} s; "
+                    "wait for it, or end it"
+                )
+            time.sleep(0.05)
+
+    def _try(self) -> bool:
+        self._file = self._path.open("ab")
+        with suppress(BlockingIOError, FileNotFoundError):
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
+                return True
+        self._file.close()
+        return False
+
+    def release(self) -> None:
+        if not self._file.closed:
+            self._path.unlink(missing_ok=True)
+            self._file.close()
+
+
+@dataclass(frozen=True)
+class Pin:
+    """The version that is being served, in a file that outlives a crash of the relay.
+
+    It holds the `fingerprint`, and the stores' `moments` after which a shard counts as changed:
+    shards can be replaced under an index that is left alone.
+    """
+
+    path: Path
+
+    def read(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.path.read_bytes()))
+        except FileNotFoundError:
+            return {}
+
+    def write(self, **fields: object) -> None:
+        draft = self.path.with_suffix(".new")
+        draft.write_text(json.dumps(fields))
+        os.utime(draft, (0, 0))
+        draft.replace(self.path)
+
+    def note_reading(self) -> None:
+        with suppress(OSError):
+            os.utime(self.path)
+
+    def seconds_since_reading(self) -> float:
+        try:
+            return time.time() - self.path.stat().st_mtime
+        except FileNotFoundError:
+            return float("inf")
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+
+def mount_pin(mount_point: Path) -> Pin:
+    return Pin(runtime_file(mount_point, ".version"))

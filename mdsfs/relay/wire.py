@@ -1,0 +1,94 @@
+"""The parts of the kernel's FUSE protocol that the relay reads or writes (linux/fuse.h)."""
+
+import os
+import stat
+from struct import Struct
+from typing import NamedTuple
+
+LOOKUP, FORGET, GETATTR, OPEN, READ, STATFS, RELEASE = 1, 2, 3, 14, 15, 17, 18
+GETXATTR, FLUSH, INIT, OPENDIR, RELEASEDIR, INTERRUPT, DESTROY = 22, 25, 26, 27, 29, 36, 38
+IOCTL, BATCH_FORGET, READDIRPLUS = 39, 42, 44
+NOTIFY_INVAL_INODE, NOTIFY_STORE = 2, 4
+
+ROOT = 1
+KEEP_CACHE = 2
+FOR_EVER = 365 * 86400
+MAX_BUFFERS = 1024
+"""The most that one `writev` takes."""
+
+REQUEST = Struct("<IIQQIII4x")
+"""length, opcode, unique, inode, uid, gid, pid"""
+BODY = REQUEST.size
+REPLY = Struct("<IiQ")
+"""length, negated errno, unique. A notification has its code in the middle, and unique 0."""
+
+NUMBER = Struct("<Q")
+READ_IN = Struct("<QQI")
+"""handle, offset, size"""
+FORGET_ONE = Struct("<QQ")
+"""inode, lookups"""
+IOCTL_IN = Struct("<8x4xI")
+"""command"""
+INIT_IN = Struct("<IIII")
+"""major, minor, max_readahead, flags"""
+INIT_OUT = Struct("<IIIIHHIIH34x")
+"""As INIT_IN, then max_background, congestion_threshold, max_write, time_gran, max_pages"""
+OPEN_REPLY = Struct("<IiQQI4x")
+"""REPLY, then handle, flags"""
+STATFS_OUT = Struct("<Q16xQ8xIII28x")
+"""blocks, files, block size, longest name, fragment size"""
+STORE = Struct("<IiQQQI4x")
+"""REPLY, then inode, offset, size"""
+INVALIDATE = Struct("<IiQQ16x")
+"""REPLY, then inode; the whole file"""
+ENTRY = Struct("<Q8xQQ8xQQQ64s")
+"""inode, seconds for which the name and the attributes are valid, inode, size, blocks, the rest"""
+ATTRIBUTES = Struct("<Q8xQQQ64s")
+"""seconds for which they are valid, inode, size, blocks, the rest"""
+DIRECTORY_ENTRY = Struct("<QQII")
+"""inode, next offset, length of the name, type. The name follows, padded to 8 bytes."""
+_REST = Struct("<3q3IIIII4xI4x")
+"""three times in seconds and in nanoseconds, mode, links, uid, gid, block size"""
+
+
+class Appearance(NamedTuple):
+    """What `stat` and `df` show, apart from each file's size."""
+
+    uid: int
+    gid: int
+    file_mode: int
+    dir_mode: int
+    modified_ns: int
+    total_bytes: int
+    total_files: int
+
+    def fixed_attributes(self, *, folder: bool) -> bytes:
+        seconds, nanoseconds = divmod(self.modified_ns, 10**9)
+        mode = stat.S_IFDIR | self.dir_mode if folder else stat.S_IFREG | self.file_mode
+        return _REST.pack(*[seconds] * 3, *[nanoseconds] * 3, mode, 1, self.uid, self.gid, 4096)
+
+    def statfs(self) -> bytes:
+        """A full disk, of the size of the raw dataset."""
+        blocks = max(1, -(-self.total_bytes // 4096))
+        return STATFS_OUT.pack(blocks, self.total_files, 4096, 255, 4096)
+
+
+class Device:
+    """/dev/fuse. Any thread may write to it."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def send(self, *buffers: bytes | memoryview) -> bool:
+        """False if the kernel no longer waits for this, as after an unmount."""
+        try:
+            os.writev(self.fd, buffers)
+        except OSError:
+            return False
+        return True
+
+    def reply(self, unique: int, body: bytes | memoryview = b"") -> bool:
+        return self.send(REPLY.pack(REPLY.size + len(body), 0, unique), body)
+
+    def fail(self, unique: int, errno: int) -> None:
+        self.send(REPLY.pack(REPLY.size, -errno, unique))

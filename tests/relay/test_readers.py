@@ -1,0 +1,95 @@
+"""Signals to readers, and kernels that offer less."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from mdsfs.relay import mounting
+from tests.rig.command import MDSFS
+from tests.rig.corpus import Corpus
+from tests.rig.environment import wait_until
+
+CORPUS = Corpus(shards=4, per_shard=100)
+WAITS = {
+    "stat": "os.stat(path)",
+    "read": "os.read(fd, 99)",
+    "direct read": "fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT); os.read(fd, 4096)",
+    "page fault": "mmap.mmap(fd, 0, prot=mmap.PROT_READ)[0]",
+}
+READER = """import fcntl, mmap, os, signal, sys
+signal.signal(signal.SIGALRM, lambda *_: None)
+fd, path = os.open(sys.argv[1], os.O_RDONLY), sys.argv[2]
+os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+print(flush=True); input()
+"""
+
+
+def test_in_any_call_a_handled_signal_ends_no_wait_and_a_fatal_one_does(
+    mount, mdsfs, faulty, tmp_path
+):
+    store = faulty(CORPUS.write(tmp_path / "data"))
+    m = mount(store, prefetch_shards=0)
+    cases = [(call, end) for call in WAITS.values() for end in (signal.SIGKILL, signal.SIGTERM, 0)]
+    readers = [
+        subprocess.Popen(
+            [
+                sys.executable,
+                "-Sc",
+                READER + call,
+                m.value("input_ids", n),
+                m.value("input_ids", 300 + n),
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        for n, (call, _) in enumerate(cases)
+    ]
+    assert all(reader.stdout.readline() for reader in readers)
+    mdsfs("cache", "clear", cache_dir=m.cache_dir)
+    with store.hold():
+        for reader in readers:
+            os.write(reader.stdin.fileno(), b"\n")
+        wait_until(lambda: m.status()["waiting_readers"] >= len(readers))
+        for reader, (call, end) in zip(readers, cases, strict=True):
+            # In a wait for a page, on any filesystem, only SIGKILL gets past a pending signal.
+            if end != signal.SIGTERM or call in (WAITS["stat"], WAITS["direct read"]):
+                reader.send_signal(signal.SIGALRM)
+        time.sleep(0.3)
+        assert [reader.poll() for reader in readers] == [None] * len(readers)
+        for reader, (_, end) in zip(readers, cases, strict=True):
+            if end:
+                reader.send_signal(end)
+                assert reader.wait(10) == -end
+    assert [reader.wait(20) for reader in readers] == [-end for _, end in cases]
+
+
+def test_killing_readers_never_disturbs_others(mount, tmp_path):
+    m = mount(CORPUS.write(tmp_path / "data"))
+    rng, paths = random.Random(2), [m.value("input_ids", i) for i in range(len(CORPUS))]
+    for i in range(300):
+        victim = subprocess.Popen(["cat", *rng.sample(paths, 60)], stdout=subprocess.DEVNULL)
+        time.sleep(rng.uniform(0, 0.003))
+        victim.kill()
+        assert paths[i].read_bytes() == CORPUS.tokens(i).tobytes()
+        victim.wait(10)
+    assert m.status()["restarts"] == 0
+
+
+@pytest.mark.parametrize("feature", ["PARALLEL_DIROPS", "MAX_PAGES", "CACHE_SYMLINKS"])
+def test_it_serves_without_a_feature_that_the_kernel_may_lack(mount, tmp_path, feature):
+    program = tmp_path / "mdsfs"
+    switch_off = (
+        f"from mdsfs.relay import mounting; mounting._WANTED &= ~{getattr(mounting, feature)}"
+    )
+    program.write_text(f"#!{sys.executable}\n{switch_off}\n{MDSFS.read_text()}")
+    program.chmod(0o755)
+    data = CORPUS.write(tmp_path / "data", compression=None)
+    m = mount(data, program=program)
+    assert len(os.listdir(m / "rows/000000")) == len(CORPUS)
+    assert (m / "mds/shard.000001.mds").read_bytes() == (data / "shard.00001.mds").read_bytes()
+    assert m.value("input_ids", 399).read_bytes() == CORPUS.tokens(399).tobytes()
