@@ -51,3 +51,12 @@ class ChangedError(StoreError):
 
 class TryAgainError(StoreError):
     """The same request may succeed later."""
+
+    def __init__(self, message: str = "", retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+        """How many seconds the store has asked us to wait."""
+
+
+class BadRangeError(TryAgainError):
+    """The store answered a request for a range wrongly. The whole file may still come right."""

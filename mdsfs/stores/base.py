@@ -7,7 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from mdsfs.stores.model import Store
+from mdsfs.errors import BadRangeError
+from mdsfs.stores.chunks import clamp
+from mdsfs.stores.model import Download, Precondition, Store
 from mdsfs.stores.urls import Location
 
 S = TypeVar("S", bound="BaseStore")
@@ -43,10 +45,18 @@ class BaseStore(Store):
         return store
 
     def pinned(self) -> Mapping[str, str]:
-        return {"path": self.location.path}
+        return {"url": self.url, "endpoint": self.endpoint, "path": self.location.path}
 
     def restore(self, pinned: Mapping[str, str]) -> None:
         """Takes back whatever a subclass added to `pinned`."""
+
+    def _empty_download(self, name: str, wanted: Precondition, span: range | None) -> Download:
+        """For a span that is empty, or that the server said is past the file's end."""
+        info = self.stat(name, wanted)
+        if clamp(span, info.size or 0):
+            url = self.location.below(name).url
+            raise BadRangeError(f"{url!r}: the server refused a range that lies within the file")
+        return Download(info, iter(()))
 
     @abstractmethod
     def _list_folders(self, prefix: str) -> Iterable[str]:

@@ -40,14 +40,18 @@ def read_chunks(read: Callable[[int], bytes]) -> Iterator[bytes]:
             return
 
 
-def check_length(chunks: Iterator[bytes], size: int | None, url: str) -> Iterator[bytes]:
+def check_length(
+    chunks: Iterator[bytes], size: int | None, url: str, error: type[TryAgainError] = TryAgainError
+) -> Iterator[bytes]:
     """Passes the chunks on, and raises unless they add up to the size that was announced."""
     got = 0
     for chunk in chunks:
         got += len(chunk)
+        if size is not None and got > size:
+            break
         yield chunk
     if size is not None and got != size:
-        raise TryAgainError(f"{url!r}: {got} bytes arrived in place of {size}")
+        raise error(f"{url!r}: {got} bytes arrived in place of {size}")
 
 
 def slice_chunks(span: range, chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -82,7 +82,7 @@ class GcsStore(WebStore):
         store._parameters = {**self._parameters, "generation": generation}
         try:
             with WebStore.get(store, name, Precondition(), span) as download:
-                yield Download(info, download.chunks)
+                yield replace(download, info=info)
         except MissingError:
             raise changed_error(file.url) from None
 
@@ -114,6 +114,9 @@ class GcsStore(WebStore):
     def _send(self, method: str, file: Location, headers: Mapping[str, str]) -> BaseHTTPResponse:
         # Unless gzip is accepted, Google unpacks an object that is labelled so.
         return super()._send(method, file, {**headers, "Accept-Encoding": "gzip"})
+
+    def _has_exact_tag(self, response: BaseHTTPResponse, info: FileInfo) -> bool:
+        return True
 
     def _file_url(self, file: Location) -> str:
         return self._url(f"/download{self._object(file)}", {"alt": "media"})

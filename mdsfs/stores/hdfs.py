@@ -72,7 +72,7 @@ class HdfsStore(BaseStore):
             return bytes(self._cluster.call(lambda _: stream.read_at(size, start), file))
 
         try:
-            yield Download(info, check_length(chunks(), len(needed), file.url))
+            yield Download(info, check_length(chunks(), len(needed), file.url), ranged=True)
         finally:
             with suppress(StoreError):
                 self._cluster.call(lambda _: stream.close(), file)

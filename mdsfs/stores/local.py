@@ -52,7 +52,8 @@ class LocalStore(BaseStore):
             with _store_errors(path):
                 status = os.fstat(fd)
                 info = self._file_info(name, status, wanted)
-            yield Download(info, _chunks(fd, clamp(span, status.st_size), info.tag, path))
+            chunks = _chunks(fd, clamp(span, status.st_size), info.tag, path)
+            yield Download(info, chunks, ranged=True)
         finally:
             os.close(fd)
 

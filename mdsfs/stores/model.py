@@ -48,7 +48,15 @@ class Download:
     info: FileInfo
     """Describes the whole file, even if only a span was requested."""
     chunks: Iterator[bytes]
-    """At most a megabyte each, as they arrive. A truncated body raises `TryAgainError`."""
+    """At most a megabyte each, as they arrive. A truncated body raises `TryAgainError`.
+
+    Read them to the end, because some stores check the version or the length last.
+    """
+    ranged: bool = False
+    """Whether the file can be fetched in spans: each costs only its own bytes, and `info.tag`
+    is sure to differ if the file changes between them."""
+    crc32: int | None = None
+    """The whole file's checksum, if the store checks it on a whole download but not on spans."""
 
 
 class Store(Protocol):

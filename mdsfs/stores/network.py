@@ -2,8 +2,11 @@
 
 import logging
 import ssl
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
+from weakref import finalize
 
 import urllib3
 
@@ -11,6 +14,27 @@ from mdsfs.errors import DeniedError, MissingError, StoreError, TryAgainError
 from mdsfs.options import Options
 from mdsfs.stores.chunks import read_chunks
 from mdsfs.stores.model import changed_error
+
+T = TypeVar("T")
+
+_shared: dict[int, dict[str, Any]] = {}
+_sharing = threading.RLock()
+
+
+def shared(options: Options, name: str, make: Callable[[], T]) -> T:
+    """The one object of this name that all the stores of a command share.
+
+    It is dropped together with `options`, so it may keep a copy of them but not a reference.
+    """
+    with _sharing:
+        if id(options) not in _shared:
+            _shared[id(options)] = {}
+            finalize(options, _shared.pop, id(options))
+        objects = _shared[id(options)]
+        if name not in objects:
+            objects[name] = make()
+        found: T = objects[name]
+        return found
 
 
 def stall_seconds(options: Options) -> float:

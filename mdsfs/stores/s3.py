@@ -9,7 +9,7 @@ from typing import Any
 from mdsfs.errors import UsageError
 from mdsfs.options import Options
 from mdsfs.stores.base import BaseStore
-from mdsfs.stores.headers import range_header, read_file_info, read_span
+from mdsfs.stores.headers import has_ranges, range_header, read_file_info, read_span
 from mdsfs.stores.model import SECOND, Download, FileInfo, Precondition
 from mdsfs.stores.network import stream_body
 from mdsfs.stores.s3_session import AmbiguousHeadError, PastTheEndError, session_for
@@ -61,7 +61,7 @@ class S3Store(BaseStore):
                 return
             except PastTheEndError:
                 pass
-        yield Download(self.stat(name, wanted), iter(()))
+        yield self._empty_download(name, wanted, span)
 
     def _list_folders(self, prefix: str) -> list[str]:
         with self.session.request(self.location) as client:
@@ -82,7 +82,9 @@ class S3Store(BaseStore):
         body: Any = answer["Body"]
         with body as response, stream_body(response, file.url) as chunks:
             info = wanted.check(read_file_info(response.headers), file.url)
-            yield Download(info, read_span(response, chunks, info.size, span, file.url))
+            # Ranges are part of S3's protocol, though not every server says so in a header.
+            ranged = (span is None or has_ranges(response, span)) and bool(info.tag and info.size)
+            yield Download(info, read_span(response, chunks, info.size, span, file.url), ranged)
 
     def _arguments(self, file: Location, wanted: Precondition) -> dict[str, Any]:
         arguments: dict[str, Any] = {"Bucket": file.host, "Key": file.path, **self.session.payer}

@@ -4,9 +4,9 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
 
 import boto3
 import botocore.session
@@ -21,10 +21,12 @@ from mdsfs.options import Options
 from mdsfs.stores.network import (
     connection_error,
     pool_size,
+    shared,
     silence_logs,
     stall_seconds,
     status_error,
 )
+from mdsfs.stores.rate_limits import RateLimits
 from mdsfs.stores.urls import Location, locate_endpoint
 
 if TYPE_CHECKING:
@@ -50,8 +52,6 @@ _ENDPOINT_HINT = "for a store other than AWS, such as R2 or MinIO, give --endpoi
 # Keys that were stale from the start are unlikely to be renewed while a person waits for a mount.
 _RENEWALS_AT_START = 3
 
-_sessions: "WeakValueDictionary[int, Session]" = WeakValueDictionary()
-
 
 class AmbiguousHeadError(DeniedError):
     """A HEAD request failed, with a status that has several causes."""
@@ -63,7 +63,7 @@ class PastTheEndError(DeniedError):
 
 def session_for(options: Options) -> "Session":
     """A client costs megabytes and tens of milliseconds, so a command's sources share one."""
-    return _sessions.get(id(options)) or _sessions.setdefault(id(options), Session(options))
+    return shared(options, "s3", lambda: Session(replace(options)))
 
 
 class Session:
@@ -75,6 +75,7 @@ class Session:
         self._credentials: Credentials | None = None
         self._buckets_reached: set[str] = set()
         self._renewals = 0
+        self._limits = RateLimits()
         self._endpoint_url = _endpoint_url(options)
         # All of AWS's regional endpoints lead to the same buckets, so they count as one.
         is_aws = re.search(r"\.amazonaws\.com$", self._endpoint_url or ".amazonaws.com")
@@ -82,6 +83,7 @@ class Session:
 
     @contextmanager
     def request(self, file: Location) -> Iterator["S3Client"]:
+        self._limits.check(file.host, file.url)
         client = None
         try:
             client = self._connect()
@@ -125,6 +127,8 @@ class Session:
     ) -> MdsfsError:
         metadata = error.response.get("ResponseMetadata")
         status = metadata.get("HTTPStatusCode", 500) if metadata else 500
+        headers = metadata.get("HTTPHeaders", {}) if metadata else {}
+        self._limits.note(file.host, file.url, status, headers)
         # The server's own message may quote the key or the token, so only its code is shown.
         code = re.sub(r"\W", "", error.response.get("Error", {}).get("Code") or "")[:50]
         refused = f"{file.url!r} was refused ({code or status})"
@@ -151,7 +155,6 @@ class Session:
         if code in _TEMPORARY:
             return TryAgainError(f"{file.url!r}: the server answered {code}")
         if code in _WRONG_REGION or status in (301, 307):
-            headers = metadata.get("HTTPHeaders", {}) if metadata else {}
             region = re.sub(r"[^\w-]", "", headers.get("x-amz-bucket-region", ""))
             return DeniedError(
                 f"{refused}: give the bucket's region, as --region {region or 'NAME'}"

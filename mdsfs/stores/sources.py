@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache, partial
 from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
@@ -15,6 +16,7 @@ from pathlib import Path
 from mdsfs.errors import DeniedError, MissingError, UsageError
 from mdsfs.options import Options
 from mdsfs.stores.base import BaseStore
+from mdsfs.stores.lazy import LazyStore
 from mdsfs.stores.model import Store
 from mdsfs.stores.urls import Location, locate, locate_source
 
@@ -63,11 +65,17 @@ def endpoints_of(sources: Sequence[str], options: Options) -> list[str]:
 
 def reopen_source(source: str, pins: Sequence[Mapping[str, str]], options: Options) -> list[Store]:
     """The stores that `open_source` gave earlier, from what each has `pinned`. Makes no request."""
-    first = _open(replace(locate_source(source), parts=()).below(pins[0]["path"]), options)
-    stores = [first.at(pinned["path"]) for pinned in pins]
-    for store, pinned in zip(stores, pins, strict=True):
+    location = replace(locate_source(source), parts=()).below(pins[0]["path"])
+    open_first = cache(partial(_open, location, options))
+
+    def reopen(pinned: Mapping[str, str]) -> Store:
+        store = open_first().at(pinned["path"])
         store.restore(pinned)
-    return list(stores)
+        return store
+
+    if location.scheme == "file":
+        return [reopen(pinned) for pinned in pins]
+    return [LazyStore(pinned, partial(reopen, pinned)) for pinned in pins]
 
 
 def open_file(url: str | Location, options: Options) -> tuple[BaseStore, str]:

@@ -17,7 +17,8 @@ from mdsfs import __version__
 from mdsfs.errors import DeniedError, MdsfsError, TryAgainError
 from mdsfs.options import Options
 from mdsfs.stores.blocking_calls import BlockingCalls
-from mdsfs.stores.network import connection_error, pool_size, silence_logs, stall_seconds
+from mdsfs.stores.network import connection_error, pool_size, shared, silence_logs, stall_seconds
+from mdsfs.stores.rate_limits import RateLimits
 from mdsfs.stores.urls import split_login
 
 T = TypeVar("T")
@@ -34,6 +35,7 @@ class WebClient:
         self.has_succeeded = False
         self._options = options
         self._calls = BlockingCalls(options)
+        self._limits = shared(options, "web rate limits", RateLimits)
         self._proxies = urllib.request.getproxies()
         self._pools: dict[str | None, urllib3.PoolManager] = {}
         self._lock = threading.Lock()
@@ -56,6 +58,8 @@ class WebClient:
             for _ in range(_MAX_REDIRECTS):
                 target = parse_url(url)
                 own = secrets if _may_see_secrets(home, target) else {}
+                server = target.netloc or ""
+                self._limits.check(server, name)
                 response = self._pool(target).urlopen(
                     method,
                     url,
@@ -64,6 +68,9 @@ class WebClient:
                     preload_content=False,
                     decode_content=False,
                 )
+                if response.status in (429, 503):
+                    discard(response)
+                    self._limits.note(server, name, response.status, response.headers)
                 location = response.get_redirect_location()
                 if not location:
                     response.url = url

@@ -13,7 +13,7 @@ from urllib3 import BaseHTTPResponse
 from mdsfs.errors import DeniedError, MdsfsError, TryAgainError
 from mdsfs.options import Options
 from mdsfs.stores.base import BaseStore
-from mdsfs.stores.headers import range_header, read_file_info, read_span
+from mdsfs.stores.headers import has_ranges, range_header, read_file_info, read_span
 from mdsfs.stores.model import Download, FileInfo, Precondition
 from mdsfs.stores.network import stream_body
 from mdsfs.stores.urls import Location
@@ -58,11 +58,13 @@ class WebStore(BaseStore):
         file = self.location.below(name)
         response = None if span is not None and not span else self._open(file, span)
         if response is None:
-            yield Download(self.stat(name, wanted), iter(()))
+            yield self._empty_download(name, wanted, span)
             return
         with stream_body(response, file.url, decode=bool(transit_encoding(response, file))) as body:
             info = wanted.check(self._file_info(response, file), file.url)
-            yield Download(info, read_span(response, body, info.size, span, file.url))
+            chunks = read_span(response, body, info.size, span, file.url)
+            ranged = has_ranges(response, span) and info.size is not None
+            yield Download(info, chunks, ranged and self._has_exact_tag(response, info))
 
     def _send(self, method: str, file: Location, headers: Mapping[str, str]) -> BaseHTTPResponse:
         url, secrets = self._sign(self._file_url(file), file)
@@ -103,6 +105,13 @@ class WebStore(BaseStore):
                     limit = _MAX_PAGE_BYTES >> 20
                     raise DeniedError(f"{file.url!r}: the listing is over {limit} MiB")
         return bytes(page), response.headers
+
+    def _has_exact_tag(self, response: BaseHTTPResponse, info: FileInfo) -> bool:
+        """Whether any change of the bytes changes the tag. HTTP calls that a strong validator."""
+        if etag := response.headers.get("etag"):
+            return not etag.startswith("W/")
+        # A file that was written within the last tick could be written again with the same time.
+        return info.modified is not None and info.modified + info.tick < info.now
 
     def _file_info(self, response: BaseHTTPResponse, file: Location) -> FileInfo:
         info = read_file_info(response.headers)

@@ -43,12 +43,15 @@ class ZipStore(BaseStore):
         packed = self._archive.span_of(member)
         needed = clamp(span, member.file_size)
         # A span of a stored member is read directly. All else goes through zipfile's CRC check.
-        direct = span is not None and member.compress_type == zipfile.ZIP_STORED
+        stored = member.compress_type == zipfile.ZIP_STORED
+        direct = stored and span is not None
         in_archive = packed[needed.start : needed.stop] if direct else packed
         with self._archive.get(in_archive) as download:
             info = self._file_info(member, download.info, wanted, file.url)
             chunks = download.chunks if direct else _unpacked(download.chunks, member, file.url)
-            yield Download(info, chunks if direct or span is None else slice_chunks(needed, chunks))
+            if span is not None and not direct:
+                chunks = slice_chunks(needed, chunks)
+            yield Download(info, chunks, ranged=stored and download.ranged, crc32=member.CRC)
 
     def pinned(self) -> Mapping[str, str]:
         outer = {f"outer.{key}": value for key, value in self._archive.store.pinned().items()}

@@ -11,7 +11,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append(self)
         status, headers, body = self.server.answer(self)
-        self.send_response(status)
+        self.send_response_only(status)
+        headers = {"Date": self.date_time_string(), **headers}
         for name, value in {"Content-Length": len(body), **headers}.items():
             if value is not None:
                 self.send_header(name, value)

@@ -112,6 +112,14 @@ def test_a_span_gives_what_a_slice_would(site):
     assert read(store, "empty", span=range(4)) == b""
 
 
+def test_a_download_says_whether_it_can_be_split(site, request):
+    name = request.node.callspec.params["site"]
+    cannot = ("http-bare", "http-gzip", "zip-local", "zip-http-bare")
+    with site.open().get("big", Precondition(), range(5, 9)) as download:
+        # With no ETag it depends on the file's age.
+        assert download.ranged == (name not in cannot) or name == "http-no-etag"
+
+
 def test_odd_letters_work_in_folders_and_names(site):
     assert read(site.open(), f"{ODD}/{ODD}.mds") == b"odd"
     assert read(site.open().below(ODD), f"{ODD}.mds") == b"odd"

@@ -3,10 +3,12 @@
 import gzip
 import ssl
 import subprocess
+import time
+from email.utils import formatdate
 
 import pytest
 
-from mdsfs.errors import DeniedError, TryAgainError
+from mdsfs.errors import ChangedError, DeniedError, TryAgainError
 from mdsfs.stores.model import Precondition
 from tests.rig.needs import need
 from tests.stores.sites import one_store, read
@@ -53,6 +55,24 @@ def test_a_body_with_no_length_is_read_to_its_end(serve):
     assert (info.size, info.tag, info.modified) == (None, "", None)
     assert read(store, "file") == DATA
     assert read(store, "file", span=range(995, 1005)) == DATA[995:]
+
+
+@pytest.mark.parametrize("date_is_old", [True, False])
+def test_a_cdns_cached_answer_gives_the_present_time(serve, date_is_old):
+    """Some CDNs replay the origin's Date, and others send their own. Both add an Age."""
+    now = time.time()
+    written = {"/before": now - 600, "/after": now + 600}
+
+    def answer(request):
+        if request.path in written:
+            return 200, {"Last-Modified": formatdate(written[request.path], usegmt=True)}, DATA
+        return 200, {"Date": formatdate(now - 3600 * date_is_old, usegmt=True), "Age": 3600}, b"{}"
+
+    store = one_store(serve(answer).url)
+    as_mounted = Precondition(not_after=store.stat("index.json", Precondition()).now)
+    assert read(store, "before", as_mounted) == DATA
+    with pytest.raises(ChangedError):
+        read(store, "after", as_mounted)
 
 
 def test_a_gz_file_that_is_labelled_as_gzip_stays_packed(serve):

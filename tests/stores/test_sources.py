@@ -153,3 +153,20 @@ def test_a_source_imports_only_its_own_store():
             open_source(source, Options())
             print(sorted(heavy & sys.modules.keys()))""")
     assert said.splitlines() == ["[]", "['boto3', 'urllib3']"]
+
+
+def test_a_reopened_source_imports_nothing_until_its_first_request(faulty, tmp_path):
+    (tmp_path / "file").write_text("data")
+    server = faulty(tmp_path)
+    pinned = one_store(server.url, endpoint_url=server.endpoint).pinned()
+    said = python(f"""if True:
+        import sys
+        from mdsfs.options import Options
+        from mdsfs.stores.model import Precondition
+        from mdsfs.stores.sources import reopen_source
+        options = Options(endpoint_url={server.endpoint!r})
+        (store,) = reopen_source({server.url!r}, [{pinned!r}], options)
+        print(store.url, store.endpoint, store.local_path("file"), "botocore" in sys.modules)
+        print(store.stat("file", Precondition()).size, "botocore" in sys.modules)""")
+    assert said.split() == [server.url, server.endpoint, "None", "False", "4", "True"]
+    assert len(server.requests) == 1
