@@ -91,6 +91,12 @@ def _log_level(text: str) -> str:
     return level
 
 
+def _addressing_style(text: str) -> str:
+    if text.lower() not in ("auto", "path", "virtual"):
+        raise ValueError("auto, path or virtual")
+    return text.lower()
+
+
 def _address(text: str) -> tuple[str, int]:
     match = re.fullmatch(r"(?:\[([^]]+)\]|([^:/]+)):(\d{1,5})", text)
     if not (match and 0 < int(match[3]) < 65536):
@@ -142,9 +148,11 @@ class Options:
     profile: Annotated[str | None, Option("S3", "A profile in ~/.aws.", "NAME", str)] = None
     no_sign_request: Annotated[bool, Option("S3", "Read a public bucket without keys.")] = False
     requester_pays: Annotated[bool, Option("S3", "Agree to pay for the requests.")] = False
-    force_path_style: Annotated[
-        bool, Option("S3", "Put the bucket in the path, not in the host name.")
-    ] = False
+    addressing_style: Annotated[
+        str | None,
+        Option("S3", "Where the bucket goes: auto, path or virtual.", "STYLE", _addressing_style),
+    ] = None
+    force_path_style: Annotated[bool, Option("S3", "The same as --addressing-style path.")] = False
     store_option: Annotated[
         Mapping[str, str],
         Option(

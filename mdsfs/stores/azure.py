@@ -35,6 +35,13 @@ _LOGIN_HINT = (
     "set AZURE_STORAGE_CONNECTION_STRING, AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN, "
     "or run `az login`, or give --store-option anon=true if the container is public"
 )
+_REMEDIES = {
+    "AuthorizationPermissionMismatch": (
+        "give this identity the role Storage Blob Data Reader, which Owner and Contributor do not "
+        "include; a signature needs the permission r, and l for a *"
+    ),
+    "AuthorizationFailure": "check that the account's firewall lets this machine in",
+}
 
 
 class AzureStore(WebStore):
@@ -75,8 +82,10 @@ class AzureStore(WebStore):
         if code == "ContainerNotFound":
             return DeniedError(
                 f"there is no container {self._account.container!r} at {self.endpoint}: "
-                "check its name, and the account's"
+                "check its name, and the account's, as in az://CONTAINER@ACCOUNT/FOLDER"
             )
+        if code in _REMEDIES:
+            return DeniedError(f"{file.url!r} was refused ({code}): {_REMEDIES[code]}")
         if code == "BlobArchived":
             return DeniedError(f"{file.url!r} is archived: move it to another tier first")
         if response.status == 401 and self._client.has_succeeded and self._account.forget_token():
@@ -93,6 +102,7 @@ class _Account:
             given | {"sas_token": location.query} if location.query else given
         )
         named = host.partition(".")[0] or given.get("account_name", "")
+        settings = _from_streaming(settings, named) | settings
         self._name = named or settings.get("account_name", "")
         self._key = settings.get("account_key", "")
         self._signature = settings.get("sas_token", "").lstrip("?")
@@ -164,3 +174,14 @@ def _from_environment(given: dict[str, str]) -> dict[str, str]:
     if given.keys() & {"account_key", "sas_token", "anon"}:
         found = {key: found[key] for key in found.keys() & {"account_name", "connection_string"}}
     return found | given
+
+
+def _from_streaming(settings: dict[str, str], account: str) -> dict[str, str]:
+    """mosaicml-streaming's variables, where they add to the other settings and contradict none."""
+    name = os.environ.get("AZURE_ACCOUNT_NAME", "")
+    account = account or settings.get("account_name", name)
+    if "connection_string" in settings or name not in ("", account):
+        return {}
+    if settings.keys() & {"account_key", "sas_token", "anon"}:
+        return {"account_name": account}
+    return {"account_name": account, "account_key": os.getenv("AZURE_ACCOUNT_ACCESS_KEY", "")}

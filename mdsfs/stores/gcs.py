@@ -17,18 +17,17 @@ from google.auth.transport.requests import Request
 from google.oauth2 import service_account
 from urllib3 import BaseHTTPResponse
 
-from mdsfs.errors import MdsfsError, MissingError, TryAgainError, UsageError
+from mdsfs.errors import MdsfsError, MissingError, TryAgainError
 from mdsfs.options import Options
+from mdsfs.stores.gcs_settings import GOOGLE, GcsSettings
 from mdsfs.stores.headers import read_file_info
 from mdsfs.stores.model import SECOND, Download, FileInfo, Precondition, changed_error
 from mdsfs.stores.network import silence_logs, stall_seconds, status_error
-from mdsfs.stores.settings import store_settings
-from mdsfs.stores.urls import Location, locate_endpoint
+from mdsfs.stores.urls import Location
 from mdsfs.stores.web_store import WebStore, own_encoding, parse_json
 
 silence_logs("google", "google.auth")
 
-_GOOGLE = "https://storage.googleapis.com"
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
 _LOGIN_HINT = (
     "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`, "
@@ -52,20 +51,13 @@ class _Page(msgspec.Struct, rename="camel"):
 
 class GcsStore(WebStore):
     def __init__(self, location: Location, options: Options) -> None:
-        if location.login or location.query or not location.host:
-            raise UsageError(f"{location.url!r}: write gs://BUCKET/FOLDER, without credentials")
         super().__init__(location, options)
-        settings = store_settings(options, "gs", ["endpoint_url", "token", "user_project"])
-        emulator = os.environ.get("STORAGE_EMULATOR_HOST", "")
-        emulator = f"http://{emulator}" if emulator and "://" not in emulator else emulator
-        root = locate_endpoint(settings.get("endpoint_url") or emulator or _GOOGLE)
-        self.endpoint = "" if root == _GOOGLE else root
+        settings = GcsSettings.of(location, options)
+        self._root = settings.root
+        self.endpoint = "" if self._root == GOOGLE else self._root
         self._objects = f"/storage/v1/b/{quote(location.host, safe='')}/o"
-        self._root = root
-        self._login = _Login(settings.get("token", "anon" if emulator else ""), options)
-        self._parameters = {}
-        if "user_project" in settings:
-            self._parameters["userProject"] = settings["user_project"]
+        self._login = _Login(settings.token, options)
+        self._parameters = {"userProject": settings.user_project} if settings.user_project else {}
 
     def stat(self, name: str, wanted: Precondition) -> FileInfo:
         return self._describe(self.location.below(name), wanted)[0]

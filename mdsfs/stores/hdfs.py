@@ -1,5 +1,6 @@
 """A folder in HDFS, through pyarrow and the Hadoop client that is installed on this machine."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -119,6 +120,10 @@ class _Cluster:
     def _connect(self) -> Any:
         with self._lock:
             if self._hdfs is None:
+                # Without -Xrs the JVM takes over SIGTERM, SIGINT and SIGHUP, and we cannot unmount.
+                jvm_options = os.environ.get("LIBHDFS_OPTS", "").split()
+                if "-Xrs" not in jvm_options:
+                    os.environ["LIBHDFS_OPTS"] = " ".join([*jvm_options, "-Xrs"])
                 try:
                     self._hdfs = fs.HadoopFileSystem(**self._arguments)
                 except OSError:

@@ -3,20 +3,22 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
 from urllib.parse import quote, unquote, urljoin
 
 import msgspec
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub import constants, get_token
 from urllib3 import BaseHTTPResponse
 
-from mdsfs.errors import DeniedError, MdsfsError, UsageError
+from mdsfs.errors import DeniedError, MdsfsError, StoreError, UsageError
+from mdsfs.memory import MemoryCache
 from mdsfs.options import Options
 from mdsfs.stores.model import SECOND, FileInfo
-from mdsfs.stores.network import silence_logs, status_error
+from mdsfs.stores.network import shared, silence_logs, status_error
 from mdsfs.stores.settings import store_settings
 from mdsfs.stores.urls import Location, locate_endpoint
+from mdsfs.stores.web_client import discard
 from mdsfs.stores.web_store import WebStore, parse_json
 
 silence_logs("huggingface_hub", "httpx", "httpx2", "httpcore", "httpcore2")
@@ -25,6 +27,7 @@ _HUB = "https://huggingface.co"
 # The Hub's own refs may be written with their slashes; in any other revision a slash is %2F.
 _PATH = re.compile(r"([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?=/|$)", re.ASCII)
 _LOGIN_HINT = "set HF_TOKEN, or run `hf auth login`"
+_REDIRECT_CACHE_BYTES = 8 << 20
 
 
 class _Commit(msgspec.Struct, rename="camel"):
@@ -35,6 +38,14 @@ class _Commit(msgspec.Struct, rename="camel"):
 class _Entry(msgspec.Struct):
     type: str
     path: str
+
+
+@dataclass(frozen=True, slots=True)
+class _Redirect:
+    """Where the Hub sent us for a file, which is usually a signed URL of its CDN."""
+
+    url: str
+    tag: str | None
 
 
 class HubStore(WebStore):
@@ -50,6 +61,7 @@ class HubStore(WebStore):
         self._api = f"{self._root}/api/datasets/{self._repository}"
         self._folder_start = path.end()
         self._token = settings.get("token")
+        self._redirects = shared(options, "hub redirects", _new_redirect_cache)
         # Holds one commit. It is a list so that the stores below this one share it.
         self._commits: list[_Commit] = []
 
@@ -90,11 +102,56 @@ class HubStore(WebStore):
         return f"{url}/{self._quoted_path(file)}"
 
     def _sign(self, url: str, file: Location) -> tuple[str, Mapping[str, str]]:
-        made = self._client.credentials(
-            lambda: build_hf_headers(token=self._token), file.url, _LOGIN_HINT
-        )
-        is_hub = url.startswith(f"{self._root}/") and "authorization" in made
-        return url, {"Authorization": made["authorization"]} if is_hub else {}
+        if not url.startswith(f"{self._root}/"):
+            return url, {}
+        token = self._token
+        if not (token or constants.HF_HUB_DISABLE_IMPLICIT_TOKEN):
+            token = self._client.credentials(get_token, file.url, _LOGIN_HINT)
+        return url, {"Authorization": f"Bearer {token}"} if token else {}
+
+    def _send(self, method: str, file: Location, headers: Mapping[str, str]) -> BaseHTTPResponse:
+        """The Hub limits requests for files, but its CDN does not. So we reuse each redirect."""
+        url = self._file_url(file)
+        if method == "GET" and (response := self._send_to_redirect(url, file, headers)):
+            return response
+        if headers:
+            # A URL that is signed in answer to a request for a range may hold for no other range.
+            head = self._send("HEAD", file, {})
+            if _is_busy(head):
+                return head
+            discard(head)
+            response = self._send_to_redirect(url, file, headers)
+            return response or super()._send(method, file, headers)
+        response = super()._send(method, file, headers)
+        if response.status == 200 and response.url:
+            self._redirects.put(url, _Redirect(response.url, response.headers.get("x-linked-etag")))
+        return response
+
+    def _send_to_redirect(
+        self, url: str, file: Location, headers: Mapping[str, str]
+    ) -> BaseHTTPResponse | None:
+        """Returns None if no redirect is known for `url`, or if it has expired."""
+        redirect = self._redirects.get(url)
+        if redirect is None:
+            return None
+        target, secrets = self._sign(redirect.url, file)
+        try:
+            response = self._client.send("GET", target, file.url, secrets, headers)
+        except StoreError:
+            self._redirects.drop(url)
+            raise
+        if response.status not in (200, 206, 416):
+            self._redirects.drop(url)
+            if not _is_busy(response):
+                discard(response)
+                return None
+        if redirect.tag:
+            response.headers["x-linked-etag"] = redirect.tag
+        return response
+
+    def _has_exact_tag(self, response: BaseHTTPResponse, info: FileInfo) -> bool:
+        """A commit's files never change."""
+        return bool(info.tag)
 
     def _file_info(self, response: BaseHTTPResponse, file: Location) -> FileInfo:
         info = super()._file_info(response, file)
@@ -112,7 +169,21 @@ class HubStore(WebStore):
             return DeniedError(f"{dataset} has no revision {self._revision!r}")
         if code == "GatedRepo":
             return DeniedError(f"{dataset} is gated: accept its terms, then {_LOGIN_HINT}")
+        if response.status == 402:
+            return DeniedError(
+                f"the Hub asks for payment to serve {dataset} (HTTP 402): "
+                "check the plan and the storage quota of its owner's account"
+            )
         # To hide private names, the Hub answers 401 for a dataset that does not exist.
         if code == "RepoNotFound" or response.status == 401:
             return DeniedError(f"{dataset} is absent or private: check its name, or {_LOGIN_HINT}")
         return status_error(response.status, file.url, _LOGIN_HINT)
+
+
+def _is_busy(response: BaseHTTPResponse) -> bool:
+    """Such a failure is for the caller to retry, after a pause."""
+    return response.status == 429 or response.status >= 500
+
+
+def _new_redirect_cache() -> MemoryCache[str, _Redirect]:
+    return MemoryCache(_REDIRECT_CACHE_BYTES, cost=lambda redirect: len(redirect.url) + 600)

@@ -1,6 +1,6 @@
 """A folder in Amazon S3, or in a store that speaks its protocol."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,13 +15,19 @@ from mdsfs.stores.network import stream_body
 from mdsfs.stores.s3_session import AmbiguousHeadError, PastTheEndError, session_for
 from mdsfs.stores.urls import Location
 
+# Other tools' schemes for S3 servers. Their URLs do not say where the server is.
+_ENDPOINTS = {
+    "r2": "https://ACCOUNT_ID.r2.cloudflarestorage.com --region auto",
+    "oci": "https://NAMESPACE.compat.objectstorage.REGION.oci.customer-oci.com --region REGION",
+}
+
 
 def upload(path: Path, target: Location, options: Options) -> None:
     if not target.parts:
         raise UsageError(f"{target.url!r} names no file")
     session = S3Store(target, options).session
     with session.request(target) as client, path.open("rb") as file:
-        client.upload_fileobj(file, target.host, target.path, ExtraArgs=session.payer)
+        client.upload_fileobj(file, _bucket(target), target.path, ExtraArgs=session.payer(target))
 
 
 class S3Store(BaseStore):
@@ -36,6 +42,11 @@ class S3Store(BaseStore):
         super().__init__(location)
         self.session = session_for(options)
         self.endpoint = self.session.endpoint
+        if location.scheme in _ENDPOINTS and not self.endpoint:
+            raise UsageError(
+                f"{location.url!r} is read through S3: give its S3 keys in AWS_ACCESS_KEY_ID and "
+                f"AWS_SECRET_ACCESS_KEY, and add --endpoint-url {_ENDPOINTS[location.scheme]}"
+            )
 
     def stat(self, name: str, wanted: Precondition) -> FileInfo:
         file = self.location.below(name)
@@ -50,7 +61,7 @@ class S3Store(BaseStore):
             except PastTheEndError:
                 with self._get(file, wanted, None) as download:
                     return download.info
-        return wanted.check(read_file_info(answer["ResponseMetadata"]["HTTPHeaders"]), file.url)
+        return wanted.check(self._file_info(answer["ResponseMetadata"]["HTTPHeaders"]), file.url)
 
     @contextmanager
     def get(self, name: str, wanted: Precondition, span: range | None = None) -> Iterator[Download]:
@@ -64,9 +75,10 @@ class S3Store(BaseStore):
         yield self._empty_download(name, wanted, span)
 
     def _list_folders(self, prefix: str) -> list[str]:
+        bucket, payer = _bucket(self.location), self.session.payer(self.location)
         with self.session.request(self.location) as client:
             pages = client.get_paginator("list_objects_v2").paginate(
-                Bucket=self.location.host, Prefix=prefix, Delimiter="/", **self.session.payer
+                Bucket=bucket, Prefix=prefix, Delimiter="/", **payer
             )
             return [entry["Prefix"] for page in pages for entry in page.get("CommonPrefixes", ())]
 
@@ -81,15 +93,27 @@ class S3Store(BaseStore):
         # read waits for the whole amount, which would hide the progress of a slow link.
         body: Any = answer["Body"]
         with body as response, stream_body(response, file.url) as chunks:
-            info = wanted.check(read_file_info(response.headers), file.url)
+            info = wanted.check(self._file_info(response.headers), file.url)
             # Ranges are part of S3's protocol, though not every server says so in a header.
             ranged = (span is None or has_ranges(response, span)) and bool(info.tag and info.size)
             yield Download(info, read_span(response, chunks, info.size, span, file.url), ranged)
 
     def _arguments(self, file: Location, wanted: Precondition) -> dict[str, Any]:
-        arguments: dict[str, Any] = {"Bucket": file.host, "Key": file.path, **self.session.payer}
+        names = {"Bucket": _bucket(file), "Key": file.path}
+        return {**names, **self.session.payer(file), **self._conditions(wanted)}
+
+    def _conditions(self, wanted: Precondition) -> dict[str, Any]:
         if wanted.tag:
-            arguments["IfMatch"] = wanted.tag
-        elif wanted.not_after is not None:
-            arguments["IfUnmodifiedSince"] = datetime.fromtimestamp(wanted.not_after // SECOND, UTC)
-        return arguments
+            return {"IfMatch": wanted.tag}
+        if wanted.not_after is None:
+            return {}
+        moment = datetime.fromtimestamp(wanted.not_after // SECOND, UTC)
+        return {"IfUnmodifiedSince": moment}
+
+    def _file_info(self, headers: Mapping[str, str]) -> FileInfo:
+        return read_file_info(headers)
+
+
+def _bucket(location: Location) -> str:
+    """Drops the namespace from Oracle's BUCKET@NAMESPACE, since the endpoint names it."""
+    return location.host.partition("@")[0]

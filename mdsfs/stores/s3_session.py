@@ -1,10 +1,11 @@
 """Configures the boto3 client, renews its credentials, and translates its errors into ours."""
 
+import os
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +37,20 @@ silence_logs("boto3", "botocore", "s3transfer", "urllib3")
 
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
 _BAD_KEYS = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"}
-_TEMPORARY = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException", "OperationAborted"}
+_TEMPORARY = {
+    "OperationAborted",
+    "PriorRequestNotComplete",
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "RequestTimeout",
+    "RequestTimeoutException",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "TooManyRequestsException",
+}
+# STS answers so when it cannot reach the identity provider, or fetch its keys.
+_TEMPORARY_IN_STS = {"IDPCommunicationError", "InvalidIdentityToken"}
 _WRONG_REGION = {
     "AuthorizationHeaderMalformed",
     "IllegalLocationConstraintException",
@@ -46,6 +60,8 @@ _WRONG_REGION = {
 }
 _REMEDIES = {
     "InvalidObjectState": "it is archived, so restore it first",
+    "PathStyleDomainForbidden": "add --addressing-style virtual",
+    "SecondLevelDomainForbidden": "add --addressing-style virtual",
     "RequestTimeTooSkewed": "set this machine's clock",
 }
 _ENDPOINT_HINT = "for a store other than AWS, such as R2 or MinIO, give --endpoint-url"
@@ -61,15 +77,28 @@ class PastTheEndError(DeniedError):
     """The span starts after the file's last byte."""
 
 
+@dataclass(frozen=True, slots=True)
+class Keys:
+    """Keys to use in place of those that boto3 would find."""
+
+    access_key: str
+    secret_key: str = field(repr=False)
+    origin: str
+    """Where they came from, for messages."""
+
+
 def session_for(options: Options) -> "Session":
     """A client costs megabytes and tens of milliseconds, so a command's sources share one."""
     return shared(options, "s3", lambda: Session(replace(options)))
 
 
 class Session:
-    def __init__(self, options: Options) -> None:
-        self.payer: dict[str, Any] = {"RequestPayer": "requester"} if options.requester_pays else {}
+    def __init__(self, options: Options, keys: Keys | None = None) -> None:
         self._options = options
+        self._keys = keys
+        self._config = _config(options)
+        paying = os.environ.get("MOSAICML_STREAMING_AWS_REQUESTER_PAYS", "")
+        self._paying_buckets = {bucket.strip() for bucket in paying.split(",")}
         self._lock = threading.Lock()
         self._client: S3Client | None = None
         self._credentials: Credentials | None = None
@@ -80,6 +109,11 @@ class Session:
         # All of AWS's regional endpoints lead to the same buckets, so they count as one.
         is_aws = re.search(r"\.amazonaws\.com$", self._endpoint_url or ".amazonaws.com")
         self.endpoint = "" if is_aws else self._endpoint_url or ""
+
+    def payer(self, file: Location) -> dict[str, Any]:
+        """The argument by which a request agrees to pay, if the user has agreed."""
+        pays = self._options.requester_pays or file.host in self._paying_buckets
+        return {"RequestPayer": "requester"} if pays else {}
 
     @contextmanager
     def request(self, file: Location) -> Iterator["S3Client"]:
@@ -102,11 +136,13 @@ class Session:
         with self._lock:
             if self._client is None:
                 core = _core_session(self._options)
+                if self._keys:
+                    core.set_credentials(self._keys.access_key, self._keys.secret_key)
                 self._client = boto3.Session(botocore_session=core).client(
                     "s3",
                     endpoint_url=self._endpoint_url,
                     region_name=self._options.region,
-                    config=_config(self._options),
+                    config=self._config,
                 )
                 if not self._options.no_sign_request:
                     self._credentials = core.get_credentials()
@@ -132,6 +168,10 @@ class Session:
         # The server's own message may quote the key or the token, so only its code is shown.
         code = re.sub(r"\W", "", error.response.get("Error", {}).get("Code") or "")[:50]
         refused = f"{file.url!r} was refused ({code or status})"
+        if error.operation_name.startswith("AssumeRole") and code not in _EXPIRED:
+            # botocore remembers some of these failures for a while. A new client asks again.
+            self._drop_client(client)
+            return _sts_error(code, status, file)
         if error.operation_name == "HeadObject" and (
             status in (301, 400, 401, 403, 405)
             or (status == 404 and file.host not in self._buckets_reached)
@@ -139,6 +179,8 @@ class Session:
             return AmbiguousHeadError(refused)
         if status == 416:
             return PastTheEndError(refused)
+        if self._keys and (status in (401, 403) or code == "NoSuchBucket"):
+            return DeniedError(f"{refused}: check the bucket's name, {self._keys.origin}")
         if code == "NoSuchBucket":
             where = f"at {self.endpoint}" if self.endpoint else "in AWS"
             hint = "check --endpoint-url too" if self.endpoint else _ENDPOINT_HINT
@@ -160,26 +202,27 @@ class Session:
                 f"{refused}: give the bucket's region, as --region {region or 'NAME'}"
             )
         if status in (400, 401, 403):
-            return DeniedError(f"{refused}: {_REMEDIES.get(code) or self._access_remedy(status)}")
+            remedy = _REMEDIES.get(code) or self._access_remedy(status, file)
+            return DeniedError(f"{refused}: {remedy}")
         return status_error(status, file.url, "check that --endpoint-url is an S3 server")
 
     def _keys_were_replaced(self, client: "S3Client | None") -> bool:
         if self._client is client:
             try:
                 fresh = _core_session(self._options).get_credentials()
-                if _keys(fresh) == _keys(self._credentials):
+                if _frozen(fresh) == _frozen(self._credentials):
                     return False
             except Exception:  # The next request meets the same failure, and reports it.
                 pass
             self._drop_client(client)
         return True
 
-    def _access_remedy(self, status: int) -> str:
+    def _access_remedy(self, status: int, file: Location) -> str:
         if status == 400:
-            return "check --endpoint-url and --region"
+            return "check --endpoint-url, --region and --addressing-style"
         if self._options.no_sign_request:
             return "if it exists it is not public, so drop --no-sign-request and give credentials"
-        pays = "" if self.payer else ", --requester-pays if the bucket charges its readers"
+        pays = "" if self.payer(file) else ", --requester-pays if the bucket charges its readers"
         return (
             "it is absent, or these credentials may not read it; "
             f"try --profile{pays}, or --no-sign-request if it is public"
@@ -192,12 +235,14 @@ class Session:
             return DeniedError(f"{file.url!r} is not a valid bucket and key: check its spelling")
         if isinstance(error, exceptions.InvalidRegionError):
             return UsageError("--region is not a region's name, such as us-east-1")
+        if isinstance(error, exceptions.MissingDependencyException):
+            return DeniedError(f"{file.url!r} needs AWS's C runtime: pip install 'boto3[crt]'")
         if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
             if self._buckets_reached:
                 return connection_error(error, file.url)
             hint = (
                 f"check --endpoint-url {self.endpoint}; "
-                "if its buckets have no host names, add --force-path-style"
+                "if its buckets have no host names, add --addressing-style path"
             )
             return connection_error(error, file.url, hint if self.endpoint else _ENDPOINT_HINT)
         # A provider that worked before, such as the instance's role, may be down for a moment.
@@ -214,7 +259,16 @@ class Session:
         )
 
 
-def _keys(credentials: Credentials | None) -> object:
+def _sts_error(code: str, status: int, file: Location) -> MdsfsError:
+    """The failure is in getting credentials, so it says nothing about the file or the bucket."""
+    is_temporary = code in _TEMPORARY | _TEMPORARY_IN_STS or status in (408, 429) or status >= 500
+    return (TryAgainError if is_temporary else DeniedError)(
+        f"STS gave no credentials for {file.url!r} ({code or status}): "
+        "check the role's ARN, its trust policy and the identity provider"
+    )
+
+
+def _frozen(credentials: Credentials | None) -> object:
     return credentials and credentials.get_frozen_credentials()
 
 
@@ -259,9 +313,15 @@ def _endpoint_url(options: Options) -> str | None:
 
 
 def _config(options: Options) -> Config:
+    style = options.addressing_style
+    if options.force_path_style:
+        if style == "virtual":
+            raise UsageError("--force-path-style contradicts --addressing-style virtual: drop one")
+        style = "path"
+    s3_settings: Any = {"addressing_style": style} if style else None
     return Config(
         signature_version=UNSIGNED if options.no_sign_request else None,
-        s3={"addressing_style": "path"} if options.force_path_style else None,
+        s3=s3_settings,
         max_pool_connections=pool_size(options),
         tcp_keepalive=True,
         # Many stores other than AWS reject the checksums that boto3 adds by default.

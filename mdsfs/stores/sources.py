@@ -16,6 +16,7 @@ from pathlib import Path
 from mdsfs.errors import DeniedError, MissingError, UsageError
 from mdsfs.options import Options
 from mdsfs.stores.base import BaseStore
+from mdsfs.stores.gcs_settings import GcsSettings
 from mdsfs.stores.lazy import LazyStore
 from mdsfs.stores.model import Store
 from mdsfs.stores.urls import Location, locate, locate_source
@@ -31,8 +32,11 @@ _STORES = {
     "az": "azure.AzureStore",
     "hf": "hub.HubStore",
     "hdfs": "hdfs.HdfsStore",
+    "r2": "s3.S3Store",
+    "oci": "s3.S3Store",
 }
 _EXTRAS = {"gs": "gcs", "az": "azure", "hf": "hf", "hdfs": "hdfs"}
+_WORKAROUNDS = {"sftp": "mount the folder with sshfs, and give its path with --copy-local"}
 
 
 def open_source(source: str, options: Options) -> list[Store]:
@@ -42,6 +46,11 @@ def open_source(source: str, options: Options) -> list[Store]:
         raise UsageError(f"{location.url!r}: * matches folders, not buckets, hosts or ZIP files")
     parts = location.parts
     first_star = next((n for n, part in enumerate(parts) if "*" in part), len(parts))
+    if source.strip().lower().startswith("dbfs:") and not Path("/", *parts[:1]).is_dir():
+        raise UsageError(
+            f"a dbfs:/ source is read as {location.url!r}, which exists only on Databricks: "
+            "elsewhere, give the s3://, gs:// or abfss:// URL of the storage behind it"
+        )
     stores: list[Store] = [_open(replace(location, parts=parts[:first_star]), options)]
     for part in parts[first_star:]:
         if "*" in part:
@@ -89,7 +98,7 @@ def open_file(url: str | Location, options: Options) -> tuple[BaseStore, str]:
 def upload(path: Path, url: str, options: Options) -> None:
     """Copies a file to a path or to S3, where it appears whole or not at all."""
     target = locate(url)
-    if target.scheme == "s3":
+    if _STORES.get(target.scheme) == _STORES["s3"]:
         from mdsfs.stores import s3
 
         s3.upload(path, target, options)
@@ -111,8 +120,13 @@ def _copy(path: Path, target: Path) -> None:
 def _open(location: Location, options: Options) -> BaseStore:
     if location.scheme not in _STORES:
         known = ", ".join(f"{scheme}://" for scheme in _STORES)
-        raise UsageError(f"no store is called {location.scheme}://: use a folder, or {known}")
+        remedy = _WORKAROUNDS.get(location.scheme, f"use a folder, or {known}")
+        raise UsageError(f"no store is called {location.scheme}://: {remedy}")
+    if location.scheme == "hf" and location.host == "buckets":
+        raise UsageError(_how_to_reach_hub_bucket(location))
     module_name, _, class_name = _STORES[location.scheme].partition(".")
+    if location.scheme == "gs" and GcsSettings.of(location, options).uses_hmac_keys:
+        module_name, class_name = "gcs_hmac", "GcsHmacStore"
     try:
         module = import_module(f"mdsfs.stores.{module_name}")
     except ImportError:
@@ -121,6 +135,15 @@ def _open(location: Location, options: Options) -> BaseStore:
         raise UsageError(_how_to_install(location.scheme)) from None
     store: BaseStore = getattr(module, class_name)(location, options)
     return store
+
+
+def _how_to_reach_hub_bucket(location: Location) -> str:
+    owner, *rest = location.parts if len(location.parts) > 1 else ("OWNER", "BUCKET")
+    command = [f"s3://{'/'.join(rest)}", "--endpoint-url", f"https://s3.hf.co/{owner}"]
+    return (
+        f"a Hugging Face bucket is read through S3: give {shlex.join(command)} --region us-east-1, "
+        "with the S3 credentials that the Hub generates for your token"
+    )
 
 
 def _how_to_install(scheme: str) -> str:

@@ -8,10 +8,19 @@ from urllib.parse import quote, unquote, unquote_to_bytes
 from mdsfs.errors import UsageError
 
 # pathlib turns "s3://bucket" into "s3:/bucket".
-_SCHEME = re.compile(r"([a-z][a-z0-9+.-]*)://|(file):(?=/)|(s3|gs|az|hf|https?):/", re.IGNORECASE)
+_SCHEME = re.compile(
+    r"([a-z][a-z0-9+.-]*)://|(file|local|dbfs):(?=/)|(s3|r2|oci|gs|az|azure|azure-dl|hf|https?):/",
+    re.IGNORECASE,
+)
 # An unescaped password may hold "/", "?" or "@". We know it by a colon that no port follows.
 _LOGIN = re.compile(r"([^/:@\[]*:(?!\d*(?:[/?]|$))[^@]*(?:@[^/?@]*)*|[^/?]*)@", re.DOTALL)
-_SYNONYMS = {"s3a": "s3", "s3n": "s3", "gcs": "gs", "abfs": "az", "abfss": "az"}
+_SYNONYMS = {
+    **dict.fromkeys(["s3a", "s3n"], "s3"),
+    **dict.fromkeys(["abfs", "abfss", "wasbs", "azure", "azure-dl"], "az"),
+    "gcs": "gs",
+}
+# An access point's ARN stands for a bucket, and has slashes of its own.
+_ARN = re.compile(r"arn:[\w-]+:[\w-]+:[\w-]*:\d+:(?:outpost[/:][\w-]+[/:])?accesspoint[/:][\w.-]+")
 _WEB_PORTS = {"http": ":80", "https": ":443"}
 # In an object's key, "?" is an ordinary character unless "name=" follows it.
 _QUERY = re.compile(r"\?(?=[\w.-]+=)")
@@ -79,6 +88,11 @@ def locate(text: str) -> Location:
     rest = text.strip()[found.end() :]
     if scheme == "file":
         return _locate_path(_unescape(re.sub(r"(?i)^localhost/", "/", rest)))
+    if scheme == "local":
+        # litdata's mark for a folder on a network drive.
+        return _locate_path(rest)
+    if scheme == "dbfs":
+        return _locate_databricks(rest)
     if scheme == "zip":
         folder, joint, archive = rest.partition("::")
         if not joint:
@@ -94,11 +108,19 @@ def _locate_path(path: str) -> Location:
     return Location("file", "", _segments(path))
 
 
+def _locate_databricks(path: str) -> Location:
+    """Databricks shows its volumes and its file system as local folders on every node."""
+    parts = _segments(path)
+    return Location("file", "", parts if parts[:1] == ("Volumes",) else ("dbfs", *parts))
+
+
 def _locate_url(scheme: str, rest: str) -> Location:
+    if scheme == "s3" and (arn := _ARN.match(rest)):
+        return replace(_locate_url(scheme, "bucket" + rest[arn.end() :]), host=arn[0])
     login = ""
     found = _LOGIN.match(rest)
-    # In Azure's container@account.dfs.core.windows.net, what precedes "@" is no login.
-    if found and (scheme != "az" or ":" in found[1]):
+    # Azure's CONTAINER@ACCOUNT and Oracle's BUCKET@NAMESPACE are not logins.
+    if found and (scheme not in ("az", "oci") or ":" in found[1]):
         login, rest = found[1], rest[found.end() :]
     web = scheme in _WEB_PORTS
     rest, *query = rest.split("?", 1) if web else _QUERY.split(rest, 1)
@@ -107,6 +129,9 @@ def _locate_url(scheme: str, rest: str) -> Location:
     if web:
         host = host.lower().removesuffix(_WEB_PORTS[scheme])
         parts = tuple(map(_unescape, parts))
+    elif scheme == "az" and "." in host and "@" not in host and parts:
+        # No container has a dot in its name, so this is ACCOUNT.blob.core.windows.net/CONTAINER.
+        host, parts = f"{parts[0]}@{host}", parts[1:]
     return Location(scheme, host, parts, login, "".join(query))
 
 

@@ -25,7 +25,10 @@ TOOLS = Path(
 ACCESS_KEY = "RIGACCESSKEY"
 SECRET_KEY = "rig-secret-key-0123456789"
 
-_DROPPED = ("AWS_", "MDSFS_", "S3_", "MINIO_", "BOTO_", "AZURE_", "GOOGLE_", "XDG_", "LIGHTNING_")
+_DROPPED = (
+    *("AWS_", "S3_", "MINIO_", "BOTO_", "AZURE_", "GOOGLE_", "GCS_"),
+    *("MDSFS_", "XDG_", "LIGHTNING_", "MOSAICML_"),
+)
 
 
 @functools.cache

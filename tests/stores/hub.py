@@ -5,7 +5,7 @@ import json
 import re
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, quote, unquote, urlsplit
+from urllib.parse import parse_qs, parse_qsl, quote, unquote, urlsplit
 
 REPOSITORY = "owner/corpus"
 TOKEN = "hf_SECRETtoken"
@@ -21,6 +21,9 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.commits, self.refs, self.blobs = {}, {}, {}
         self.gated = False
+        self.paths = []
+        self.signature = "SECRET"
+        """Changing it makes the CDN's URLs expire."""
 
     def commit(self, files, ref="main"):
         before = self.commits[self.refs[ref]][1] if ref in self.refs else {}
@@ -41,10 +44,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
+        hub.paths.append(url.path)
         if found := re.fullmatch(r"/cdn/(\w+)", url.path):
             # As S3 does when a signed URL comes with a token too.
-            if "Authorization" in self.headers or url.query != "Signature=SECRET":
+            if "Authorization" in self.headers:
                 return self._answer(400)
+            signed = dict(parse_qsl(url.query))
+            asked = self.headers["Range"]
+            if signed["Signature"] != hub.signature or signed.get("Range", asked) != asked:
+                return self._answer(403)
             return self._file(hub.blobs[found[1]], '"the-cdn-has-its-own"')
         route = r"(?:/api)?/datasets/([^/]+/[^/]+)/(revision|tree|resolve)/([^/]+)/?(.*)"
         repository, verb, revision, path = map(unquote, re.fullmatch(route, url.path).groups())
@@ -67,7 +75,9 @@ class _Handler(BaseHTTPRequestHandler):
         if len(data) < _LARGE:
             return self._file(data, tag, {"X-Repo-Commit": sha})
         port = self.headers["Host"].split(":")[1]
-        location = f"http://localhost:{port}/cdn/{files[path]}?Signature=SECRET"
+        location = f"http://localhost:{port}/cdn/{files[path]}?Signature={hub.signature}"
+        if "Range" in self.headers:
+            location += f"&Range={self.headers['Range']}"
         linked = {"X-Linked-Etag": tag, "X-Linked-Size": len(data), "X-Repo-Commit": sha}
         return self._answer(302, {"Location": location, **linked})
 

@@ -1,6 +1,7 @@
 """Logins, pages and failures that the emulators lack, as each vendor's documentation gives them."""
 
 import json
+import os
 import threading
 import time
 from urllib.parse import parse_qsl, urlsplit
@@ -140,6 +141,17 @@ def test_azure_keeps_an_identitys_token_until_it_is_refused(serve, monkeypatch):
     assert set(issued) == {"https://storage.azure.com/.default"}
 
 
+@pytest.mark.parametrize(
+    ("code", "remedy"),
+    [("AuthorizationPermissionMismatch", "Blob Data Reader"), ("AuthorizationFailure", "firewall")],
+)
+def test_azure_says_what_a_valid_login_lacks(serve, code, remedy):
+    store = azure_at(serve(lambda request: (403, {"x-ms-error-code": code}, b"")))
+    with pytest.raises(DeniedError, match=remedy) as caught:
+        store.stat("file", Precondition())
+    assert "az login" not in str(caught.value)
+
+
 def test_azure_finds_the_account_in_the_url_first(monkeypatch):
     monkeypatch.setenv("AZURE_STORAGE_ACCOUNT", "usual")
     assert one_store("az://container").endpoint == "https://usual.blob.core.windows.net"
@@ -185,6 +197,22 @@ def test_hdfs_does_not_take_every_failure_for_an_absent_file(hadoop, error, kind
     assert {("dfs.Some.key", "1"), ("dfs.client.socket-timeout", "3000")} <= made[0][
         "extra_conf"
     ].items()
+
+
+def test_the_jvm_is_told_to_leave_our_signals_alone_before_it_starts(monkeypatch, tmp_path):
+    from pyarrow import fs
+
+    seen = []
+
+    def start(**arguments):
+        seen.append(os.environ["LIBHDFS_OPTS"])
+        return fs.LocalFileSystem()
+
+    monkeypatch.setattr(fs, "HadoopFileSystem", start)
+    monkeypatch.setenv("LIBHDFS_OPTS", "-Xmx1g")
+    for _ in range(2):
+        one_store(f"hdfs://{tmp_path}").folders()
+    assert seen == ["-Xmx1g -Xrs"] * 2
 
 
 def test_a_call_that_hangs_in_hdfs_ends_and_leaves_few_threads(hadoop):

@@ -74,7 +74,75 @@ def test_the_options_shape_the_request(serve, keys_file):
     assert "Authorization" not in unsigned.headers
 
 
-def test_a_guard_is_sent_and_is_checked_where_the_server_ignores_it(serve):
+ARN = "arn:aws:s3:eu-west-3:123456789012:accesspoint"
+
+
+@pytest.fixture
+def proxy(serve, monkeypatch):
+    """Every request comes here with its whole URL, so host names need no DNS."""
+    server = serve(lambda request: FILE)
+    monkeypatch.setenv("http_proxy", server.url)
+    return server
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "url"),
+    [
+        ("s3://box/a", {}, "store.invalid/box/a/b"),
+        ("s3://box/a", {"addressing_style": "auto"}, "store.invalid/box/a/b"),
+        ("s3://box/a", {"addressing_style": "path"}, "store.invalid/box/a/b"),
+        ("s3://box/a", {"addressing_style": "virtual"}, "box.store.invalid/a/b"),
+        (f"s3://{ARN}/point/a@b/", {}, "point-123456789012.store.invalid/a%40b/b"),
+        (f"s3://{ARN}:point", {}, "point-123456789012.store.invalid/b"),
+    ],
+)
+def test_the_bucket_goes_where_the_addressing_style_says(proxy, source, options, url):
+    assert read(one_store(source, endpoint_url="http://store.invalid", **options), "b") == FILE[2]
+    assert proxy.requests[0].path == f"http://{url}"
+    assert ("/eu-west-3/" in proxy.requests[0].headers["Authorization"]) == ("arn:" in source)
+
+
+def test_addressing_that_cannot_work_is_explained(serve):
+    server = serve(lambda request: refusal(403, "SecondLevelDomainForbidden"))
+    with pytest.raises(DeniedError, match="--addressing-style virtual"):
+        read(store_at(server), "file")
+    with pytest.raises(UsageError, match="contradicts"):
+        store_at(server, force_path_style=True, addressing_style="virtual")
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "kind"),
+    [
+        (400, "IDPCommunicationError", TryAgainError),
+        (400, "InvalidIdentityToken", TryAgainError),
+        (400, "RequestLimitExceeded", TryAgainError),
+        (503, "ServiceUnavailable", TryAgainError),
+        (403, "AccessDenied", DeniedError),
+        (404, "NoSuchEntity", DeniedError),
+    ],
+)
+def test_a_failure_of_sts_is_told_apart_from_one_of_s3(
+    serve, keys_file, tmp_path, monkeypatch, status, code, kind
+):
+    granted = (
+        "<AssumeRoleWithWebIdentityResponse><AssumeRoleWithWebIdentityResult><Credentials>"
+        "<AccessKeyId>ROLE</AccessKeyId><SecretAccessKey>SECRET</SecretAccessKey>"
+        "<SessionToken>SECRET</SessionToken><Expiration>2100-01-01T00:00:00Z</Expiration>"
+        "</Credentials></AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>"
+    )
+    failed = b"<ErrorResponse>%b</ErrorResponse>" % refusal(status, code)[2]
+    answers = iter([(status, {}, failed), (200, {}, granted.encode())])
+    (tmp_path / "token").write_text("a token")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_STS", serve(lambda request: next(answers)).url)
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
+    monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/reader")
+    store = store_at(serve(lambda request: FILE))
+    with pytest.raises(kind, match=f"STS.*{code}.*trust policy"):
+        store.stat("file", Precondition())
+    assert read(store, "file") == FILE[2]
+
+
+def test_a_precondition_is_sent_and_is_checked_where_the_server_ignores_it(serve):
     server = serve(lambda request: FILE)
     store = store_at(server)
     for guard in (Precondition(not_after=10**18), Precondition(not_after=10**18, tag='"2"')):
