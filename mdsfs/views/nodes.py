@@ -74,13 +74,16 @@ class SizedFile(File):
         return None
 
 
-class Constant(SizedFile):
+class Constant(File):
     """A file whose bytes are in memory."""
 
     def __init__(self, content: bytes) -> None:
         self._content = content
 
     def size_now(self) -> int:
+        return len(self._content)
+
+    async def size(self) -> int:
         return len(self._content)
 
     async def open(self) -> bytes | None:

@@ -1,5 +1,6 @@
 """Says what files are made of: ranges of shards, literal bytes and zeros."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -46,8 +47,8 @@ class Pieces:
 
     @staticmethod
     def of_shard(source: int, start: int, length: int, header: bytes = b"") -> "Pieces":
-        table = np.array((LITERAL, 0, len(header), source, start, length)).reshape(2, 3)
-        return Pieces(table, header, len(header) + length)
+        table = [(LITERAL, 0, len(header)), (source, start, length)]
+        return Pieces(np.array(table if header else table[1:]), header, len(header) + length)
 
     @staticmethod
     def of_arrays(
@@ -90,12 +91,12 @@ class Pieces:
             return self
         if start >= stop:
             return Pieces.of_bytes(b"")
-        bounds = self.bounds
-        first, last = bounds.searchsorted((start, stop - 1), "right").tolist()
-        table, skipped = self.table[first - 1 : last].copy(), start - bounds.item(first - 1)
+        bounds = self.bounds.data  # Searching a memoryview is quicker than a numpy call.
+        first, last = bisect_right(bounds, start) - 1, bisect_left(bounds, stop)
+        table, skipped = self.table[first:last].copy(), start - bounds[first]
         table[0, START] += skipped
         table[0, LENGTH] -= skipped
-        table[-1, LENGTH] -= bounds.item(last) - stop
+        table[-1, LENGTH] -= bounds[last] - stop
         return Pieces(table, self.literal, stop - start)
 
     def pick(self, starts: Ints, stops: Ints) -> tuple[Ints, "Pieces"]:

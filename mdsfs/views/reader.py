@@ -26,7 +26,7 @@ _TURN_SECONDS = 0.003
 
 _OPENING_SECONDS = 1.0
 
-_FEW_PIECES = 32
+_FEW_PIECES = 16
 _MAX_GAP = 4096
 """Copying this many unwanted bytes costs about as much as one more read."""
 _SOURCE_SHIFT = 40
@@ -77,17 +77,26 @@ class _Blocks:
 
 def read_pieces(pieces: Pieces, shard: OpenShard) -> bytes:
     """Reads pieces that need no other shard than this one."""
-    if len(pieces.table) > _FEW_PIECES:
-        blocks = _Blocks(pieces)
-        return blocks.join({number: blocks.read(shard) for number in blocks.shards})
-    parts = []
-    for source, start, length in pieces.table.tolist():
-        if source >= 0:
+    table, literal = pieces.table, memoryview(pieces.literal)
+    block, base = None, 0
+    if len(table) > _FEW_PIECES:
+        _, starts, lengths = table[table[:, SOURCE] >= 0].T
+        base, end = int(starts.min(initial=1 << 32)), int((starts + lengths).max(initial=0))
+        if not 0 < end - base <= 2 * pieces.size:
+            blocks = _Blocks(pieces)
+            return blocks.join({number: blocks.read(shard) for number in blocks.shards})
+        # The usual case for a large file: its pieces lie close together, and one read has them all.
+        block = memoryview(shard.read(base, end - base))
+    parts: list[bytes | memoryview] = []
+    for source, start, length in table.tolist():
+        if source == LITERAL:
+            parts.append(literal[start : start + length])
+        elif source == ZEROS:
+            parts.append(bytes(length))
+        elif block is None:
             parts.append(shard.read(start, length))
-        elif length:
-            parts.append(
-                bytes(length) if source == ZEROS else pieces.literal[start : start + length]
-            )
+        else:
+            parts.append(block[start - base : start - base + length])
     return b"".join(parts)
 
 

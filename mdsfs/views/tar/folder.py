@@ -1,5 +1,6 @@
 """The archives' sizes and pieces, which are worked out as they are read."""
 
+from bisect import bisect_left, bisect_right
 from functools import lru_cache, partial
 
 import numpy as np
@@ -46,16 +47,16 @@ class _Archives(ShardSeries):
             return Extent(0, Pieces.of_shard(ZEROS, 0, END_MARK))
         layouts, use = self.context.layouts, partial(self.context.shards.use, shard, whole=True)
         bounds: Ints = await layouts.get_or_make((self, shard), partial(use, self._bounds))
-        end = int(bounds[-1])
+        starts = bounds.data  # Searching a memoryview is quicker than a numpy call.
+        end = starts[-1]
         size = self._sizes[shard] = self.size_now(shard) or end + END_MARK
         if end + END_MARK > size:
             raise DamagedError(f"shard {shard} makes a tar archive of over {size} bytes")
         if offset >= end:
             return Extent(end, Pieces.of_shard(ZEROS, 0, size - end))
-        number = int(bounds[bounds.searchsorted(offset, "right") - 1]) // EXTENT_BYTES
-        edges = number * EXTENT_BYTES, (number + 1) * EXTENT_BYTES
-        first, stop = bounds[:-1].searchsorted(edges).tolist()
-        start, make = int(bounds[first]), partial(use, partial(self._pieces, bounds, first, stop))
+        edge = starts[bisect_right(starts, offset) - 1] // EXTENT_BYTES * EXTENT_BYTES
+        first, stop = bisect_left(starts, edge), bisect_left(starts, min(edge + EXTENT_BYTES, end))
+        start, make = starts[first], partial(use, partial(self._pieces, bounds, first, stop))
         return Extent(start, await layouts.get_or_make((self, shard, start), make))
 
     def _members(self, shard: int) -> list[Member]:
