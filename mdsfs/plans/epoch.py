@@ -1,27 +1,21 @@
-"""Applies a plan to a dataset, to find the sample at each position. docs/plans.md specifies it.
+"""Applies a plan to a dataset, to find each position's sample. docs/orders.md specifies it."""
 
-A pool is a set of samples that are shuffled together: all of them or, with `repeat`, one source's.
-With a factor of 2.5, a lane makes two whole passes over its part of the pool, then one over half.
-"""
-
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mdsfs.errors import BadNameError
 from mdsfs.formats.model import Ints
-from mdsfs.memory import MemoryCache
 from mdsfs.plans.blend import Blend
+from mdsfs.plans.caches import GrowingCache
 from mdsfs.plans.hashing import derive_key
-from mdsfs.plans.passes import Pass, PassKeys, make_pass
-from mdsfs.plans.plan import MAX_POSITIONS, Plan
+from mdsfs.plans.names import SEEDS
+from mdsfs.plans.passes import Pass, PassKeys, make_pass, segments_of
+from mdsfs.plans.plan import Plan
+from mdsfs.plans.pools import Pool, make_pools, partial_pass
 
 PASS_BYTES = 48 << 20
 BLOCK_BYTES = 16 << 20
-_ENTRY_BYTES = 16 << 10
-"""Added to each cache entry's cost, so that a cache holds at most a few thousand tiny ones."""
 
 _BLOCK = 4096
 """Positions that are computed together, since numpy takes half as long for one as for 1,000."""
@@ -32,27 +26,8 @@ class OrderCache:
     """Recently computed passes and blocks of positions, shared by all plans of a mount."""
 
     def __init__(self) -> None:
-        self.passes = MemoryCache[Hashable, Pass](PASS_BYTES, _cost)
-        self.blocks = MemoryCache[Hashable, Ints](BLOCK_BYTES, _cost)
-
-
-def _cost(entry: Pass | Ints) -> int:
-    return entry.nbytes + _ENTRY_BYTES
-
-
-@dataclass(frozen=True, slots=True)
-class Pool:
-    source: int
-    samples: range
-    copies: int
-    extra: int
-    """How many samples follow the whole copies, for the fractional part of the factor."""
-    offset: int
-    """How many positions the pools before this one have."""
-
-    @property
-    def count(self) -> int:
-        return self.copies * len(self.samples) + self.extra
+        self.passes = GrowingCache[Pass](PASS_BYTES)
+        self.blocks = GrowingCache[Ints](BLOCK_BYTES)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,21 +43,29 @@ class Epoch:
     """Cheap to create and to keep. Its methods may be called from any thread."""
 
     def __init__(
-        self, plan: Plan, firsts: Ints, sources: Sequence[range], cache: OrderCache
+        self, plan: Plan, firsts: Ints, sources: Sequence[range], cache: OrderCache, scope: str = ""
     ) -> None:
-        """`firsts` bounds each shard's samples, and `sources` has each source's shards."""
+        """`firsts` bounds each shard's samples, and `sources` has each source's shards.
+
+        `scope` tells this dataset from the others that use the cache. Raises `BadNameError`.
+        """
         self.plan = plan
         self.lanes = plan.lanes
-        self.identity = repr(plan)
+        self.identity = f"{scope}/{plan}"
         """The same for each spelling of the plan, and quick to hash."""
-        self.pools = _pools(plan, firsts, sources)
+        self.pools = make_pools(plan, firsts, sources)
         self.count = sum(pool.count for pool in self.pools)
-        if self.count > MAX_POSITIONS:
-            raise BadNameError(f"an epoch has at most {MAX_POSITIONS} positions, not {self.count}")
         counts = [pool.count for pool in self.pools]
         self.blend = Blend(counts, plan.lanes, derive_key("blend", plan.seed, plan.epoch))
         self._firsts = firsts
+        self._sources = sources
         self._cache = cache
+        self._scope = scope
+
+    def following(self) -> "Epoch":
+        """The same plan's next epoch. After the last one comes epoch 0."""
+        plan = replace(self.plan, epoch=(self.plan.epoch + 1) % SEEDS.stop)
+        return Epoch(plan, self._firsts, self._sources, self._cache, self._scope)
 
     def lane_length(self, lane: int) -> int:
         return len(range(lane, self.count, self.lanes))
@@ -104,13 +87,19 @@ class Epoch:
                 return self._block(lane, 1, block)[row : row + len(positions)].copy()
         return self._compute(np.arange(positions.start, positions.stop, positions.step))
 
+    def shards_at(self, positions: range) -> list[int]:
+        """The shards that these positions need, each once, in the order of first need."""
+        shards = self._firsts.searchsorted(self.samples(positions), "right") - 1
+        return list(dict.fromkeys(shards.tolist()))
+
     def window(self, pool: Pool, lane: int, draw: int) -> Window | None:
         """The window of a lane's draw on a pool, or None if it makes no such draw."""
         if not 0 <= draw < self.lane_draws(pool, lane):
             return None
         numbers, places = self._place(pool, np.array([lane]), np.array([draw]))
         number, place = numbers.item(), places.item()
-        span, shards = self._pass(pool, number).window_at(place)
+        span, starts = self._pass(pool, number).window_at(place)
+        shards = (self._firsts.searchsorted(starts, "right") - 1).tolist()
         draws = range(span.start - place + draw, span.stop - place + draw)
         return Window(draws, shards, again=number < pool.copies - 1)
 
@@ -175,19 +164,17 @@ class Epoch:
             return cached
         lanes = np.arange(self.lanes + 1)
         if number < pool.copies:
-            runs = [pool.samples]
+            segments = segments_of(self._firsts, [pool.samples])
             cuts = _copy_cuts(self._whole_cuts(pool, lanes), pool.copies, number)
         else:
-            start = plan.epoch * pool.extra % len(pool.samples)
-            head = pool.samples[start : start + pool.extra]
-            runs = [run for run in (head, pool.samples[: pool.extra - len(head)]) if run]
+            segments = partial_pass(plan, pool, self._firsts)
             cuts = self._extra_cuts(pool, lanes)
         keys = PassKeys(
             deal=derive_key("deal", plan.seed),
             order=derive_key("order", plan.seed, plan.epoch, pool.source, number),
             mix=derive_key("mix", plan.seed, plan.epoch, pool.source, number),
         )
-        made = make_pass(self._firsts, runs, cuts, plan.window, keys)
+        made = make_pass(segments, cuts, plan.window, keys)
         self._cache.passes.put(key, made)
         return made
 
@@ -204,26 +191,3 @@ def _copy_cuts(cuts: Ints, copies: int, copy: int | Ints) -> Ints:
     """For each cut, count the samples whose copy number `copy` comes before it."""
     samples: Ints = (cuts - copy + copies - 1) // copies
     return samples
-
-
-def _pools(plan: Plan, firsts: Ints, groups: Sequence[range]) -> list[Pool]:
-    """The pools that have any positions."""
-    total = int(firsts[-1])
-    start, stop = plan.span[0], total if plan.span[1] is None else plan.span[1]
-    if not start <= stop <= total:
-        raise BadNameError(f"range {start}:{stop} is not a run within the {total} samples")
-    factors = plan.repeat
-    if factors is None:
-        factors, groups = (Fraction(1),), [range(len(firsts) - 1)]
-    elif len(factors) != len(groups):
-        raise BadNameError(
-            f"repeat needs one factor for each source as mounted: {len(groups)}, not {len(factors)}"
-        )
-    pools: list[Pool] = []
-    offset = 0
-    for source, (factor, group) in enumerate(zip(factors, groups, strict=True)):
-        samples = range(max(start, int(firsts[group.start])), min(stop, int(firsts[group.stop])))
-        if count := int(factor * len(samples)):
-            pools.append(Pool(source, samples, *divmod(count, len(samples)), offset))
-            offset += count
-    return pools

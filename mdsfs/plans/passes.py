@@ -10,46 +10,74 @@ A segment is a run of consecutive samples within one shard and one lane.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mdsfs.formats.model import Ints, bounds_of
-from mdsfs.plans.hashing import Hashes, permute, splitmix
+from mdsfs.plans.hashing import argsort, permute, seeded_order, splitmix
 
-_INDEX_BITS = 24
 _TIME_BITS = 24
+
+_Compact = NDArray[np.uint32] | Ints
+
+
+class Segments(NamedTuple):
+    shards: Ints
+    starts: Ints
+    """The number of each one's first sample."""
+    sizes: Ints
+
+    def take(self, indexes: Ints) -> "Segments":
+        return Segments(self.shards[indexes], self.starts[indexes], self.sizes[indexes])
 
 
 @dataclass(frozen=True, slots=True)
 class Pass:
-    """The lanes are laid end to end, and a place is a sample's offset in that line."""
+    """The lanes are laid end to end, and a place is a sample's offset in that line.
 
-    shards: Ints
-    shifts: Ints
-    """For each segment, its first sample's number minus its first place."""
-    places: Ints
+    The arrays have 32 bits where that is enough, so that the passes of many plans fit in memory.
+    """
+
+    starts: _Compact
+    """The number of each segment's first sample."""
+    places: _Compact
     """Where each segment begins, and the last one ends."""
-    windows: Ints
-    """The place at which each window begins, and the last one ends."""
+    windows: _Compact
+    """Where each window begins, and the last one ends."""
     key: np.uint64
 
     @property
     def nbytes(self) -> int:
-        return 3 * self.places.nbytes + self.windows.nbytes
+        return self.starts.nbytes + self.places.nbytes + self.windows.nbytes
 
     def samples(self, places: Ints) -> Ints:
-        windows = self.windows.searchsorted(places, "right") - 1
-        starts = self.windows[windows]
+        windows = _containing(self.windows, places)
+        starts = self.windows[windows].astype(np.int64)
         sizes = self.windows[windows + 1] - starts
         mixed = starts + permute(splitmix(self.key, windows), sizes, places - starts)
-        return mixed + self.shifts[self.places.searchsorted(mixed, "right") - 1]
+        segments = _containing(self.places, mixed)
+        mixed += self.starts[segments]
+        mixed -= self.places[segments]
+        return mixed
 
-    def window_at(self, place: int) -> tuple[range, list[int]]:
-        """The places and the shards of the window that holds this place."""
-        window = self.windows.searchsorted(place, "right")
-        bounds = self.windows[window - 1 : window + 1]
+    def window_at(self, place: int) -> tuple[range, Ints]:
+        """The places of the window that holds this place, and its segments' first samples."""
+        window = _containing(self.windows, np.array([place])).item()
+        bounds = self.windows[window : window + 2]
         first, last = self.places.searchsorted(bounds)
-        return range(*bounds.tolist()), self.shards[first:last].tolist()
+        return range(*bounds.tolist()), self.starts[first:last].astype(np.int64)
+
+
+def _containing(bounds: _Compact, places: Ints) -> Ints:
+    # With another dtype, numpy would convert all the bounds for each search.
+    found: Ints = np.searchsorted(bounds, places.astype(bounds.dtype), "right")
+    return found - 1
+
+
+def _compact(numbers: Ints) -> _Compact:
+    return numbers.astype(np.uint32) if numbers.max() < 1 << 32 else numbers
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,13 +88,10 @@ class PassKeys:
     mix: np.uint64
 
 
-def make_pass(firsts: Ints, runs: Sequence[range], cuts: Ints, window: int, keys: PassKeys) -> Pass:
-    """Deal the samples in `runs`, so that lane l has the places from `cuts[l]` to `cuts[l + 1]`."""
-    shards, starts, sizes = (
-        np.concatenate(part) for part in zip(*(_clip(firsts, run) for run in runs), strict=True)
-    )
-    dealt = _argsort(splitmix(keys.deal, shards) >> np.uint64(_INDEX_BITS))
-    shards, starts, bounds = shards[dealt], starts[dealt], bounds_of(sizes[dealt])
+def make_pass(segments: Segments, cuts: Ints, window: int, keys: PassKeys) -> Pass:
+    """Deal the segments, so that lane l has the places from `cuts[l]` to `cuts[l + 1]`."""
+    shards, starts, sizes = segments.take(seeded_order(keys.deal, segments.shards))
+    bounds = bounds_of(sizes)
 
     edges = np.sort(np.concatenate((bounds, cuts)))
     edges = edges[np.diff(edges, prepend=-1) > 0]
@@ -79,23 +104,21 @@ def make_pass(firsts: Ints, runs: Sequence[range], cuts: Ints, window: int, keys
     lanes = cuts.searchsorted(edges[:-1], "right") - 1
 
     order = _epoch_order(shards, lanes, keys.order)
-    places = bounds_of(sizes[order])
-    return Pass(
-        shards=shards[order],
-        shifts=starts[order] - places[:-1],
-        places=places,
-        windows=places[np.append(_starts_window(lanes, window), True)],
-        key=keys.mix,
-    )
+    places = _compact(bounds_of(sizes[order]))
+    windows = places[np.append(_starts_window(lanes, window), True)]
+    return Pass(_compact(starts[order]), places, windows, keys.mix)
 
 
-def _clip(firsts: Ints, run: range) -> tuple[Ints, Ints, Ints]:
-    """The shards that have samples in the run, and each one's first such sample and count."""
-    first = int(firsts.searchsorted(run.start, "right")) - 1
-    bounds = firsts[first : firsts.searchsorted(run.stop) + 1].clip(run.start, run.stop)
-    sizes = np.diff(bounds)
-    filled = np.flatnonzero(sizes)
-    return first + filled, bounds[filled], sizes[filled]
+def segments_of(firsts: Ints, runs: Sequence[range]) -> Segments:
+    """Cut runs of samples at the bounds of the shards."""
+    parts = []
+    for run in filter(None, runs):
+        first = int(firsts.searchsorted(run.start, "right")) - 1
+        bounds = firsts[first : firsts.searchsorted(run.stop) + 1].clip(run.start, run.stop)
+        sizes = np.diff(bounds)
+        filled = np.flatnonzero(sizes)
+        parts.append((first + filled, bounds[filled], sizes[filled]))
+    return Segments(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _epoch_order(shards: Ints, lanes: Ints, key: np.uint64) -> Ints:
@@ -106,10 +129,10 @@ def _epoch_order(shards: Ints, lanes: Ints, key: np.uint64) -> Ints:
     """
     times = (splitmix(key, shards) >> np.uint64(64 - _TIME_BITS)).view(np.int64)
     whole = np.flatnonzero(np.bincount(shards)[shards] == 1)
-    whole = whole[_argsort(lanes[whole] << _TIME_BITS | times[whole])]
+    whole = whole[argsort(lanes[whole] << _TIME_BITS | times[whole])]
     ranks, counts = _ranks(lanes[whole])
     times[whole] = ((2 * ranks + 1) << (_TIME_BITS - 1)) // counts
-    return _argsort(lanes << _TIME_BITS | times)
+    return argsort(lanes << _TIME_BITS | times)
 
 
 def _starts_window(lanes: Ints, window: int) -> np.typing.NDArray[np.bool_]:
@@ -123,10 +146,3 @@ def _ranks(lanes: Ints) -> tuple[Ints, Ints]:
     """For sorted lanes: how many equal ones precede each, and how many there are in all."""
     counts = np.bincount(lanes)
     return np.arange(len(lanes)) - bounds_of(counts)[lanes], counts[lanes]
-
-
-def _argsort(keys: Hashes | Ints) -> Ints:
-    """A stable argsort of 40-bit keys. Sorting key and index as one number is much faster."""
-    packed = keys.view(np.uint64) << np.uint64(_INDEX_BITS) | np.arange(len(keys), dtype=np.uint64)
-    packed.sort()
-    return packed.view(np.int64) & ((1 << _INDEX_BITS) - 1)

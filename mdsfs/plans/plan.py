@@ -1,26 +1,24 @@
 """Parses a plan's folder name, and checks its keys against their limits."""
 
-import re
 from dataclasses import dataclass
 from fractions import Fraction
 
 from mdsfs.errors import BadNameError
+from mdsfs.plans.names import SEEDS, parse_decimal, parse_number, parse_pairs, parse_version
 
-MAX_NAME = 255
 MAX_LANES = 65_536
 MAX_WINDOW = 4_096
 MAX_REPEAT = 100
 MAX_POSITIONS = 10**10
 
 _NUMBERS = {
-    "seed": range(1 << 64),
-    "epoch": range(1 << 64),
+    "seed": SEEDS,
+    "epoch": SEEDS,
     "lanes": range(1, MAX_LANES + 1),
     "window": range(1, MAX_WINDOW + 1),
+    "size": range(MAX_POSITIONS + 1),
 }
-_KEYS = (*_NUMBERS, "range", "repeat", "version")
-# Python prints a small float with an exponent, and a plan's name is often an f-string.
-_FACTOR = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e-[0-9]{1,2})?")
+_KEYS = ("seed", "epoch", "lanes", "window", "range", "repeat", "share", "size", "version")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,64 +30,51 @@ class Plan:
     span: tuple[int, int | None] = (0, None)
     """The value of the key `range`. None stands for the dataset's end."""
     repeat: tuple[Fraction, ...] | None = None
-    """Exact fractions: with floats, 0.29 times 100 samples would give 28 positions."""
+    share: tuple[Fraction, ...] | None = None
+    size: int | None = None
+    """None stands for the dataset's number of samples."""
     version: int = 1
 
 
 def parse_plan(name: str) -> Plan:
     """Raises `BadNameError`. `Epoch` makes the checks that depend on the dataset."""
-    given = _pairs(name)
+    given = parse_pairs(name, "plan", _KEYS, "seed=7,epoch=0")
     if "seed" not in given:
         raise BadNameError("a plan needs a seed, as in seed=7,epoch=0,lanes=8")
-    if _number("version", given.get("version", "1")) != 1:
-        raise BadNameError(f"there is no version {given['version']} of the shuffle, only version 1")
-    numbers = {key: _number(key, given[key]) for key in _NUMBERS if key in given}
-    for key, number in numbers.items():
-        allowed = _NUMBERS[key]
-        if number not in allowed:
-            raise BadNameError(f"{key} must be from {allowed[0]} to {allowed[-1]}, not {number}")
+    if "share" in given and "repeat" in given:
+        raise BadNameError("share and repeat both set the mix of the sources: give one of them")
+    if "size" in given and "share" not in given:
+        raise BadNameError("size needs share, as in share=0.7+0.3, or share=1 for one source")
+    numbers = {key: parse_number(key, given[key], _NUMBERS[key]) for key in _NUMBERS.keys() & given}
     return Plan(
         span=_span(given.get("range", "all")),
-        repeat=tuple(map(_factor, given["repeat"].split("+"))) if "repeat" in given else None,
+        repeat=_repeat(given["repeat"]) if "repeat" in given else None,
+        share=_share(given["share"]) if "share" in given else None,
+        version=parse_version(given.get("version", "2" if "share" in given else "1"), "plan", 2),
         **numbers,
     )
 
 
-def _pairs(name: str) -> dict[str, str]:
-    if len(name) > MAX_NAME:
-        raise BadNameError(f"a plan's name has at most {MAX_NAME} characters")
-    given: dict[str, str] = {}
-    for pair in filter(str.strip, name.lower().split(",")):
-        key, equals, value = map(str.strip, pair.partition("="))
-        if not equals:
-            raise BadNameError(f"{pair!r} is not key=value; a plan looks like seed=7,epoch=0")
-        if key not in _KEYS:
-            raise BadNameError(f"a plan has no key {key!r}; its keys are {', '.join(_KEYS)}")
-        if key in given:
-            raise BadNameError(f"{key} is given twice")
-        given[key] = value
-    return given
-
-
-def _number(key: str, text: str) -> int:
-    if not (text.isascii() and text.isdigit()):
-        raise BadNameError(f"{key} must be a whole number with no sign, not {text!r}")
-    return int(text)
-
-
 def _span(text: str) -> tuple[int, int | None]:
-    if text == "all":
+    if text.lower() == "all":
         return 0, None
     start, colon, stop = map(str.strip, text.partition(":"))
     if not colon:
         raise BadNameError(f"range must be two sample numbers, as in 0:1000, not {text!r}")
-    return _number("range", start or "0"), _number("range", stop) if stop else None
+    return parse_number("range", start or "0"), parse_number("range", stop) if stop else None
 
 
-def _factor(text: str) -> Fraction:
-    if not _FACTOR.fullmatch(text.strip()):
-        raise BadNameError(f"repeat takes numbers joined by +, as in 1+0.5+2, not {text!r}")
-    factor = Fraction(text)
-    if factor > MAX_REPEAT:
-        raise BadNameError(f"a factor of repeat is at most {MAX_REPEAT}, not {text.strip()}")
-    return factor
+def _repeat(text: str) -> tuple[Fraction, ...]:
+    usage = "repeat takes numbers joined by +, as in 1+0.5+2"
+    factors = tuple(parse_decimal(part, usage) for part in text.split("+"))
+    if max(factors) > MAX_REPEAT:
+        raise BadNameError(f"a factor of repeat is at most {MAX_REPEAT}, not {float(max(factors))}")
+    return factors
+
+
+def _share(text: str) -> tuple[Fraction, ...]:
+    usage = "share takes numbers joined by +, as in 0.7+0.2+0.1"
+    weights = tuple(parse_decimal(part, usage) for part in text.split("+"))
+    if not any(weights):
+        raise BadNameError("share needs at least one figure above 0")
+    return weights

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from mdsfs.cache.space import footprint
-from mdsfs.plans.epoch import Epoch, Pool
+from mdsfs.plans.epoch import Epoch
 from mdsfs.plans.plan import parse_plan
+from mdsfs.plans.pools import Pool
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.four_trees import four_trees
@@ -30,7 +31,7 @@ def shuffled_folder(context: Context, view: DatasetView) -> Folder:
 def _summary(view: DatasetView, epoch: Epoch) -> bytes:
     plan, whole = epoch.plan, describe(view.dataset)
     start, stop = plan.span
-    counts = [0] * len(plan.repeat or ())
+    counts = [0] * len(plan.share or plan.repeat or ())
     for pool in epoch.pools if counts else ():
         counts[pool.source] = pool.count
     windows = [_largest_window(view, pool, plan.window) for pool in epoch.pools]
@@ -44,6 +45,9 @@ def _summary(view: DatasetView, epoch: Epoch) -> bytes:
         "repeat": plan.repeat and [float(factor) for factor in plan.repeat],
         "version": plan.version,
     }
+    # Other plans go without these keys, since a job may compare `plan` with the one that it saved.
+    if plan.share:
+        facts["plan"] |= {"share": [float(weight) for weight in plan.share], "size": epoch.count}
     facts["num_samples"] = epoch.count
     facts["num_shards"] = whole["num_shards"]
     facts["source_counts"] = counts or None

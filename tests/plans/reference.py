@@ -1,10 +1,10 @@
-"""Version 1 of the shuffle as docs/plans.md tells it, in plain Python and with whole lists."""
+"""Plans, selections and packings as the manual specifies them, in plain Python and whole lists."""
 
 import hashlib
 from collections import Counter
 from fractions import Fraction
 from itertools import accumulate, chain, groupby, pairwise
-from math import isqrt
+from math import floor, isqrt
 
 MASK = 2**64 - 1
 
@@ -75,24 +75,49 @@ def blend(streams, low, high, lane, state):
     return [next(left if after > before else right) for before, after in pairwise(taken)]
 
 
-def order(sources, seed, epoch=0, lanes=1, window=8, span=None, repeat=None):
+def apportion(size, share):
+    exact = [size * Fraction(weight) / sum(map(Fraction, share)) for weight in share]
+    counts = [floor(part) for part in exact]
+    while sum(counts) < size:
+        remainders = [part - count for part, count in zip(exact, counts, strict=True)]
+        counts[remainders.index(max(remainders))] += 1
+    return counts
+
+
+def order(
+    sources,
+    seed,
+    epoch=0,
+    lanes=1,
+    window=8,
+    span=None,
+    repeat=None,
+    share=None,
+    size=None,
+    version=None,
+):
     """`sources` has, for each source, its shards' sample counts."""
+    version = version or (2 if share else 1)
     shard_of = [k for k, count in enumerate(chain(*sources)) for _ in range(count)]
-    bounds = [0, *accumulate(map(sum, sources))] if repeat else [0, len(shard_of)]
+    bounds = [0, *accumulate(map(sum, sources))] if repeat or share else [0, len(shard_of)]
     start, stop = span or (0, len(shard_of))
 
     def dealt(samples):
         return sorted(samples, key=lambda i: splitmix(key("deal", seed), shard_of[i]) >> 24)
 
     streams, offset = [], 0
-    for source, factor in enumerate(repeat or [1]):
+    for source, factor in enumerate(repeat or share or [1]):
         samples = list(range(max(start, bounds[source]), min(stop, bounds[source + 1])))
         count = int(Fraction(factor) * len(samples))
+        if share:
+            count = apportion(len(shard_of) if size is None else size, share)[source]
         if not count:
             continue
         copies, extra = divmod(count, len(samples))
         line = cut([(i, copy) for i in dealt(samples) for copy in range(copies)], offset, lanes)
         passes = [[[i for i, c in lane if c == copy] for lane in line] for copy in range(copies)]
+        if version == 2:
+            samples.sort(key=lambda i: splitmix(key("fraction", seed), shard_of[i]) >> 24)
         run = [samples[(epoch * extra + i) % len(samples)] for i in range(extra)]
         passes.append(cut(dealt(run), offset + count - extra, lanes))
         streams.append([[] for _ in range(lanes)])
@@ -106,3 +131,55 @@ def order(sources, seed, epoch=0, lanes=1, window=8, span=None, repeat=None):
     state = key("blend", seed, epoch)
     blended = [blend(streams, 0, len(streams), lane, state) for lane in range(lanes)]
     return [blended[position % lanes][position // lanes] for position in range(offset)]
+
+
+def sliced(shards, start, stop, seed=0, by="sample"):
+    """One source's samples in a slice, as (shard, row).
+
+    Each shard is its place in its index, its samples, its raw size and its file name.
+    """
+    start, stop = Fraction(start), Fraction(stop)
+    if by == "shard":
+        line = [(k, row) for k, (_, count, _, _) in enumerate(shards) for row in range(count)]
+        line.sort(key=lambda sample: splitmix(key("slice", seed), sample[0]) >> 24)
+        return sorted(line[floor(start * len(line)) : floor(stop * len(line))])
+    kept = []
+    for k, (place, count, raw_size, name) in enumerate(shards):
+        entry = key(place, count, raw_size, name)
+        state = splitmix(key("rank", seed), entry)
+        offset = Fraction(splitmix(key("offset", seed), entry) >> 32, 2**32)
+        ranks = [rank for rank in range(count) if start <= (rank + offset) / count < stop]
+        kept += [(k, permute(state, count, rank)) for rank in ranks]
+    return sorted(kept)
+
+
+def selection(sources, bounds=(0, 1), seed=0, by="sample", only=None, listed=None, excepted=()):
+    """The numbers of the samples that are kept. `sources` has each source's shards, as above."""
+    kept, first = [], 0
+    for number, shards in enumerate(sources):
+        firsts = [*accumulate((count for _, count, _, _ in shards), initial=first)]
+        first = firsts[-1]
+        if only is None or number in only:
+            kept += [firsts[k] + row for k, row in sliced(shards, *bounds, seed, by)]
+    return [i for i in kept if (listed is None or i in listed) and i not in excepted]
+
+
+def packing(shards, length, eos=None, pad=None, seed=None):
+    """Each row as (tokens, lengths, documents).
+
+    `shards` has, for each shard of the mount, its selected samples as (number, tokens).
+    """
+    end = [] if eos is None else [eos]
+    filler = (eos or 0) if pad is None else pad
+    rows = []
+    for k, documents in enumerate(shards):
+        if seed is not None:
+            state, count = key("pack", seed, k), len(documents)
+            documents = [documents[permute(state, count, i)] for i in range(count)]
+        line = [(number, token) for number, tokens in documents for token in [*tokens, *end]]
+        for start in range(0, len(line), length):
+            numbers, tokens = zip(*line[start : start + length], strict=True)
+            spans = Counter(numbers)
+            padding = [filler] * (length - len(tokens))
+            rows.append(([*tokens, *padding], list(spans.values()), list(spans)))
+    return rows

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from mdsfs.plans.blend import Blend
 from mdsfs.plans.epoch import PASS_BYTES, OrderCache
 from mdsfs.plans.hashing import derive_key, permute, splitmix
+from mdsfs.plans.passes import make_pass
 from tests.plans import reference
 from tests.plans.epochs import epoch_of, firsts_of, order_of, shards_of
 
@@ -42,6 +43,21 @@ def plans(draw):
     return name, sources, keys
 
 
+@st.composite
+def mixes(draw):
+    """As `plans`, with version 2 or `share`."""
+    name, sources, keys = draw(plans())
+    start, stop = keys.get("span", (0, sum(map(sum, sources))))
+    firsts = firsts_of(list(map(sum, sources))).clip(start, stop)
+    if "repeat" not in keys and start < stop:
+        weights = st.sampled_from(["0.1", "0.25", "1", "3"])
+        keys["share"] = [draw(weights) if count else "0" for count in np.diff(firsts)]
+        keys["size"] = draw(st.integers(0, 100))
+        name += f",share={'+'.join(keys['share'])},size={keys['size']}"
+    keys["version"] = draw(st.sampled_from([2, 2, 1])) if "share" in keys else 2
+    return f"{name},version={keys['version']}", sources, keys
+
+
 @seeded
 @given(plans())
 def test_an_epoch_is_exactly_the_samples_asked_for(plan):
@@ -59,7 +75,7 @@ def test_an_epoch_is_exactly_the_samples_asked_for(plan):
 
 
 @seeded
-@given(plans(), st.randoms(use_true_random=False))
+@given(plans() | mixes(), st.randoms(use_true_random=False))
 def test_every_way_of_asking_agrees_with_the_plain_reference(plan, random):
     name, sources, keys = plan
     epoch, truth = epoch_of(name, *sources), reference.order(sources, **keys)
@@ -104,6 +120,55 @@ def test_version_1_never_changes(name, start, digest):
     order = order_of(name, UNEVEN, [70, 5, 120], [9])
     assert order[:6].tolist() == start
     assert hashlib.sha256(order.astype("<i8").tobytes()).hexdigest()[:16] == digest
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "digest"),
+    [
+        (
+            "seed=1,epoch=3,lanes=4,repeat=0.3+2.5+7,version=2",
+            [1228, 992, 2269, 2158],
+            "7075ec4449803c25",
+        ),
+        (
+            "seed=7,epoch=5,lanes=3,window=2,share=0.7+0.2+0.1",
+            [315, 2293, 1208, 1649],
+            "fee0cf87e18a9ac3",
+        ),
+        ("seed=7,share=1+1+1,size=1000", [1362, 2289, 2261, 1114], "223c3c26a040c192"),
+    ],
+)
+def test_version_2_never_changes(name, start, digest):
+    order = order_of(name, UNEVEN, [70, 5, 120], [9])
+    found = hashlib.sha256(order.astype("<i8").tobytes()).hexdigest()[:16]
+    assert (order[:4].tolist(), found) == (start, digest)
+
+
+def test_version_2_differs_only_in_fractions():
+    name = "seed=3,epoch=2,lanes=3,repeat=1+2"
+    first, second = (order_of(f"{name},version={v}", UNEVEN, [70, 5]) for v in (1, 2))
+    assert np.array_equal(first, second)
+
+
+def test_version_2_takes_a_fraction_from_all_over_and_repeats_no_sample_before_the_rest():
+    epochs = [order_of(f"seed=1,epoch={e},share=1,size=300", [10] * 100) for e in range(4)]
+    assert len(set(epochs[0] // 10)) == 30
+    assert len(set(epochs[0] // 250)) == 4
+    assert len(set(np.concatenate(epochs[:3]))) == 900
+    assert Counter(Counter(np.concatenate(epochs).tolist()).values()) == {1: 800, 2: 200}
+
+
+@seeded
+@given(st.lists(st.integers(0, 10**6), min_size=1, max_size=9).filter(any), st.integers(0, 10**10))
+def test_shares_and_sizes_are_exact(weights, size):
+    name = f"seed=1,size={size},share={'+'.join(map(str, weights))}"
+    epoch = epoch_of(name, *[[10**8]] * len(weights))
+    counts = {pool.source: pool.count for pool in epoch.pools}
+    errors = [counts.get(n, 0) - Fraction(size * w, sum(weights)) for n, w in enumerate(weights)]
+    assert epoch.count == size
+    # By largest remainder, no position could move to another source and be nearer its share.
+    assert max(errors) - min(errors) <= 1
+    assert max(map(abs, errors)) < 1
 
 
 def test_the_hash_is_splitmix64():
@@ -151,6 +216,13 @@ def test_a_lane_keeps_its_samples_and_shares_two_shards_at_most(lanes, repeat):
         shared = [shard for shard in shards if users[shard] > 1]
         pools = Counter(bool(repeat) and shard >= len(sources[0]) for shard in shared)
         assert max(pools.values(), default=0) <= 2
+
+
+def test_an_epoch_knows_the_next_one_and_the_shards_of_its_positions():
+    following = epoch_of("seed=1,epoch=4,share=1,size=90", UNEVEN).following()
+    shards = shards_of(order_of("seed=1,epoch=5,share=1,size=90", UNEVEN), UNEVEN).tolist()
+    assert following.shards_at(range(90)) == sorted(set(shards), key=shards.index)
+    assert following.identity == epoch_of("seed=1,epoch=5,share=1,size=90", UNEVEN).identity
 
 
 def test_another_seed_deals_the_shards_anew():
@@ -218,7 +290,7 @@ def test_lanes_do_not_all_turn_to_a_small_source_at_once():
 
 
 @seeded
-@given(plans())
+@given(plans() | mixes())
 def test_the_windows_that_prefetch_follows_are_those_that_are_read(plan):
     name, sources, _ = plan
     epoch = epoch_of(name, *sources)
@@ -249,3 +321,14 @@ def test_a_billion_samples_need_no_table_and_many_plans_no_more_memory():
         assert tracemalloc.get_traced_memory()[0] < PASS_BYTES + (5 << 20)
     finally:
         tracemalloc.stop()
+
+
+def test_plans_that_are_read_in_turn_are_not_dealt_again_for_each_read(monkeypatch):
+    monkeypatch.setattr("mdsfs.plans.epoch.PASS_BYTES", 100_000)
+    dealt, cache = [], OrderCache()
+    monkeypatch.setattr("mdsfs.plans.epoch.make_pass", lambda *a: dealt.append(1) or make_pass(*a))
+    epochs = [epoch_of(f"seed={seed},lanes=8", [100] * 2000, cache=cache) for seed in range(40)]
+    for start in range(10):
+        for epoch in epochs:
+            epoch.samples(range(start, start + 16))
+    assert 40 < len(dealt) <= 80

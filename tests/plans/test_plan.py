@@ -43,7 +43,15 @@ def test_spellings_of_one_plan_agree(name):
         ("seed=7,lanes=65537", "from 1 to 65536"),
         ("seed=7,window=0", "from 1 to 4096"),
         ("seed=7,window=4097", "from 1 to 4096"),
-        ("seed=7,version=2", "no version 2"),
+        ("seed=7,version=3", "no version 3"),
+        ("seed=7,share=1", "one figure for each source as mounted: 2, not 1"),
+        ("seed=7,share=70%+30%", "joined by"),
+        ("seed=7,share=0+0.0", "above 0"),
+        ("seed=7,share=1+1,repeat=1+1", "give one of them"),
+        ("seed=7,size=5", "size needs share"),
+        ("seed=7,share=1+1,size=10000000001", "size must be from 0 to 10000000000"),
+        ("seed=7,share=1+1,size=2002", "figure 2 of share asks for 1001 positions from 10"),
+        ("seed=7,share=1+1,range=0:20", "figure 2 of share is for a source that has no samples"),
         ("seed=7,range=5", "two sample numbers"),
         ("seed=7,range=1:2:3", "whole number"),
         ("seed=7,range=9:8", "not a run within the 30 samples"),
@@ -65,6 +73,12 @@ def test_an_epoch_must_fit_ten_digits():
     assert epoch_of("seed=1,repeat=10", [10**9]).count == 10**10
     with pytest.raises(BadNameError, match="at most 10000000000 positions"):
         epoch_of("seed=1,repeat=10.1", [10**9])
+
+
+def test_share_has_version_2_and_the_size_of_the_folder_by_default():
+    epoch = epoch_of("seed=1,share=2e9+1e9+1e9", [7], [3], [20])
+    assert epoch.plan.version == 2
+    assert [pool.count for pool in epoch.pools] == [15, 8, 7]
 
 
 def test_a_factor_is_an_exact_decimal():
