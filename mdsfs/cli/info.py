@@ -24,6 +24,7 @@ _READERS = {
 def info(sources: Sequence[str], as_json: bool, options: Options) -> None:
     """Describe a dataset. Only its index is read."""
     from mdsfs.cache.space import smallest_budget
+    from mdsfs.scan.live import peek_scan
     from mdsfs.shards.versions import read_dataset
     from mdsfs.views.summary import describe
     from mdsfs.views.tokens.folder import describe_tokens
@@ -31,7 +32,9 @@ def info(sources: Sequence[str], as_json: bool, options: Options) -> None:
     dataset = run(lambda: read_dataset(sources, options))
     summary = describe(dataset)
     if as_json:
-        say_json(summary | {"tokens": describe_tokens(dataset, None)})
+        say_json(
+            summary | {"tokens": describe_tokens(dataset, run(lambda: peek_scan(dataset, options)))}
+        )
         return
     urls = [source.url for source in dataset.sources]
     if len(urls) > _SOURCES_SHOWN + 1:

@@ -22,7 +22,7 @@ from mdsfs.journal import Journal
 from mdsfs.relay import protocol
 from mdsfs.relay.background import detach_from_terminal
 from mdsfs.relay.wire import Appearance
-from mdsfs.scan.reader import load_scan
+from mdsfs.scan.live import load_scan
 from mdsfs.shards.opening import OpenDataset, open_dataset, open_shards
 from mdsfs.stores.urls import public_name
 from mdsfs.views.context import Context
@@ -86,13 +86,13 @@ async def _open(
     async with open_dataset(
         start.sources, start.options, counters, trace, journal=journal, pin_times=pin_times
     ) as opened:
-        scan = await load_scan(opened)
+        scans = await load_scan(opened, start.sources)
         async with (
-            open_shards(opened, scan.tag if scan else None) as shards,
+            open_shards(opened, scans) as shards,
             trio.open_nursery() as nursery,
         ):
             reporter = Reporter(start, opened, own_log, journal)
-            context = Context(opened.dataset, shards, start.options, counters, scan, nursery)
+            context = Context(opened, shards, scans, nursery)
             root = build_tree(context, reporter.status.snapshot)
             appearance = _appearance(start, opened.dataset)
             operations = Operations(root, shards, counters, appearance, journal, requests)

@@ -33,6 +33,11 @@ class Source:
     """When, by `time.monotonic`, the store's clock will have ticked past `not_after`."""
 
     @property
+    def is_local(self) -> bool:
+        """Whether it is a folder of this machine, or in a ZIP file of this machine."""
+        return self.url.startswith("/") or "::/" in self.url
+
+    @property
     def offline(self) -> bool:
         return self.connect is None
 

@@ -8,14 +8,15 @@
 
     frame:      u64 size, u64 xxh3-64 of the payload, payload
 
-Records stand in any order and hold no position, so a scan grows by appending, and parts are
-joined by copying.
+Records are in any order and hold no offsets, so a scan grows by appending, and parts are joined by
+copying. A key index has the same layout under another magic, with its sorted entries after the
+summary.
 """
 
 import os
 import struct
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Annotated, TypeVar
 
@@ -27,6 +28,7 @@ from mdsfs.formats.model import Read
 
 VERSION = 1
 MAGIC = b"MDSFSCAN"
+KEYS_MAGIC = b"MDSFKEYS"
 END = b"SCAN-END"
 MAX_PARTS = 10_000
 
@@ -66,13 +68,21 @@ class Tokens(msgspec.Struct, frozen=True):
     """The first sample whose value is malformed."""
 
 
-class Notes(msgspec.Struct, frozen=True):
+class Notes(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a scan records about one shard. Release 0.1.0 wrote no field that has a default."""
+
     shard: Count
     tag: str
     sized: list[str]
     """The columns whose frames follow: u32 sizes in `values/`, then u32 sizes in `samples/`."""
     tokens: dict[str, Tokens]
     token_bytes: dict[str, Count]
+    entry: str = ""
+    """Identifies the shard in any version of the dataset: see `reuse.entry_ids`."""
+    first: Count | None = None
+    """The number of the shard's first sample, by which `malformed` is renumbered."""
+    xxh3: str = ""
+    """The hash of a local source's raw shard, whose tag changes when the file is copied."""
 
 
 class Summary(msgspec.Struct, frozen=True):
@@ -89,6 +99,8 @@ class Record:
     start: int
     stop: int
     notes: Notes
+    frames: bytes
+    """The frames that follow the notes."""
 
 
 def frame(payload: bytes) -> bytes:
@@ -99,16 +111,16 @@ def frame_size(payload_size: int) -> int:
     return _FRAME.size + payload_size
 
 
-def encode_opening(header: Header) -> bytes:
-    return _OPENING.pack(MAGIC, VERSION) + frame(msgspec.json.encode(header))
+def json_frame(content: msgspec.Struct) -> bytes:
+    return frame(msgspec.json.encode(content))
 
 
-def encode_record(notes: Notes, sizes: Sequence[bytes]) -> bytes:
-    return b"".join(map(frame, [msgspec.json.encode(notes), *sizes]))
+def encode_opening(header: Header, magic: bytes = MAGIC) -> bytes:
+    return _OPENING.pack(magic, VERSION) + json_frame(header)
 
 
-def encode_closing(summary: Summary, start: int) -> bytes:
-    return frame(msgspec.json.encode(summary)) + _CLOSING.pack(start, END)
+def encode_closing(summary_start: int) -> bytes:
+    return _CLOSING.pack(summary_start, END)
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,10 +129,11 @@ class ScanFile:
 
     read: Read
     size: int
+    magic: bytes = MAGIC
 
     @classmethod
-    def of(cls, file: IO[bytes]) -> "ScanFile":
-        """Outlives `file`. Any number of threads may read at once."""
+    def of(cls, file: IO[bytes], magic: bytes = MAGIC) -> "ScanFile":
+        """The result stays usable after `file` is closed. Any thread may read."""
         fd = os.dup(file.fileno())
 
         def read(offset: int, size: int) -> bytes:
@@ -130,13 +143,14 @@ class ScanFile:
             return data
 
         weakref.finalize(read, os.close, fd)
-        return cls(read, os.fstat(fd).st_size)
+        return cls(read, os.fstat(fd).st_size, magic)
 
     def header(self) -> tuple[Header, int]:
         """The header, and the start of the first record."""
         opening = self.read(0, _OPENING.size) if self.size >= _OPENING.size else b""
-        if not opening.startswith(MAGIC):
-            raise ForeignError("is not a scan file")
+        if not opening.startswith(self.magic):
+            kind = "scan file" if self.magic == MAGIC else "key index"
+            raise ForeignError(f"is not a {kind}")
         _, version = _OPENING.unpack(opening)
         if version != VERSION:
             raise ForeignError(
@@ -149,31 +163,47 @@ class ScanFile:
         start, end = _CLOSING.unpack(self.read(self.size - _CLOSING.size, _CLOSING.size))
         return start if end == END else None
 
-    def summary(self) -> Summary:
+    def summary(self, kind: type[T]) -> tuple[T, int]:
+        """The summary, and where it ends."""
         start = self.summary_start()
         if start is None:
             raise ScanError("is incomplete")
-        return self.decode(start, Summary)[0]
+        return self.decode(start, kind)
 
-    def records(self) -> Iterator[Record]:
-        """Each record, checked. A cut or damaged one raises, after all before it were given."""
+    def records(self, *, with_frames: bool = True) -> Iterator[Record]:
+        """Yields each record once it is checked. A cut or damaged record raises."""
         start = self.header()[1]
         end = self.summary_start() or self.size
         while start < end:
             notes, stop = self.decode(start, Notes)
+            frames = []
             for _ in notes.sized:
-                stop += frame_size(len(self.payload(stop)))
-            yield Record(start, stop, notes)
+                if with_frames:
+                    frames.append(frame(self.payload(stop)))
+                stop += frame_size(self._frame_head(stop)[0])
+            yield Record(start, stop, notes, b"".join(frames))
             start = stop
 
-    def payload(self, start: int) -> bytes:
+    def _frame_head(self, start: int) -> tuple[int, int]:
         if start + _FRAME.size <= self.size:
             size, checksum = _FRAME.unpack(self.read(start, _FRAME.size))
             if 0 < size <= self.size - start - _FRAME.size:
-                payload = self.read(start + _FRAME.size, size)
-                if xxhash.xxh3_64_intdigest(payload) == checksum:
-                    return payload
+                return size, checksum
         raise ScanError(f"is damaged at byte {start}")
+
+    def payload(self, start: int) -> bytes:
+        size, checksum = self._frame_head(start)
+        payload = self.read(start + _FRAME.size, size)
+        if xxhash.xxh3_64_intdigest(payload) != checksum:
+            raise ScanError(f"is damaged at byte {start}")
+        return payload
+
+    def column_payload(self, record: int, column: str) -> bytes:
+        """The payload of a column's frame in the record that starts there."""
+        notes, start = self.decode(record, Notes)
+        for _ in range(notes.sized.index(column)):
+            start += frame_size(self._frame_head(start)[0])
+        return self.payload(start)
 
     def decode(self, start: int, kind: type[T]) -> tuple[T, int]:
         """What the JSON frame at `start` holds, and where it ends."""

@@ -1,9 +1,11 @@
 """Where scans are kept: in the cache folder, and at `--scan-file`."""
 
+import fcntl
 import json
+import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
@@ -12,12 +14,15 @@ import xxhash
 
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import CacheError
-from mdsfs.scan.file_format import Header, ScanFile
+from mdsfs.options import Options
+from mdsfs.scan.file_format import KEYS_MAGIC, MAGIC, Header, ScanFile
 from mdsfs.shards.opening import OpenDataset
 from mdsfs.stores.local import LocalStore
 from mdsfs.stores.model import Precondition, Store
 from mdsfs.stores.sources import open_file
 from mdsfs.stores.urls import locate
+
+KEYS_SUFFIX = ".keys"
 
 
 def header_for(dataset: Dataset, parts: int = 1) -> Header:
@@ -32,6 +37,7 @@ class ScanLocation:
 
     store: Store
     name: str
+    magic: bytes = MAGIC
 
     @classmethod
     def local(cls, path: Path) -> "ScanLocation":
@@ -44,6 +50,14 @@ class ScanLocation:
     def part(self, number: int, parts: int) -> "ScanLocation":
         return replace(self, name=f"{self.name}.{number}-of-{parts}")
 
+    def next(self) -> "ScanLocation":
+        """Where parts announce themselves while this file holds a scan that they still need."""
+        return replace(self, name=f"{self.name}.next")
+
+    def keys(self) -> "ScanLocation":
+        """The key index beside this scan."""
+        return replace(self, name=self.name + KEYS_SUFFIX, magic=KEYS_MAGIC)
+
     def peek(self) -> ScanFile:
         """Opens the file without copying it. Each read is a request."""
         info = self.store.stat(self.name, Precondition())
@@ -53,33 +67,61 @@ class ScanLocation:
             with self.store.get(self.name, Precondition(tag=info.tag), span) as download:
                 return b"".join(download.chunks)
 
-        return ScanFile(read, info.size or 0)
+        return ScanFile(read, info.size or 0, self.magic)
 
-    def copy_to(self, file: IO[bytes], reached: Callable[[int], None]) -> ScanFile:
+    def _copy_to(self, file: IO[bytes], reached: Callable[[int], None]) -> ScanFile:
         with self.store.get(self.name, Precondition()) as download:
             for chunk in download.chunks:
                 file.write(chunk)
                 reached(file.tell())
         file.flush()
-        return ScanFile.of(file)
+        return ScanFile.of(file, self.magic)
 
-    def download(self, folder: Path, reached: Callable[[int], None]) -> ScanFile:
-        """Copies it to a nameless file, which lasts as long as the result."""
+    def open(self, folder: Path, reached: Callable[[int], None]) -> ScanFile:
+        """Opens a local file in place. Any other is copied to a nameless file in `folder`."""
+        if (path := self.store.local_path(self.name)) is not None:
+            with suppress(OSError), path.open("rb", 0) as local:
+                return ScanFile.of(local, self.magic)
         with tempfile.TemporaryFile(dir=folder) as file:
-            return self.copy_to(file, reached)
+            return self._copy_to(file, reached)
+
+    def save_as(
+        self, path: Path, check: Callable[[ScanFile], object], reached: Callable[[int], None]
+    ) -> None:
+        """Replaces a file in the cache with a copy of this one, unless `check` raises."""
+        # The copy has a fixed name, so that the next one replaces whatever a killed process leaves.
+        with writing_to(path), path.with_suffix(".copy-lock").open("ab", 0) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with path.with_suffix(".copy").open("w+b") as copy:
+                try:
+                    check(self._copy_to(copy, reached))
+                    os.fsync(copy.fileno())
+                    os.replace(copy.name, path)
+                finally:
+                    Path(copy.name).unlink(missing_ok=True)
+
+
+def scan_path(cache: Path, dataset: Dataset) -> Path:
+    """Where a cache folder keeps the scan of this version of these sources."""
+    return cache / "scans" / f"{_prefix(dataset)}-{dataset.fingerprint}.scan"
 
 
 def cached_path(opened: OpenDataset) -> Path:
-    return opened.cache.path / "scans" / f"{_prefix(opened)}-{opened.dataset.fingerprint}.scan"
+    return scan_path(opened.cache.path, opened.dataset)
 
 
-def of_any_version(opened: OpenDataset) -> Iterator[Path]:
-    """The cache's scans of the same sources."""
-    return cached_path(opened).parent.glob(f"{_prefix(opened)}-*.scan")
+def of_any_version(opened: OpenDataset) -> list[Path]:
+    """The cache's scans of the same sources, newest first."""
+    paths = cached_path(opened).parent.glob(f"{_prefix(opened.dataset)}-*.scan")
+    return sorted(paths, key=os.path.getmtime, reverse=True)
 
 
-def _prefix(opened: OpenDataset) -> str:
-    urls = [source.url for source in opened.dataset.sources]
+def with_keys_suffix(path: Path) -> Path:
+    return path.with_name(path.name + KEYS_SUFFIX)
+
+
+def _prefix(dataset: Dataset) -> str:
+    urls = [source.url for source in dataset.sources]
     return xxhash.xxh3_64_hexdigest(json.dumps(urls).encode())
 
 
@@ -88,6 +130,14 @@ def location_of(opened: OpenDataset) -> ScanLocation:
     if opened.options.scan_file:
         return ScanLocation(*open_file(opened.options.scan_file, opened.options))
     return ScanLocation.local(cached_path(opened))
+
+
+def shared_location(options: Options) -> ScanLocation | None:
+    """The --scan-file, unless there is none or --offline forbids asking its store."""
+    if not options.scan_file:
+        return None
+    store, name = open_file(options.scan_file, options)
+    return None if options.offline and not store.local_path(name) else ScanLocation(store, name)
 
 
 @contextmanager

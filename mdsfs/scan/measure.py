@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from mdsfs.formats.model import (
     MALFORMED,
@@ -11,11 +12,11 @@ from mdsfs.formats.model import (
     Encoding,
     Read,
     Schema,
-    ShardTable,
     bounds_of,
 )
-from mdsfs.scan.file_format import Notes, Tokens, encode_record
+from mdsfs.scan.file_format import Notes, Tokens, frame
 from mdsfs.scan.token_columns import Run, token_dtypes
+from mdsfs.shards.shard import OpenShard
 
 # Small enough to stay in the processor's cache between the copy, the minimum and the maximum.
 _PIECE = 1 << 19
@@ -25,21 +26,27 @@ def fixes_sizes(encoding: Encoding) -> bool:
     return encoding.value_size is not None and encoding.file_size is not None
 
 
-def measure(
-    shard: int, first: int, tag: str, schema: Schema, table: ShardTable, read: Read
-) -> tuple[Notes, bytes]:
-    """The notes and the whole record of a shard whose first sample is `first`."""
+def sized_columns(schema: Schema) -> list[str]:
+    """The columns whose sizes a scan records, because the index does not fix them."""
+    return [column.name for column in schema.columns if not fixes_sizes(column.encoding)]
+
+
+def measure(shard: OpenShard, first: int) -> tuple[Notes, bytes]:
+    """Returns the notes on a shard whose first sample is `first`, and the frames of its sizes."""
+    schema, columns = shard.entry.schema, shard.table().columns
     tokens, token_bytes = {}, {}
     for name, dtype in token_dtypes(schema.columns).items():
-        tokens[name], token_bytes[name] = _tokens(table.columns[name], dtype, first, read)
-    sized = {
-        column.name: table.columns[column.name]
-        for column in schema.columns
-        if not fixes_sizes(column.encoding) and len(table.columns[column.name].starts)
-    }
-    notes = Notes(shard, tag, list(sized), tokens, token_bytes)
-    sizes = [np.concatenate((c.value_sizes, c.file_sizes), dtype="<u4") for c in sized.values()]
-    return notes, encode_record(notes, [pair.tobytes() for pair in sizes])
+        tokens[name], token_bytes[name] = _tokens(columns[name], dtype, first, shard.read)
+    notes = Notes(shard.number, shard.tag, sized_columns(schema), tokens, token_bytes, first=first)
+    pairs = ((columns[name].value_sizes, columns[name].file_sizes) for name in notes.sized)
+    return notes, b"".join(frame(np.concatenate(pair, dtype="<u4").tobytes()) for pair in pairs)
+
+
+def content_hash(read: Read, size: int) -> str:
+    digest = xxhash.xxh3_128()
+    for offset in range(0, size, _PIECE):
+        digest.update(read(offset, min(_PIECE, size - offset)))
+    return digest.hexdigest()
 
 
 def _tokens(

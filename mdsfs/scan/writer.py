@@ -1,9 +1,11 @@
-"""A scan while it is being written, which a later run takes up where it stopped."""
+"""A scan or a key index while it is being written. A later run resumes where this one stopped."""
 
 import contextlib
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import IO
+
+import msgspec
 
 from mdsfs.scan.file_format import (
     Header,
@@ -13,6 +15,7 @@ from mdsfs.scan.file_format import (
     Summary,
     encode_closing,
     encode_opening,
+    json_frame,
 )
 from mdsfs.scan.measure import combine
 
@@ -20,17 +23,56 @@ from mdsfs.scan.measure import combine
 class ScanWriter:
     """Appends to `file`. Nothing is synced on the way, as a torn record fails its checksum."""
 
-    def __init__(self, file: IO[bytes], header: Header) -> None:
+    def __init__(self, file: IO[bytes], header: Header, magic: bytes) -> None:
         self._file = file
         self._header = header
+        self._magic = magic
         self.notes: dict[int, Notes] = {}
         self._starts: dict[int, int] = {}
         self._size = 0
         with contextlib.suppress(ScanError):
-            self._resume(ScanFile.of(file))
+            self._resume(ScanFile.of(file, magic))
         file.truncate(self._size)
         if not self._size:
-            self._append(encode_opening(header))
+            self._append(encode_opening(header, magic))
+
+    def add(self, notes: Notes, frames: bytes) -> None:
+        start = self._size
+        self._append(json_frame(notes) + frames)
+        self._note(notes, start)
+
+    def keep_only(self, is_current: Callable[[Notes], bool]) -> None:
+        self.notes = {shard: notes for shard, notes in self.notes.items() if is_current(notes)}
+
+    def payloads(self, column: str) -> Iterator[tuple[int, bytes]]:
+        """Yields each shard that has a frame for this column, with the frame's payload."""
+        file = ScanFile.of(self._file, self._magic)
+        for shard, notes in self.notes.items():
+            if column in notes.sized:
+                yield shard, file.column_payload(self._starts[shard], column)
+
+    def tags(self) -> list[str]:
+        return [self.notes[shard].tag for shard in range(self._header.num_shards)]
+
+    def scan_summary(self, token_columns: Mapping[str, object]) -> Summary:
+        shards = range(self._header.num_shards)
+        return Summary(
+            records=[self._starts[k] for k in shards],
+            tags=self.tags(),
+            tokens={name: combine(self.notes, name) for name in token_columns},
+            token_bytes={
+                name: [self.notes[k].token_bytes.get(name, 0) for k in shards]
+                for name in token_columns
+            },
+        )
+
+    def complete(self, summary: msgspec.Struct, after_summary: Iterable[bytes] = ()) -> None:
+        start = self._size
+        self._append(json_frame(summary))
+        for data in after_summary:
+            self._append(data)
+        self._append(encode_closing(start))
+        os.fsync(self._file.fileno())
 
     def _resume(self, earlier: ScanFile) -> None:
         header, end = earlier.header()
@@ -48,36 +90,3 @@ class ScanWriter:
         self._file.write(data)
         self._file.flush()
         self._size += len(data)
-
-    def add(self, notes: Notes, record: bytes) -> None:
-        start = self._size
-        self._append(record)
-        self._note(notes, start)
-
-    def keep_only(self, current: Callable[[Notes], bool]) -> None:
-        self.notes = {shard: notes for shard, notes in self.notes.items() if current(notes)}
-
-    def adopt(self, other: ScanFile, current: Callable[[Notes], bool]) -> set[int]:
-        """Copy the current records that we lack, up to any damage. Give the shards it covers."""
-        covered, held = set(), set(self.notes)
-        with contextlib.suppress(ScanError):
-            for record in other.records():
-                if current(record.notes):
-                    covered.add(record.notes.shard)
-                    if record.notes.shard not in held:
-                        self.add(record.notes, other.read(record.start, record.stop - record.start))
-        return covered
-
-    def complete(self, token_columns: Collection[str]) -> None:
-        shards = range(self._header.num_shards)
-        summary = Summary(
-            records=[self._starts[k] for k in shards],
-            tags=[self.notes[k].tag for k in shards],
-            tokens={name: combine(self.notes, name) for name in token_columns},
-            token_bytes={
-                name: [self.notes[k].token_bytes.get(name, 0) for k in shards]
-                for name in token_columns
-            },
-        )
-        self._append(encode_closing(summary, self._size))
-        os.fsync(self._file.fileno())

@@ -52,12 +52,14 @@ async def load(wanted: WantedShard, *, by_ranges: bool) -> OpenShard:
             )
         wanted.needed_download = True
         if by_ranges and (ranged := await in_thread(partial(open_ranged, wanted))):
+            await in_thread(partial(wanted.admit, ranged))
             return ranged
         had_before = bool(wanted.served and wanted.served.xxh3)
         outcome = await run_download(wanted, Download.publish)
         if isinstance(outcome, FileShard):
             wanted.counters.downloads += 1
             wanted.counters.repeated_downloads += had_before
+            await in_thread(partial(wanted.admit, outcome))
         return outcome
 
     return await keep_trying(wanted, attempt)
@@ -114,7 +116,9 @@ async def keep_trying(wanted: WantedShard, attempt: Callable[[], Awaitable[T | B
 def find(wanted: WantedShard) -> FileShard | None:
     """Opens the shard if that needs no download. It blocks, and may send the store a HEAD."""
     try:
-        return _open_in_place(wanted) or _open_cached(wanted)
+        if shard := _open_in_place(wanted) or _open_cached(wanted):
+            wanted.admit(shard)
+        return shard
     except OSError as error:
         raise CacheError(f"cannot read in {wanted.cache.root}: {error}") from error
 
@@ -133,10 +137,6 @@ def _open_in_place(wanted: WantedShard) -> FileShard | None:
         if form == 0:
             raise
         return None  # The compressed form may exist and be undamaged.
-    except ChangedError:
-        if form == 0 or wanted.scanned_tag is None:
-            raise
-        return None  # The scan may be of the compressed form, which is then compared with it.
     except (OSError, StaleError) as error:
         raise TryAgainError(f"cannot read {str(path)!r}: {error}") from error
 

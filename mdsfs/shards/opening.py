@@ -17,7 +17,7 @@ from mdsfs.shards.provider import Shards
 from mdsfs.shards.restart import restore_dataset, save_dataset
 from mdsfs.shards.retry import in_thread
 from mdsfs.shards.versions import read_sources
-from mdsfs.shards.wanted import LoadContext, OpenDataset
+from mdsfs.shards.wanted import LoadContext, OpenDataset, ScanCheck
 from mdsfs.watch.counters import Counters
 from mdsfs.watch.trace import Trace
 
@@ -69,11 +69,8 @@ def _join_cache(
 
 
 @asynccontextmanager
-async def open_shards(
-    opened: OpenDataset, scanned_tag: Callable[[int], str] | None = None
-) -> AsyncIterator[Shards]:
-    """`scanned_tag` gives the tag that a scan recorded for a shard, which must then match."""
-    context = LoadContext(opened, scanned_tag)
+async def open_shards(opened: OpenDataset, scan: ScanCheck | None = None) -> AsyncIterator[Shards]:
+    context = LoadContext(opened, scan)
     async with trio.open_nursery() as nursery:
         try:
             yield Shards(context, nursery)

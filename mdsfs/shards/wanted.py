@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from functools import partial
+from typing import Protocol, TypeVar
 
 import trio
 import xxhash
@@ -12,14 +13,14 @@ from mdsfs.cache.files import AutoClosingFile
 from mdsfs.cache.folder import CacheFolder, shard_name
 from mdsfs.cache.marks import UnconfirmedMarks
 from mdsfs.dataset.joined import Dataset
-from mdsfs.errors import ChangedError, DamagedError, MdsfsError
-from mdsfs.formats.model import ShardTable
+from mdsfs.errors import ChangedError, DamagedError, MdsfsError, TryAgainError
+from mdsfs.formats.model import Read, ShardTable
 from mdsfs.journal import Journal
 from mdsfs.memory import MemoryCache
 from mdsfs.options import Options
 from mdsfs.shards.restart import ServedVersion, ServedVersions
 from mdsfs.shards.retry import FetchDeadline, retry_in_thread
-from mdsfs.shards.shard import FileIdentity, FileShard, Tables
+from mdsfs.shards.shard import FileIdentity, FileShard, OpenShard, StaleError, Tables
 from mdsfs.shards.slots import DownloadSlots, Ticket
 from mdsfs.shards.uses import Uses
 from mdsfs.stores.model import FileInfo, Precondition, Store
@@ -48,12 +49,22 @@ class OpenDataset:
         return await retry_in_thread(call, self.options, self.counters)
 
 
+class ScanCheck(Protocol):
+    """Keeps a mount from serving a shard that differs from the one that was scanned."""
+
+    def tag(self, shard: int) -> str:
+        """The tag that the shard must have, or "" if that is left to `admit`."""
+
+    def admit(self, shard: OpenShard, read: Read) -> None:
+        """Raises `ChangedError` for a loaded shard that must not be served. It blocks."""
+
+
 class LoadContext:
     """The state that all loads of a process share."""
 
-    def __init__(self, opened: OpenDataset, scanned_tag: Callable[[int], str] | None) -> None:
+    def __init__(self, opened: OpenDataset, scan: ScanCheck | None) -> None:
         self.opened = opened
-        self.scanned_tag = scanned_tag
+        self.scan = scan
         self.slots = DownloadSlots(opened.options.max_downloads)
         self.uses = Uses(opened.dataset, opened.cache)
         self.marks = UnconfirmedMarks(opened.cache)
@@ -75,7 +86,7 @@ class WantedShard:
         if number in context.raw_sizes:
             self.learn_size(context.raw_sizes[number])
         self.name = shard_name(opened.dataset, number)
-        self.scanned_tag = (context.scanned_tag and context.scanned_tag(number)) or None
+        self.scanned_tag = (context.scan.tag(number) if context.scan else "") or None
         self.deadline = FetchDeadline(opened.options.fetch_timeout, f"shard {number}")
         self.ticket = Ticket(self.deadline, urgent)
         self.wake_up = trio.Event()
@@ -115,6 +126,20 @@ class WantedShard:
             raise ChangedError(
                 f"{self.url(form)!r} is not the file that was scanned. Run `mdsfs scan` again."
             )
+
+    def admit(self, shard: OpenShard) -> None:
+        def read(offset: int, size: int) -> bytes:
+            self.note_checked(offset, offset + size)
+            return shard.read(offset, size)
+
+        try:
+            if self.context.scan is not None:
+                shard.run(partial(self.context.scan.admit, read=read))
+        except StaleError as error:
+            raise TryAgainError(f"cannot compare it with the scan: {error}") from error
+        except ChangedError:
+            self.context.tables.drop(self.number)
+            raise
 
     def check_size(self, form: int, size: int | None) -> None:
         expected = self.entry.forms[form].size

@@ -2,35 +2,30 @@
 
 import trio
 
-from mdsfs.dataset.joined import Dataset
 from mdsfs.formats.model import ColumnTable
-from mdsfs.options import Options
 from mdsfs.plans.epoch import OrderCache
 from mdsfs.prefetch.cache import ShardCache
 from mdsfs.prefetch.lanes import LanePrefetcher
-from mdsfs.scan.reader import Scan, Sizes
+from mdsfs.scan.live import LiveScan
+from mdsfs.scan.reader import Sizes
+from mdsfs.shards.opening import OpenDataset
 from mdsfs.shards.provider import Shards
 from mdsfs.views.batches.maker import BatchMaker
 from mdsfs.views.layouts import Layouts
 from mdsfs.views.reader import PieceReader
-from mdsfs.watch.counters import Counters
 
 
 class Context:
     def __init__(
-        self,
-        dataset: Dataset,
-        shards: Shards,
-        options: Options,
-        counters: Counters,
-        scan: Scan | None,
-        nursery: trio.Nursery,
+        self, opened: OpenDataset, shards: Shards, scans: LiveScan, nursery: trio.Nursery
     ) -> None:
-        self.dataset = dataset
+        self.opened = opened
+        self.dataset = dataset = opened.dataset
         self.shards = shards
-        self.options = options
-        self.counters = counters
-        self.scan = scan
+        self.options = options = opened.options
+        self.counters = counters = opened.counters
+        self.scans = scans
+        self.nursery = nursery
         self.reader = PieceReader(shards)
         self.layouts = Layouts()
         self.orders = OrderCache()
@@ -42,4 +37,8 @@ class Context:
         """Returns the sizes of a column's files in a shard, from its table or from the scan."""
         if (table := self.shards.table_now(shard, hold=False)) is not None:
             return table.columns.get(column)
-        return self.scan.sizes(shard, column) if self.scan else None
+        return scan.sizes(shard, column) if (scan := self.scans.now) else None
+
+    async def look_for_scan(self) -> None:
+        """Takes up a newly finished scan if that is quick, for work that can do without one."""
+        await self.scans.look_briefly(self.nursery)

@@ -47,7 +47,9 @@ def raw_index(dataset: Dataset) -> bytes:
 
 
 class _RawShards(ShardSeries):
-    needs_whole_shards = False
+    @property
+    def needs_whole_shards(self) -> bool:
+        return False
 
     def size_now(self, shard: int) -> int:
         return int(self.dataset.raw_sizes[shard])

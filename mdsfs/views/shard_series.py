@@ -14,14 +14,16 @@ from mdsfs.views.pieces import Extent
 class ShardSeries(Series):
     """A subclass gives each file's size and extents. Reading them is done here."""
 
-    needs_whole_shards = True
-    """False if --range-reads may serve the pieces from the store."""
-
     def __init__(self, context: Context, prefetcher: SequentialPrefetcher, naming: Naming) -> None:
         super().__init__(context.dataset.num_shards, naming, bucketed=False)
         self.context = context
         self.dataset = context.dataset
         self.prefetcher = prefetcher
+
+    @property
+    def needs_whole_shards(self) -> bool:
+        """False if --range-reads may serve the pieces from the store."""
+        return True
 
     @abstractmethod
     def size_now(self, shard: int) -> int | None:
@@ -41,6 +43,8 @@ class ShardSeries(Series):
         return [number for number, size in self.listing_now(start, stop) if size is None]
 
     async def size(self, shard: int) -> int:
+        if self.size_now(shard) is None:
+            await self.context.look_for_scan()
         if (size := self.size_now(shard)) is None:
             await self.extent(shard, 0)
             size = self.size_now(shard)

@@ -3,24 +3,23 @@
 from collections.abc import Callable
 
 from mdsfs.views.context import Context
+from mdsfs.views.dataset_json import DatasetJson
 from mdsfs.views.four_trees import four_trees, sequential_prefetcher
 from mdsfs.views.mds import mds_folder
-from mdsfs.views.nodes import Constant, Folder, Live, Node
+from mdsfs.views.nodes import Folder, Live, Node
 from mdsfs.views.order import PlainOrder
 from mdsfs.views.shuffled import shuffled_folder
 from mdsfs.views.stored_view import StoredView
-from mdsfs.views.summary import describe, json_bytes
 from mdsfs.views.tar.folder import tar_folder
-from mdsfs.views.tokens.folder import describe_tokens, tokens_folder
+from mdsfs.views.tokens.folder import tokens_folder
 
 
 def build_tree(context: Context, status: Callable[[], bytes]) -> Folder:
     dataset = context.dataset
     view = StoredView(context, dataset.columns, dataset.firsts, dataset.groups)
     prefetcher = sequential_prefetcher(context, view)
-    summary = describe(dataset) | {"tokens": describe_tokens(dataset, context.scan)}
     children: dict[str, Node] = {
-        "dataset.json": Constant(json_bytes(summary)),
+        "dataset.json": DatasetJson(context),
         "status.json": Live(status),
         **four_trees(context, view, PlainOrder(view, prefetcher)),
         "shuffled": shuffled_folder(context, view),

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from mdsfs.scan.file_format import ScanError, ScanFile, Tokens
+from mdsfs.scan.file_format import ScanError, ScanFile, Summary, Tokens
 from mdsfs.scan.reader import Scan
 from tests.rig.mds import write_index, write_shard
 from tests.views.flat import scan, with_opened
@@ -45,6 +45,8 @@ def parse_as_the_manual_says(data):
         text, at = frame(at)
         notes = json.loads(text)
         assert notes.pop("tag") == tag
+        for optional in ("entry", "first", "xxh3"):
+            notes.pop(optional, None)
         for name in notes["sized"]:
             sizes, at = frame(at)
             notes["sizes of " + name] = [*struct.unpack(f"<{len(sizes) // 4}I", sizes)]
@@ -89,7 +91,7 @@ def test_the_fixture_is_still_read(tmp_path):
 def test_every_cut_and_every_changed_byte_is_noticed():
     def read_all(data):
         file = ScanFile(lambda offset, size: data[offset : offset + size], len(data))
-        return [*file.records()], file.summary()
+        return [*file.records()], file.summary(Summary)
 
     sound = FIXTURE.read_bytes()
     assert len(read_all(sound)[0]) == 4

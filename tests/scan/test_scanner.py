@@ -27,7 +27,7 @@ async def all_bin(tree):
 
 
 async def refusal(tree):
-    assert tree.scan is None and "all.bin" not in tree["tokens/input_ids"].children
+    assert tree.context.scans.now is None and "all.bin" not in tree["tokens/input_ids"].children
     return tree.context.counters.advice["scan"]
 
 
@@ -167,17 +167,17 @@ def test_a_column_dtype_that_differs_is_not_trusted(tmp_path, cache, scanned_as,
     dtypes = {"t": mounted_as} if mounted_as else {}
 
     async def check(tree):
-        assert tree.scan.sizes(0, "s").file_sizes.tolist() == [0, 1, 2, 3, 4]
+        assert tree.context.scans.now.sizes(0, "s").file_sizes.tolist() == [0, 1, 2, 3, 4]
         if scanned_as == mounted_as:
             return
-        assert tree.scan.sizes(0, "t") is None
+        assert tree.context.scans.now.sizes(0, "t") is None
         assert "another --column-dtype" in tree.context.counters.advice["scan"]
         if mounted_as:
             assert [*tree["tokens/t"].children] == ["shards"]
             assert await tree.read("tokens/t/shards/0") == b"".join(row["t"] for row in rows)
 
     async def sizes(tree):
-        return tree.scan.sizes(0, "t").file_sizes.tolist()
+        return tree.context.scans.now.sizes(0, "t").file_sizes.tolist()
 
     with_tree(check, data, cache, column_dtype=dtypes)
     scan(data, cache, column_dtype=dtypes)
@@ -194,7 +194,7 @@ def test_damage_gives_no_wrong_size_and_a_new_scan_mends_it(store, cache, tmp_pa
     (tmp_path / "copy").write_bytes(data)
 
     async def check(tree):
-        assert tree.scan.sizes(7, "input_ids") is None
+        assert tree.context.scans.now.sizes(7, "input_ids") is None
         with pytest.raises(DamagedError, match="shard 7"):
             await tree.read("tokens/input_ids/all.idx")
 

@@ -11,7 +11,7 @@ import pytest
 
 from mdsfs.errors import ChangedError
 from mdsfs.journal import MemoryJournal
-from mdsfs.scan.reader import load_scan
+from mdsfs.scan.live import load_scan
 from mdsfs.shards.updates import has_newer_version
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
@@ -108,11 +108,11 @@ def test_a_scan_stays_in_use_without_its_file(data, faulty, client, journal, cac
     scans = faulty(tmp_path / "scans")
     options = {"journal": journal, "scan_file": f"{scans.http_url}/it"}
     with client(data.folder, **options) as first:
-        assert first.call(load_scan, first.opened) is not None
+        assert first.call(load_scan, first.opened).now is not None
     shutil.rmtree(cache_dir)
     with scans.outage():
         second = client(data.folder, **options)
-        sizes = second.call(load_scan, second.opened).sizes(1, "input_ids").value_sizes
+        sizes = second.call(load_scan, second.opened).now.sizes(1, "input_ids").value_sizes
     assert sizes.tolist() == [data.corpus.tokens(20 + row).nbytes for row in range(20)]
 
 

@@ -11,10 +11,11 @@ import trio
 
 from mdsfs.cli.running import visit_shards
 from mdsfs.options import Options
-from mdsfs.scan.reader import load_scan
+from mdsfs.scan.live import load_scan
 from mdsfs.scan.scanner import Part, make_scan
 from mdsfs.shards.opening import open_dataset, open_shards
 from mdsfs.views.context import Context
+from mdsfs.views.nodes import Revised
 from mdsfs.views.tree import build_tree
 from mdsfs.watch.counters import Counters
 
@@ -27,7 +28,7 @@ class Tree:
         """The node at a path, in which a number stands for that file of a series."""
         node = self.root
         for name in path.split("/"):
-            if node.on_demand:
+            if node.on_demand and name not in node.children:
                 node = node.on_demand(name)
             else:
                 node = node.series.file(int(name)) if name.isdigit() else node.children[name]
@@ -35,6 +36,8 @@ class Tree:
 
     async def read(self, path):
         file = self[path]
+        if isinstance(file, Revised):
+            file = file.file(await file.latest())
         await file.open()
         return await file.read(0, await file.size())
 
@@ -67,10 +70,10 @@ def with_opened(work, sources, cache, **options):
     return trio.run(main)
 
 
-def scan(sources, cache, part=(1, 1), **options):
+def scan(sources, cache, part=(1, 1), keys=(), **options):
     async def run(opened):
         async with open_shards(opened) as shards:
-            return await make_scan(opened, shards, Part(*part), partial(visit_shards, opened))
+            return await make_scan(opened, shards, Part(*part), partial(visit_shards, opened), keys)
 
     return with_opened(run, sources, cache, **options)
 
@@ -78,8 +81,8 @@ def scan(sources, cache, part=(1, 1), **options):
 def with_context(work, sources, cache, **options):
     async def run(opened):
         found = await load_scan(opened)
-        async with open_shards(opened, found and found.tag) as shards, trio.open_nursery() as tasks:
-            context = Context(opened.dataset, shards, opened.options, opened.counters, found, tasks)
+        async with open_shards(opened, found) as shards, trio.open_nursery() as tasks:
+            context = Context(opened, shards, found, tasks)
             return await work(context)
 
     return with_opened(run, sources, cache, **options)

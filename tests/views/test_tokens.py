@@ -18,7 +18,7 @@ ALL = ["all.bin", "all.idx", "all.uint16.bin"]
 
 
 async def described(tree):
-    return describe_tokens(tree.context.dataset, tree.context.scan)
+    return describe_tokens(tree.context.dataset, tree.context.scans.now)
 
 
 def joined(arrays, dtype):

@@ -58,6 +58,9 @@ class SampleFile(File):
         return None if (pieces := self._pieces_now()) is None else pieces.size
 
     async def size(self) -> int:
+        context = self._series.context
+        if self.size_now() is None and not context.shards.is_open(self._shard):
+            await context.look_for_scan()
         if (size := self.size_now()) is None:
             self.open_again()
             size = (await self._wait_for_pieces()).size

@@ -68,7 +68,7 @@ class _Values(SampleSeries):
         ]
 
     def shards_behind(self, start: int, stop: int) -> Sequence[int]:
-        if self._fixed_size is not None or self.context.scan is not None:
+        if self._fixed_size is not None or self.context.scans.now is not None:
             return ()
         shards = self.view.firsts.searchsorted(self.order.samples(range(start, stop)), "right") - 1
         return list(dict.fromkeys(shards.tolist()))

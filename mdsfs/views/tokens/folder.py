@@ -24,19 +24,36 @@ _UINT16 = np.dtype("<u2")
 
 
 def tokens_folder(context: Context, view: DatasetView, prefetcher: SequentialPrefetcher) -> Folder:
-    folders, scan = {}, context.scan
-    for name, dtype in token_dtypes(view.columns.values()).items():
-        shards = TokenShards(context, view, prefetcher, name)
-        files: dict[str, Node] = {"shards": Folder(series=shards)}
+    dtypes = token_dtypes(view.columns.values())
+    return Folder(
+        {
+            folder_name(name): _column_folder(
+                context, TokenShards(context, view, prefetcher, name), name, dtype
+            )
+            for name, dtype in dtypes.items()
+        }
+    )
+
+
+def _column_folder(
+    context: Context, shards: TokenShards, name: str, dtype: np.dtype[Any]
+) -> Folder:
+    files: dict[str, Node] = {"shards": Folder(series=shards)}
+
+    def add_scanned_files(scan: Scan | None) -> None:
         absent = _absent(name, dtype, scan)
-        if scan and _ALL not in absent:
+        if scan and _ALL not in absent and _ALL not in files:
             files[_ALL] = tokens = _AllTokens(shards, scan.token_bounds[name])
             if _INDEX not in absent:
                 files[_INDEX] = MegatronIndex(context.dataset, scan, name, dtype)
             if _NARROW not in absent:
                 files[_NARROW] = tokens if dtype == _UINT16 else _NarrowTokens(tokens, dtype)
-        folders[folder_name(name)] = Folder(files)
-    return Folder(folders)
+
+    async def refresh() -> None:
+        add_scanned_files(await context.scans.current())
+
+    add_scanned_files(context.scans.now)
+    return Folder(files, refresh=refresh)
 
 
 def describe_tokens(dataset: Dataset, scan: Scan | None) -> dict[str, Any]:
@@ -58,7 +75,7 @@ def _absent(name: str, dtype: np.dtype[Any], scan: Scan | None) -> dict[str, str
     """Returns the `all.*` files that the column lacks, each with the reason."""
     found = scan.tokens.get(name) if scan else None
     if scan is None:
-        reason = "it needs a complete scan of this version: run `mdsfs scan`, then mount again"
+        reason = "it needs a complete scan of this version: run `mdsfs scan`"
     elif found is None:
         reason = "the scan was made with another --column-dtype: run `mdsfs scan` with this one"
     elif found.malformed is not None:

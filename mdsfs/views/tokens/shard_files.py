@@ -6,7 +6,7 @@ import numpy as np
 import trio
 
 from mdsfs.errors import DamagedError, MalformedError
-from mdsfs.formats.model import MALFORMED, ShardTable, bounds_of
+from mdsfs.formats.model import MALFORMED, Ints, ShardTable, bounds_of
 from mdsfs.prefetch.sequential import SequentialPrefetcher
 from mdsfs.scan.token_columns import encoding_in, touched
 from mdsfs.shards.shard import OpenShard
@@ -25,18 +25,27 @@ class TokenShards(ShardSeries):
         super().__init__(context, prefetcher, Naming(6, ".bin"))
         self._view = view
         self._column = column
-        scan = context.scan
-        scanned = scan and column in scan.tokens and scan.tokens[column].malformed is None
-        self._bounds = scan.token_bounds[column] if scan and scanned else None
-        self.needs_whole_shards = self._bounds is None
+
+    @property
+    def needs_whole_shards(self) -> bool:
+        return self._bounds is None
+
+    @property
+    def _bounds(self) -> Ints | None:
+        """Where each shard starts in `all.bin`, once a scan tells."""
+        scan = self.context.scans.now
+        found = scan and scan.tokens.get(self._column)
+        return (
+            scan.token_bounds[self._column] if scan and found and found.malformed is None else None
+        )
 
     def file(self, number: int) -> File | None:
         has_column = encoding_in(self.dataset.schema(number), self._column) is not None
         return super().file(number) if has_column else None
 
     def size_now(self, shard: int) -> int | None:
-        if self._bounds is not None:
-            return int(self._bounds[shard + 1] - self._bounds[shard])
+        if (bounds := self._bounds) is not None:
+            return int(bounds[shard + 1] - bounds[shard])
         samples = int(self.dataset.samples[shard])
         encoding = encoding_in(self.dataset.schema(shard), self._column)
         if encoding is None or not samples:
