@@ -5,6 +5,7 @@ from collections.abc import Callable
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_json import DatasetJson
 from mdsfs.views.four_trees import four_trees, sequential_prefetcher
+from mdsfs.views.keys import keys_folder
 from mdsfs.views.mds import mds_folder
 from mdsfs.views.nodes import Folder, Live, Node
 from mdsfs.views.order import PlainOrder
@@ -23,6 +24,7 @@ def build_tree(context: Context, status: Callable[[], bytes]) -> Folder:
         "status.json": Live(status),
         **four_trees(context, view, PlainOrder(view, prefetcher)),
         "shuffled": shuffled_folder(context, view),
+        "keys": keys_folder(context),
         "tar": tar_folder(context, view, prefetcher),
         "tokens": tokens_folder(context, view, prefetcher),
     }
