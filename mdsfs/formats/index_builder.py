@@ -4,6 +4,7 @@ import posixpath
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -81,8 +82,11 @@ class IndexBuilder:
             unpacker = partial(unpack, count) if unpack else None
             return ShardEntry(count, raw_size, raw_hashes, forms, schema, unpacker)
 
-        sizes = raw_sizes, stored_sizes
-        index = Index(format, samples, *sizes, schemas, schema_numbers, entry, not unpack)
+        def names() -> list[str]:
+            return [_decode_forms(blob[start:stop])[-1][0] for start, stop in pairwise(bounds)]
+
+        tables = samples, raw_sizes, stored_sizes, schemas, schema_numbers
+        index = Index(format, *tables, entry, names, raw_sizes, exact_raw_sizes=not unpack)
         hashes = np.sort(np.frombuffer(self._name_hashes, np.int64))
         if repeated_hashes := set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()):
             _check_duplicate_names(index, repeated_hashes)

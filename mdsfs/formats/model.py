@@ -155,6 +155,12 @@ class Index:
     schemas: Sequence[Schema]
     schema_numbers: Ints
     entry: Callable[[int], ShardEntry]
+    names: Callable[[], list[str]]
+    """Lists each shard's file name. For a shard with two forms, it is the raw form's."""
+    stated_sizes: Ints
+    """Each shard's size exactly as the index states it, whatever that size counts."""
+    token_counts: Ints | None = None
+    """The tokens in each shard, if the dataset is one token column and the index counts them."""
     exact_raw_sizes: bool = True
     """False if `raw_sizes` are estimates, which may be too low: see `ShardEntry.unpack`."""
 

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Raw
 
 from mdsfs.errors import DatasetError
@@ -28,6 +30,7 @@ class _Chunk(msgspec.Struct, gc=False):
     filename: str
     chunk_size: int
     chunk_bytes: int
+    dim: Any = None
 
 
 class _Document(msgspec.Struct):
@@ -79,7 +82,14 @@ def parse_litdata(data: bytes, column_dtypes: Mapping[str, str]) -> Index:
         if unpack and whole:
             raw_size = max(raw_size, header_size(chunk.chunk_size))
         builder.add(chunk.chunk_size, raw_size, 0, [form])
-    return builder.finish("litdata", [_schema(fields, tokens, column_dtypes)], unpack)
+    index = builder.finish("litdata", [_schema(fields, tokens, column_dtypes)], unpack)
+    counts = [chunk.dim for chunk in document.chunks]
+    counted = tokens and fields[0].serializer.startswith("no_header_")
+    counted = counted and all(type(n) is int and 0 <= n < 1 << 32 for n in counts)
+    stated = np.array([chunk.chunk_bytes for chunk in document.chunks], np.int64)
+    return replace(
+        index, stated_sizes=stated, token_counts=np.array(counts, np.int64) if counted else None
+    )
 
 
 def _unpack(samples: int, chunks: Iterator[bytes]) -> Unpacked:
