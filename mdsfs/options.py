@@ -190,6 +190,9 @@ class Options:
     ] = None
     file_mode: Annotated[int, Option("Mount", "In octal. Default: 444.", "MODE", _mode)] = 0o444
     dir_mode: Annotated[int, Option("Mount", "In octal. Default: 555.", "MODE", _mode)] = 0o555
+    lists_dir: Annotated[
+        Path | None, Option("Mount", "The folder of the lists that select/ can name.", "DIR", _path)
+    ] = None
     column_dtype: Annotated[
         Mapping[str, str],
         Option(

@@ -135,7 +135,7 @@ def check_free(path: Path, options: Options) -> None:
             f"the mount point {path} is busy: it is not empty, and a mount would hide its files; "
             "choose an empty folder"
         )
-    for own in (options.cache_dir, options.log_file, options.trace):
+    for own in (options.cache_dir, options.log_file, options.trace, options.lists_dir):
         if own and Path(os.path.realpath(own)).is_relative_to(path):
             raise MdsfsError(f"{own} would lie inside the mount, which is read-only; move it out")
     _check_device()

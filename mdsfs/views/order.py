@@ -1,19 +1,15 @@
 """The orders in which a tree can show its rows, and `order.npy`, which spells one out."""
 
-import io
 from typing import Protocol
 
 import numpy as np
-import trio
 
 from mdsfs.formats.model import Ints
 from mdsfs.plans.epoch import Epoch
 from mdsfs.prefetch.lanes import LanePrefetcher
 from mdsfs.prefetch.sequential import SequentialPrefetcher
+from mdsfs.views.computed import ComputedFile, int64_npy
 from mdsfs.views.dataset_view import DatasetView
-from mdsfs.views.nodes import SizedFile
-
-_DTYPE = np.dtype("<i8")
 
 
 class Order(Protocol):
@@ -77,27 +73,5 @@ class PlanOrder:
         self._prefetcher.reading(self._epoch, positions)
 
 
-class OrderFile(SizedFile):
-    """It is worked out as it is read, because a reader may map it for a single position."""
-
-    def __init__(self, view: DatasetView, order: Order) -> None:
-        self._view = view
-        self._order = order
-        header = io.BytesIO()
-        np.lib.format.write_array_header_1_0(
-            header, {"descr": _DTYPE.str, "fortran_order": False, "shape": (order.count,)}
-        )
-        self._header = header.getvalue()
-
-    def size_now(self) -> int:
-        return len(self._header) + _DTYPE.itemsize * self._order.count
-
-    async def read(self, offset: int, size: int) -> bytes:
-        head = self._header[offset : offset + size]
-        first, skip = divmod(max(offset - len(self._header), 0), _DTYPE.itemsize)
-        stop = skip + size - len(head)
-        positions = range(first, first - (-stop // _DTYPE.itemsize))
-        indexes = await trio.to_thread.run_sync(
-            lambda: self._view.indexes(self._order.samples(positions))
-        )
-        return head + indexes.astype(_DTYPE).tobytes()[skip:stop]
+def order_file(view: DatasetView, order: Order) -> ComputedFile:
+    return int64_npy(order.count, lambda a, b: view.indexes(order.samples(range(a, b))))

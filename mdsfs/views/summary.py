@@ -1,6 +1,7 @@
 """`dataset.json`: what is in the mount."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from mdsfs.dataset.joined import Dataset
@@ -22,8 +23,12 @@ def describe(dataset: Dataset) -> dict[str, Any]:
             {"url": source.url, "first": first, "count": stop - first}
             for source, first, stop in zip(dataset.sources, firsts, firsts[1:], strict=False)
         ],
-        "columns": {name: _describe_column(column) for name, column in dataset.columns.items()},
+        "columns": describe_columns(dataset.columns),
     }
+
+
+def describe_columns(columns: Mapping[str, Column]) -> dict[str, Any]:
+    return {name: _describe_column(column) for name, column in columns.items()}
 
 
 def json_bytes(content: dict[str, Any]) -> bytes:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_json import DatasetJson
+from mdsfs.views.derived.folders import derived_folders
 from mdsfs.views.four_trees import four_trees, sequential_prefetcher
 from mdsfs.views.keys import keys_folder
 from mdsfs.views.mds import mds_folder
 from mdsfs.views.nodes import Folder, Live, Node
 from mdsfs.views.order import PlainOrder
-from mdsfs.views.shuffled import shuffled_folder
 from mdsfs.views.stored_view import StoredView
 from mdsfs.views.tar.folder import tar_folder
 from mdsfs.views.tokens.folder import tokens_folder
@@ -23,7 +23,7 @@ def build_tree(context: Context, status: Callable[[], bytes]) -> Folder:
         "dataset.json": DatasetJson(context),
         "status.json": Live(status),
         **four_trees(context, view, PlainOrder(view, prefetcher)),
-        "shuffled": shuffled_folder(context, view),
+        **derived_folders(context, view),
         "keys": keys_folder(context),
         "tar": tar_folder(context, view, prefetcher),
         "tokens": tokens_folder(context, view, prefetcher),

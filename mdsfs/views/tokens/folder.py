@@ -12,11 +12,13 @@ from mdsfs.formats.model import Ints
 from mdsfs.prefetch.sequential import SequentialPrefetcher
 from mdsfs.scan.reader import Scan
 from mdsfs.scan.token_columns import token_dtypes, touched
+from mdsfs.views.computed import int64_npy
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.nodes import Folder, Node, SizedFile
 from mdsfs.views.pieces import Extent
-from mdsfs.views.tokens.megatron import MegatronIndex, declared_dtype, why_no_index
+from mdsfs.views.tokens.lengths import ScannedTokens
+from mdsfs.views.tokens.megatron import declared_dtype, megatron_index, why_no_index
 from mdsfs.views.tokens.shard_files import TokenShards
 
 _ALL, _INDEX, _NARROW = "all.bin", "all.idx", "all.uint16.bin"
@@ -44,8 +46,10 @@ def _column_folder(
         absent = _absent(name, dtype, scan)
         if scan and _ALL not in absent and _ALL not in files:
             files[_ALL] = tokens = _AllTokens(shards, scan.token_bounds[name])
+            scanned = ScannedTokens(context.dataset, scan, name, dtype)
+            files["lengths.npy"] = int64_npy(context.dataset.num_samples, scanned.lengths)
             if _INDEX not in absent:
-                files[_INDEX] = MegatronIndex(context.dataset, scan, name, dtype)
+                files[_INDEX] = megatron_index(scanned)
             if _NARROW not in absent:
                 files[_NARROW] = tokens if dtype == _UINT16 else _NarrowTokens(tokens, dtype)
 

@@ -1,0 +1,1 @@
+"""Datasets that are derived from the mount: `select/`, `packed/` and `shuffled/`."""

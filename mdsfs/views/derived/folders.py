@@ -1,0 +1,54 @@
+"""Chains the steps: `[select/<selection>/][packed/<packing>/][shuffled/<plan>/]`."""
+
+from functools import partial
+
+from mdsfs.views.context import Context
+from mdsfs.views.dataset_view import DatasetView
+from mdsfs.views.derived.packed import Packer
+from mdsfs.views.derived.selected import Selector
+from mdsfs.views.derived.shuffled import plan_folder
+from mdsfs.views.derived.step import Step
+from mdsfs.views.four_trees import four_trees, sequential_prefetcher
+from mdsfs.views.nodes import Folder, Lazy, Node
+from mdsfs.views.order import PlainOrder, order_file
+from mdsfs.views.summary import json_bytes
+
+_SHARDS_PER_WEIGHT = 4000
+"""A selection keeps about 40 bytes for each shard, so the live ones stay under 160 MiB."""
+
+
+def derived_folders(context: Context, mount: DatasetView) -> dict[str, Node]:
+    """Returns `select/`, `packed/` and `shuffled/`, for the top of the mount."""
+    selector, packer = Selector(context), Packer(context)
+
+    def shuffled(step: Step) -> dict[str, Node]:
+        return {"shuffled": Folder(on_demand=partial(plan_folder, context, step))}
+
+    def packed_and_shuffled(step: Step) -> dict[str, Node]:
+        return {"packed": Folder(on_demand=partial(packing_folder, step))} | shuffled(step)
+
+    async def selection_folder(name: str) -> Folder:
+        step = await selector.open(name)
+        return _step_folder(context, step, packed_and_shuffled(step))
+
+    async def packing_folder(above: Step, name: str) -> Folder:
+        step = await packer.open(above, name)
+        return _step_folder(context, step, shuffled(step))
+
+    top = Step(mount, context.dataset.fingerprint)
+    return {"select": Folder(on_demand=selection_folder)} | packed_and_shuffled(top)
+
+
+def _step_folder(context: Context, step: Step, later_steps: dict[str, Node]) -> Folder:
+    view = step.view
+    order = PlainOrder(view, sequential_prefetcher(context, view))
+    files = {"dataset.json": Lazy(partial(_summary, step)), "order.npy": order_file(view, order)}
+    weight = 1 + view.dataset.num_shards // _SHARDS_PER_WEIGHT
+    return Folder(files | four_trees(context, view, order) | later_steps, weight=weight)
+
+
+def _summary(step: Step) -> bytes:
+    view = step.view
+    counts = [int(view.firsts[group.stop] - view.firsts[group.start]) for group in view.groups]
+    own = {"num_samples": view.count, "source_counts": counts, **step.totals}
+    return json_bytes(step.describe(own))

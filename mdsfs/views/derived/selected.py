@@ -1,0 +1,145 @@
+"""A selection as a dataset: some of the mount's samples and columns, in the mount's order."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import trio
+
+from mdsfs.errors import BadNameError
+from mdsfs.formats.model import Column
+from mdsfs.journal import MemoryJournal
+from mdsfs.plans.caches import GrowingCache
+from mdsfs.plans.hashing import Hashes
+from mdsfs.plans.names import quote_names
+from mdsfs.plans.selection import Selection, parse_selection
+from mdsfs.plans.slices import entry_keys, make_slice, needs_entry_keys
+from mdsfs.plans.subset import KeptRows, Subset
+from mdsfs.views.context import Context
+from mdsfs.views.dataset_view import Rows
+from mdsfs.views.derived.lists import Lists, SampleList
+from mdsfs.views.derived.step import Step, fingerprint_of
+from mdsfs.views.stored_view import StoredView
+
+_KEPT_ROWS_BYTES = 16 << 20
+
+
+class SelectedView(StoredView):
+    def __init__(
+        self,
+        context: Context,
+        columns: Mapping[str, Column],
+        groups: Sequence[range],
+        subset: Subset,
+    ) -> None:
+        super().__init__(context, columns, subset.firsts, groups)
+        self.subset = subset
+
+    def stored_rows(self, shard: int, rows: Rows) -> Rows:
+        if isinstance(rows, int):
+            return int(self.subset.rows(shard, np.array([rows]))[0])
+        return self.subset.rows(shard, rows)
+
+    def stored_bytes(self) -> int:
+        if len(self.columns) == len(self.dataset.columns):
+            return super().stored_bytes()
+        # The index does not say how much of a sample its columns of variable size take.
+        return self.count * sum(column.encoding.value_size or 0 for column in self.columns.values())
+
+
+class Selector:
+    """Opens the selections of one mount."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._dataset = context.dataset
+        self._kept_rows = GrowingCache[KeptRows](_KEPT_ROWS_BYTES)
+        self._lists = Lists(
+            context.options.lists_dir,
+            context.dataset.num_samples,
+            context.opened.journal or MemoryJournal(),
+            context.counters.advice,
+            context.nursery,
+        )
+        # Each takes tens of megabytes while it opens, and more threads would only share the GIL.
+        self._limiter = trio.CapacityLimiter(2)
+
+    async def open(self, name: str) -> Step:
+        """Raises `BadNameError`."""
+        selection = parse_selection(name)
+        columns, sources = self._columns(selection), self._sources(selection)
+        listed, excepted = await self._list(selection.listed), await self._list(selection.excepted)
+        samples_key = fingerprint_of(
+            self._dataset.fingerprint,
+            selection.version,
+            sources,
+            [str(fraction) for fraction in selection.slice],
+            selection.seed,
+            selection.by,
+            listed and listed.digest,
+            excepted and excepted.digest,
+        )
+        groups = [self._dataset.groups[source] for source in sources]
+        subset = await trio.to_thread.run_sync(
+            self._subset, selection, groups, listed, excepted, samples_key,
+            abandon_on_cancel=True, limiter=self._limiter,
+        )  # fmt: skip
+        keys: dict[str, Any] = {
+            "columns": list(columns),
+            "sources": sources,
+            "slice": [float(fraction) for fraction in selection.slice],
+            "seed": selection.seed,
+            "by": selection.by,
+            "list": selection.listed,
+            "except": selection.excepted,
+            "version": selection.version,
+        }
+        view = SelectedView(self._context, columns, groups, subset)
+        return Step(view, fingerprint_of(samples_key, sorted(columns)), {"selection": keys})
+
+    def _columns(self, selection: Selection) -> Mapping[str, Column]:
+        known = self._dataset.columns
+        if selection.columns is None:
+            return known
+        if unknown := selection.columns - known.keys():
+            raise BadNameError(
+                f"there is no column {min(unknown)!r}; the columns are {quote_names(list(known))}"
+            )
+        return {name: column for name, column in known.items() if name in selection.columns}
+
+    def _sources(self, selection: Selection) -> list[int]:
+        count = len(self._dataset.groups)
+        sources = sorted(selection.sources or range(count))
+        if sources[-1] >= count:
+            raise BadNameError(
+                f"there is no source {sources[-1]}: those on the command line are numbered from 0 "
+                f"to {count - 1}, and one with a * counts once"
+            )
+        return sources
+
+    async def _list(self, name: str | None) -> SampleList | None:
+        return None if name is None else await self._lists.get(name)
+
+    def _subset(
+        self,
+        selection: Selection,
+        groups: Sequence[range],
+        listed: SampleList | None,
+        excepted: SampleList | None,
+        key: str,
+    ) -> Subset:
+        entries = self._entry_keys if needs_entry_keys(selection) else None
+        sliced = make_slice(selection, self._dataset.samples, groups, entries)
+        only, without = (None if each is None else each.numbers for each in (listed, excepted))
+        return Subset(sliced, self._dataset.firsts, only, without, key, self._kept_rows)
+
+    @cached_property
+    def _entry_keys(self) -> Hashes:
+        return entry_keys(
+            (place, *entry)
+            for index in (source.index for source in self._dataset.sources)
+            for place, entry in enumerate(
+                zip(index.samples.tolist(), index.stated_sizes.tolist(), index.names(), strict=True)
+            )
+        )
