@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ from mdsfs.shards.open_files import OpenFiles
 from mdsfs.shards.ranged import RangedShard
 from mdsfs.shards.retry import in_thread
 from mdsfs.shards.shard import FileShard, LentFile, OpenShard, StaleError
+from mdsfs.shards.together import current_reader
 from mdsfs.shards.wanted import LoadContext, WantedShard, naming_shard
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,7 @@ class Shards:
         self._backoff = TTLCache[int, None](math.inf, _PREFETCH_BACKOFF_SECONDS, trio.current_time)
         self._to_prefetch = OrderedDict[int, None]()
         self._prefetchers = 0
+        self._shards_awaited = Counter[object]()
         self._workers = trio.CapacityLimiter(_WORKER_THREADS)
         nursery.start_soon(self._tidy)
 
@@ -241,13 +243,17 @@ class Shards:
 
     @contextmanager
     def _waiting(self, number: int) -> Iterator[None]:
-        key = object()
-        self._counters.waits[key] = time.monotonic()
+        key = current_reader.get() or object()
+        self._counters.waits.setdefault(key, time.monotonic())
+        self._shards_awaited[key] += 1
         try:
             with self._trace.span("wait", "reader", shard=number):
                 yield
         finally:
-            self._counters.waited_seconds += time.monotonic() - self._counters.waits.pop(key)
+            self._shards_awaited[key] -= 1
+            if not self._shards_awaited[key]:
+                del self._shards_awaited[key]
+                self._counters.waited_seconds += time.monotonic() - self._counters.waits.pop(key)
 
     async def _open_cached(self, number: int) -> None:
         with suppress(MdsfsError, StaleError):

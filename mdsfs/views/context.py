@@ -13,6 +13,7 @@ from mdsfs.shards.provider import Shards
 from mdsfs.views.batches.maker import BatchMaker
 from mdsfs.views.layouts import Layouts
 from mdsfs.views.reader import PieceReader
+from mdsfs.views.samples.large_rows import Converter
 
 
 class Context:
@@ -26,10 +27,11 @@ class Context:
         self.counters = counters = opened.counters
         self.scans = scans
         self.nursery = nursery
-        self.reader = PieceReader(shards)
         self.layouts = Layouts()
         self.orders = OrderCache()
         self.cache = ShardCache(dataset, shards, counters)
+        self.reader = PieceReader(shards, self.cache)
+        self.converter = Converter(self.reader)
         self.lanes = LanePrefetcher(self.cache, fetch=options.prefetch_shards > 0)
         self.batches = BatchMaker(shards, self.reader, self.layouts, nursery)
 

@@ -2,7 +2,7 @@
 
 import resource
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -13,8 +13,10 @@ import trio
 
 from mdsfs.errors import MdsfsError
 from mdsfs.formats.model import ShardTable
+from mdsfs.prefetch.cache import ShardCache
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.shard import OpenShard
+from mdsfs.shards.together import together
 from mdsfs.views.pieces import LITERAL, SOURCE, ZEROS, Extent, Pieces, group_by_shard
 
 T = TypeVar("T")
@@ -22,7 +24,8 @@ T = TypeVar("T")
 LIGHT_BYTES = 2 << 20
 LIGHT_PIECES = 8192
 """Work up to these amounts is done on the serving loop, because a thread would cost more."""
-_TURN_SECONDS = 0.003
+_TURN_SECONDS = 0.0005
+_MAX_SHARDS_AT_ONCE = 64
 
 _OPENING_SECONDS = 1.0
 
@@ -103,8 +106,9 @@ def read_pieces(pieces: Pieces, shard: OpenShard) -> bytes:
 class PieceReader:
     """Reads pieces whose shards may have to be fetched. It is for the trio thread."""
 
-    def __init__(self, shards: Shards) -> None:
+    def __init__(self, shards: Shards, cache: ShardCache) -> None:
         self._shards = shards
+        self._cache = cache
 
     def is_ready(self, pieces: Pieces) -> bool:
         """Whether reading these pieces should need no download."""
@@ -147,7 +151,7 @@ class PieceReader:
         return await self._shards.use(shard, work, whole)
 
     async def read(self, pieces: Pieces) -> bytes:
-        """It uses one shard at a time, so a cache of one shard is enough."""
+        """It copies from each shard by itself, so a cache of one shard is enough."""
         shards, found = self._shards, {}
         blocks = await run(partial(_Blocks, pieces), light=len(pieces.table) <= LIGHT_PIECES)
         disk_reads, turn_ends = _disk_reads(), time.thread_time() + _TURN_SECONDS
@@ -159,10 +163,23 @@ class PieceReader:
             if time.thread_time() > turn_ends:
                 await trio.lowlevel.checkpoint()
                 turn_ends = time.thread_time() + _TURN_SECONDS
-        # Open shards go first, because fetching the others may evict them.
-        for shard in sorted(set(blocks.shards) - set(found), key=shards.is_open, reverse=True):
+
+        async def read_blocks(shard: int) -> None:
             found[shard] = await shards.use(shard, blocks.read, whole=True)
+
+        await self.visit([shard for shard in blocks.shards if shard not in found], read_blocks)
         return await run(partial(blocks.join, found), light=_is_light(pieces))
+
+    async def visit(self, numbers: Sequence[int], work: Callable[[int], Awaitable[None]]) -> None:
+        """Works on the shards that one read needs. It fetches as many together as fit the cache."""
+        # Open shards go first, because fetching the others may evict them.
+        closed = [number for number in numbers if not self._shards.is_open(number)]
+        for number in sorted(set(numbers) - set(closed)):
+            await work(number)
+        if closed:
+            largest = max(map(self._cache.room, closed[:_MAX_SHARDS_AT_ONCE]))
+            fitting = self._cache.budget // largest if largest else len(closed)
+            await together(closed, work, min(max(fitting, 1), _MAX_SHARDS_AT_ONCE))
 
     def _is_cached(self, shard: int) -> bool:
         """An evicted file stays open for a moment. A trivial use finds that out."""

@@ -71,7 +71,7 @@ class Array(RawBytes, ABC):
             array = np.frombuffer(stored, dtype, offset=skip).reshape(shape)
         except ValueError as error:  # Before numpy 2, an array had at most 32 axes.
             raise MalformedError(str(error)) from None
-        return _array_to_json(array)
+        return array_to_json(array)
 
 
 class ShapedArray(Array):
@@ -163,7 +163,7 @@ def reader_of(stored: bytes) -> Read:
     return lambda offset, size: stored[offset : offset + size]
 
 
-def _array_to_json(array: NDArray[Any]) -> bytes:
+def array_to_json(array: NDArray[Any]) -> bytes:
     if not array.size and math.prod(array.shape[: array.shape.index(0)]) > _MAX_EMPTY_LISTS:
         raise MalformedError(f"an empty array of shape {array.shape} is too long as JSON")
     if array.dtype.kind == "c":

@@ -73,10 +73,11 @@ class ImageList(Rendered):
 
     def __init__(self, name: str, item: RawBytes, padding: int) -> None:
         super().__init__(name, "tar")
-        self._item = item
+        self.item = item
         self._padding = padding
 
-    def _items(self, read: Read, start: int, size: int) -> list[tuple[int, int]]:
+    def items(self, read: Read, start: int, size: int) -> list[tuple[int, int]]:
+        """Returns the start and size of each."""
         head = self._padding + 4
         require_header(size, head, "a list")
         count = int.from_bytes(read(start + self._padding, 4), "little")
@@ -90,7 +91,7 @@ class ImageList(Rendered):
         return list(zip(starts, sizes, strict=True))
 
     def measure(self, read: Read, start: int, size: int) -> int:
-        sizes = [self._item.measure(read, *item) for item in self._items(read, start, size)]
+        sizes = [self.item.measure(read, *item) for item in self.items(read, start, size)]
         blocks = 2 + sum(1 + math.ceil(size / _TAR_BLOCK) for size in sizes)
         return _check_file_size(blocks * _TAR_BLOCK)
 
@@ -100,17 +101,17 @@ class ImageList(Rendered):
         read = reader_of(stored)
         self.measure(read, 0, len(stored))
         parts = []
-        for number, item in enumerate(self._items(read, 0, len(stored))):
-            content = self._item.render(read(*item))
-            member = tarfile.TarInfo(f"{number:06d}.{self._item.extension}")
+        for number, item in enumerate(self.items(read, 0, len(stored))):
+            content = self.item.render(read(*item))
+            member = tarfile.TarInfo(f"{number:06d}.{self.item.extension}")
             member.size = len(content)
             parts += [member.tobuf(tarfile.USTAR_FORMAT), content, bytes(-member.size % _TAR_BLOCK)]
         return b"".join([*parts, bytes(2 * _TAR_BLOCK)])
 
     def to_json(self, stored: bytes) -> bytes:
         read = reader_of(stored)
-        items = self._items(read, 0, len(stored))
-        return b"[%b]" % b",".join(self._item.to_json(read(*item)) for item in items)
+        items = self.items(read, 0, len(stored))
+        return b"[%b]" % b",".join(self.item.to_json(read(*item)) for item in items)
 
 
 @lru_cache(maxsize=1024)

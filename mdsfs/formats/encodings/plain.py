@@ -77,6 +77,7 @@ class Text(RawBytes):
     def __init__(self, name: str, parse: Callable[[str], str | float] = str) -> None:
         super().__init__(name, "txt")
         self._parse = parse
+        self.is_string = parse is str
 
     def to_json(self, stored: bytes) -> bytes:
         try:

@@ -45,6 +45,10 @@ class BatchBuilder:
             c.column: np.zeros_like(located.numbers) for c in columns if c.dtype is None
         }
 
+    def is_light(self, shard: int) -> bool:
+        """Whether `add` is quick. A column costs as much as a few hundred values."""
+        return len(self._names) * (len(self._located.rows[shard]) + 256) <= 1 << 14
+
     def add(self, shard: int, table: ShardTable) -> None:
         view, rows = self._view, self._located.rows[shard]
         self._values[shard] = view.value_files(shard, table, rows, self._names)

@@ -133,10 +133,13 @@ class BatchMaker:
     async def _lay_out(self, batch: Batch) -> Pieces:
         light = _is_light(batch)
         builder = await run(partial(self._builder, batch, self.columns(batch.view)), light=light)
-        for count, shard in enumerate(builder.shards, 1):
-            builder.add(shard, await self._shards.table(shard))
-            if not count % _LIGHT_SHARDS:
-                await trio.lowlevel.checkpoint()
+
+        async def add(shard: int) -> None:
+            table = await self._shards.table(shard)
+            await run(partial(builder.add, shard, table), light=builder.is_light(shard))
+            await trio.lowlevel.checkpoint()
+
+        await self._reader.visit(builder.shards, add)
         return await run(builder.finish, light=light)
 
     def _builder(self, batch: Batch, columns: Sequence[BatchColumn]) -> BatchBuilder:

@@ -15,9 +15,10 @@ from mdsfs.views.nodes import PUSH_LIMIT, File, Naming, Series
 from mdsfs.views.order import Order
 from mdsfs.views.pieces import Extent, Pieces
 from mdsfs.views.reader import read_pieces
+from mdsfs.views.samples.large_rows import LargeRow
 
 _LIGHT_TO_COPY = 1 << 20
-_LIGHT_TO_CONVERT = 64 << 10
+LIGHT_TO_CONVERT = 64 << 10
 """Up to these sizes a file is made on the serving loop, because a thread would cost more."""
 
 
@@ -33,6 +34,12 @@ class SampleSeries(Series):
     def pieces(self, row: int, limit: float, shard: OpenShard) -> Pieces | None:
         """Returns a row's file, or None if that means converting over `limit` bytes."""
 
+    async def lay_out(self, shard: int, row: int) -> Pieces | LargeRow:
+        """Waits for the shard, and does however much work the row's file takes."""
+        pieces = await self.context.shards.use(shard, partial(self.pieces, row, math.inf))
+        assert pieces is not None
+        return pieces
+
     def known_size(self, shard: int, row: int) -> int | None:
         """Returns the size of a row's file, if that is known without reading the shard."""
         return None
@@ -43,19 +50,19 @@ class SampleSeries(Series):
 
 
 class SampleFile(File):
-    __slots__ = ("_pieces", "_position", "_row", "_series", "_shard")
+    __slots__ = ("_layout", "_position", "_row", "_series", "_shard")
 
     def __init__(self, series: SampleSeries, position: int, shard: int, row: int) -> None:
         self._series = series
         self._position = position
         self._shard = shard
         self._row = row
-        self._pieces: Pieces | None = None
+        self._layout: Pieces | LargeRow | None = None
 
     def size_now(self) -> int | None:
         if (size := self._series.known_size(self._shard, self._row)) is not None:
             return size
-        return None if (pieces := self._pieces_now()) is None else pieces.size
+        return None if (layout := self._layout_now()) is None else layout.size
 
     async def size(self) -> int:
         context = self._series.context
@@ -63,7 +70,7 @@ class SampleFile(File):
             await context.look_for_scan()
         if (size := self.size_now()) is None:
             self.open_again()
-            size = (await self._wait_for_pieces()).size
+            size = (await self._wait_for_layout()).size
         return size
 
     def open_now(self) -> bytes | None:
@@ -77,52 +84,49 @@ class SampleFile(File):
         self._series.order.reading(range(self._position, self._position + 1))
 
     async def open(self) -> bytes | None:
-        size = (await self._wait_for_pieces()).size
-        if size > (_LIGHT_TO_CONVERT if self._series.context.options.range_reads else PUSH_LIMIT):
+        size = (await self._wait_for_layout()).size
+        if size > (LIGHT_TO_CONVERT if self._series.context.options.range_reads else PUSH_LIMIT):
             return None
         return await self.read(0, size)
 
     async def read(self, offset: int, size: int) -> bytes:
-        context, pieces = self._series.context, await self._wait_for_pieces()
+        context, pieces = self._series.context, await self._wait_for_layout()
+        if isinstance(pieces, LargeRow):
+            return await pieces.read(offset, size)
         if offset + size == pieces.size:
             context.layouts.drop((self._series, self._position))
         return await context.reader.read_shard(self._shard, pieces.cut(offset, offset + size))
 
     async def describe(self, offset: int) -> Extent | None:
-        """A value that is slow to convert is described only once a read has converted it."""
-        if (pieces := self._pieces_now()) is None or offset >= pieces.size:
+        """A large value is described only once it is converted, and a large row never is."""
+        if not isinstance(pieces := self._layout_now(), Pieces) or offset >= pieces.size:
             return None
         return await self._series.context.reader.if_cached(Extent(0, pieces), offset)
 
     def _read_if_light(self, shard: OpenShard) -> bytes | None:
-        pieces = self._series.pieces(self._row, _LIGHT_TO_CONVERT, shard)
+        pieces = self._series.pieces(self._row, LIGHT_TO_CONVERT, shard)
         return read_pieces(pieces, shard) if pieces and pieces.size <= _LIGHT_TO_COPY else None
 
-    def _pieces_now(self) -> Pieces | None:
+    def _layout_now(self) -> Pieces | LargeRow | None:
         series, context = self._series, self._series.context
-        self._pieces = self._pieces or context.layouts.get((series, self._position))
-        if self._pieces is None:
+        self._layout = self._layout or context.layouts.get((series, self._position))
+        if self._layout is None:
             try:
-                work = partial(series.pieces, self._row, _LIGHT_TO_CONVERT)
-                self._pieces = context.shards.use_now(self._shard, work)
+                work = partial(series.pieces, self._row, LIGHT_TO_CONVERT)
+                self._layout = context.shards.use_now(self._shard, work)
             except (MalformedError, DamagedError):
-                return None  # `_wait_for_pieces` will fail too, and say why.
-        return self._pieces
+                return None  # `_wait_for_layout` will fail too, and say why.
+        return self._layout
 
-    async def _wait_for_pieces(self) -> Pieces:
-        if (pieces := self._pieces_now()) is None:
-            context = self._series.context
-            make = partial(context.shards.use, self._shard, self._make_pieces)
-            pieces = await context.layouts.get_or_make((self._series, self._position), make)
-            self._pieces = pieces
-        return pieces
-
-    def _make_pieces(self, shard: OpenShard) -> Pieces:
+    async def _wait_for_layout(self) -> Pieces | LargeRow:
+        if (layout := self._layout_now()) is not None:
+            return layout
+        series, view = self._series, self._series.view
+        make = partial(series.lay_out, self._shard, self._row)
         try:
-            pieces = self._series.pieces(self._row, math.inf, shard)
+            made = await series.context.layouts.get_or_make((series, self._position), make)
         except (MalformedError, DamagedError) as error:
-            view = self._series.view
             (index,) = view.indexes(np.array([view.firsts[self._shard] + self._row]))
             raise type(error)(f"sample {index} in shard {self._shard}: {error}") from error
-        assert pieces is not None
-        return pieces
+        self._layout = made
+        return made

@@ -111,7 +111,14 @@ class _AllTokens(SizedFile):
         return int(self._bounds[-1])
 
     async def read(self, offset: int, size: int) -> bytes:
-        return b"".join([await self._shards.read(*part) for part in self._split(offset, size)])
+        spans = {shard: (start, length) for shard, start, length in self._split(offset, size)}
+        parts = dict.fromkeys(spans, b"")
+
+        async def read_part(shard: int) -> None:
+            parts[shard] = await self._shards.read(shard, *spans[shard])
+
+        await self._shards.context.reader.visit(list(spans), read_part)
+        return b"".join(parts.values())
 
     async def describe(self, offset: int) -> Extent | None:
         if offset >= self.size_now():
