@@ -24,6 +24,7 @@ SECTIONS = (
     "paced",
     "fill",
     "index",
+    "derived",
     "views",
     "scan",
     "formats",

@@ -130,7 +130,8 @@ class Bench(contextlib.ExitStack):
         options |= {"cache_size": CACHE_SIZE, "timeout": 600}
         if cache_dir:
             options["cache_dir"] = cache_dir
-        with self.folder() as folder, Mount(folder, source, **options) as mount:
+        sources = source if isinstance(source, list) else [source]
+        with self.folder() as folder, Mount(folder, *sources, **options) as mount:
             yield mount
             assert not (cache_dir and mount.status()["downloads"]), "a warm mount downloaded"
 

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 import os
 import shutil
 import sys
@@ -12,9 +13,11 @@ from pathlib import Path
 import numpy as np
 import zstandard
 
+from mdsfs.scan import file_format
 from scripts.benchmark.runs import time_command
+from tests.rig.command import run_mdsfs
 from tests.rig.corpus import Corpus
-from tests.rig.mds import read_index, write_index
+from tests.rig.mds import read_index, write_index, write_mds
 from tests.rig.peers import PEERS_PYTHON
 
 SHARDS = 8
@@ -53,6 +56,8 @@ def kept(build):
 
 
 class Datasets:
+    MADE_UP_TOKENS = 1_200
+
     def __init__(self, folder: Path, sizes: Sizes):
         self.folder = folder
         self.corpus = Corpus(shards=SHARDS, per_shard=sizes.per_shard)
@@ -124,6 +129,46 @@ class Datasets:
         write_index(folder, entries)
 
     @kept
+    def made_up_scan(self, folder, few, many):
+        """Of two `index_only` sources. Only the first has records: the other's would be 10 GB."""
+        sources = [self.index_only(few), self.index_only(many)]
+        fingerprint = json.loads(run_mdsfs("info", *sources, json=True).stdout)["fingerprint"]
+        counts = [entry["samples"] for source in sources for entry in read_index(source)]
+        header = file_format.Header(fingerprint, len(counts), {"id": None, "input_ids": "uint32"})
+        totals, records = [4 * self.MADE_UP_TOKENS * count for count in counts], [0] * len(counts)
+        tokens = {"input_ids": file_format.Tokens(0, 49_999, 2 * self.MADE_UP_TOKENS, None)}
+        with (folder / "scan").open("wb") as file:
+            file.write(file_format.encode_opening(header))
+            for shard, count in enumerate(counts[:few]):
+                sizes = 4 * np.random.default_rng(shard).integers(
+                    2 * self.MADE_UP_TOKENS, size=count
+                )
+                records[shard], totals[shard] = file.tell(), int(sizes.sum())
+                notes = file_format.Notes(
+                    shard, "", ["input_ids"], tokens, {"input_ids": totals[shard]}
+                )
+                file.write(file_format.json_frame(notes))
+                file.write(file_format.frame(np.array([sizes, sizes + 128], "<u4").tobytes()))
+            summary = file_format.Summary(
+                records, [""] * len(counts), tokens, {"input_ids": totals}
+            )
+            file.write(file_format.json_frame(summary) + file_format.encode_closing(file.tell()))
+
+    @kept
+    def lists(self, folder, count, samples):
+        """The same random sample numbers, unsorted, as `binary` and as `text`."""
+        numbers = np.random.default_rng(0).integers(samples, size=count)
+        np.save(folder / "binary.npy", numbers)
+        numbers.tofile(folder / "text.txt", "\n")
+
+    @kept
+    def only_ids(self, folder):
+        samples = ({"id": self.corpus.name(i)} for i in range(len(self.corpus)))
+        write_mds(
+            folder, {"id": "str"}, samples, per_shard=self.corpus.per_shard, compression="zstd"
+        )
+
+    @kept
     def plain_files(self, folder):
         for index in range(len(self.corpus)):
             bucket = folder / f"{index // 10_000:06d}"
@@ -153,3 +198,9 @@ class Datasets:
         """Holds litdata-raw, litdata-zstd, litdata-zstd-whole and pfio, from their own writers."""
         writer = [PEERS_PYTHON, "-m", "scripts.benchmark.peer_writers"]
         time_command([*writer, self.truth(), folder, self.corpus.per_shard])
+
+    @kept
+    def litdata_tokens(self, folder):
+        """The tokens alone, for litdata's TokensLoader, in chunks of about a shard's size."""
+        writer = [PEERS_PYTHON, "-m", "scripts.benchmark.peer_writers"]
+        time_command([*writer, self.truth(), folder, self.corpus.per_shard, "tokens"])

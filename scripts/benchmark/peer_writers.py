@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pfio.cache
+from litdata import TokensLoader
 from litdata.streaming.writer import BinaryWriter
 
 LITDATA_FORMS = {
@@ -14,9 +15,23 @@ LITDATA_FORMS = {
 }
 
 
-def main(truth: Path, folder: Path, per_shard: int) -> None:
+def _samples(truth: Path) -> list[np.ndarray]:
     tokens = np.fromfile(truth / "tokens.bin", np.uint32)
-    samples = np.split(tokens, np.load(truth / "offsets.npy")[1:-1])
+    return np.split(tokens, np.load(truth / "offsets.npy")[1:-1])
+
+
+def write_tokens(truth: Path, folder: Path, per_shard: int) -> None:
+    samples = _samples(truth)
+    per_chunk = sum(map(len, samples)) * per_shard // len(samples)
+    writer = BinaryWriter(str(folder), chunk_size=per_chunk, item_loader=TokensLoader())
+    for index, sample in enumerate(samples):
+        writer.add_item(index, sample)
+    writer.done()
+    writer.merge()
+
+
+def write_samples(truth: Path, folder: Path, per_shard: int) -> None:
+    samples = _samples(truth)
     names = (truth / "names.txt").read_text().split()
 
     for form, settings in LITDATA_FORMS.items():
@@ -34,4 +49,5 @@ def main(truth: Path, folder: Path, per_shard: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    write = write_tokens if sys.argv[4:] == ["tokens"] else write_samples
+    write(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

@@ -52,17 +52,29 @@ def files(rank, world, folder, indexes, listing=None):
     return read()
 
 
-def batches(rank, world, folder):
+def batches(rank, world, folder, column="input_ids"):
     paths = sorted(Path(folder).glob("*/*.safetensors"))[rank::world]
 
     def read():
         for path in paths:
             batch = safetensors.numpy.load_file(path)
-            tokens = batch["input_ids"]
-            for start, stop in itertools.pairwise(batch["input_ids.offsets"].tolist()):
+            tokens = batch[column]
+            for start, stop in itertools.pairwise(batch[f"{column}.offsets"].tolist()):
                 yield tokens[start:stop]
 
     return read()
+
+
+def packed_batches(rank, world, folder):
+    paths = sorted(Path(folder).glob("*/*.safetensors"))[rank::world]
+    return (row for path in paths for row in safetensors.numpy.load_file(path)["input_ids"])
+
+
+def litdata_blocks(rank, world, source, length):
+    loader = litdata.TokensLoader(block_size=length)
+    dataset = litdata.StreamingDataset(source, item_loader=loader, shuffle=True, drop_last=False)
+    dataset._forced_worker_env = _WorkerEnv(world, rank)
+    return (row for row in dataset)
 
 
 def litdata_epoch(rank, world, source, **settings):
