@@ -26,6 +26,9 @@ class DatasetView(ABC):
     All methods may be called from any thread.
     """
 
+    parts_per_value = 1
+    """About how many stored values go into one of this view's, which multiplies the work."""
+
     def __init__(
         self, dataset: Dataset, columns: Mapping[str, Column], firsts: Ints, groups: Sequence[range]
     ) -> None:
@@ -42,6 +45,10 @@ class DatasetView(ABC):
         """Returns the shard that a row comes from, and the row's place among that shard's."""
         shard = bisect_right(self._firsts, number) - 1
         return shard, number - self._firsts[shard]
+
+    def values_in(self, rows: int) -> int:
+        """Returns about how many stored values it takes to make so many rows."""
+        return rows * max(len(self.columns), 1) * self.parts_per_value
 
     def indexes(self, numbers: Ints) -> Ints:
         """Returns what `__index__`, `order.npy` and error messages call these rows."""

@@ -393,6 +393,14 @@ def test_a_node_fetches_only_its_lanes_shards_once_each(mount, mdsfs, faulty, wi
     assert 16 <= len(shards) <= 17 and len(fetched) <= len(shards) + 1
 
 
+def test_a_batch_of_rows_counts_the_documents_in_them(mount, tmp_path):
+    entry = write_shard(tmp_path, "a.mds", {"x": "ndarray:uint8:2"}, [{"x": [1, 2]}])
+    entry |= {"samples": 10**8, "raw_data": entry["raw_data"] | {"bytes": 10**9}}
+    mounted = mount(write_index(tmp_path, [entry]))
+    assert (mounted / "packed/length=2000/batches/349").is_dir()
+    assert "that is 349 samples" in refusal(mounted, "packed/length=2000/batches/350")
+
+
 def test_reading_a_slice_in_order_prefetches_only_its_own_shards(mount, faulty, wide):
     store = faulty(wide)
     folder = mount(store, prefetch_shards=2) / "select/slice=0:0.25,by=shard"

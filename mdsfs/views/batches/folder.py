@@ -26,10 +26,10 @@ def _sized_folder(maker: BatchMaker, view: DatasetView, order: Order, name: str)
     if not (name.isascii() and name.isdigit()) or name.startswith("0") or int(name) > MAX_SIZE:
         raise BadNameError(f"a batch size is a number from 1 to {MAX_SIZE}, with no leading zero")
     longest = min(int(name), -(-order.count // order.lanes))
-    if longest * len(view.columns) > MAX_VALUES:
+    if view.values_in(longest) > MAX_VALUES:
         raise BadNameError(
-            f"a batch has at most {MAX_VALUES:,} values: with {len(view.columns)} columns, "
-            f"that is {MAX_VALUES // len(view.columns)} samples"
+            f"a batch has at most {MAX_VALUES:,} values: with {view.values_in(1)} in each sample, "
+            f"that is {MAX_VALUES // view.values_in(1)} samples"
         )
     raw_size = view.stored_bytes()
     if longest * raw_size > MAX_MEAN_BYTES * view.count:
@@ -65,7 +65,7 @@ class _Batches(Series):
         return [(number, self.fixed_size(self.batch(number))) for number in range(start, stop)]
 
     async def describe(self, number: int) -> FileRun | None:
-        values = len(self.batch(number).positions) * max(len(self._view.columns), 1)
+        values = self._view.values_in(len(self.batch(number).positions))
         count = min(MAX_DESCRIBED_PIECES // values, _DESCRIBED_FILES)
         files = await self.maker.describe(self.batch(number, count), self._size) if count else None
         return None if files is None else FileRun(number, self.stride, files)

@@ -148,4 +148,4 @@ class BatchMaker:
 
 
 def _is_light(batch: Batch) -> bool:
-    return len(batch.positions) * max(len(batch.view.columns), 1) <= _LIGHT_VALUES
+    return batch.view.values_in(len(batch.positions)) <= _LIGHT_VALUES

@@ -87,6 +87,7 @@ class PackedView(DatasetView):
         columns += [_array_column(name, dtype) for name, dtype in _SPAN_DTYPES.items()]
         firsts, above = bounds_of(-(-tokens // packing.length)), documents.view
         super().__init__(above.dataset, {c.name: c for c in columns}, firsts, above.groups)
+        self.parts_per_value = 1 + above.count // max(self.count, 1)
         self._known_sizes = context.known_sizes
         self._documents = documents
         self._packing = packing

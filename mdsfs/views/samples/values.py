@@ -76,7 +76,8 @@ class _Values(SampleSeries):
     async def describe(self, number: int) -> FileRun | None:
         if self._is_converted_whole:
             return None
-        reader, positions = self.context.reader, self.order.read_with(number, _DESCRIBED_FILES)
+        limit = -(-_DESCRIBED_FILES // self.view.parts_per_value)
+        reader, positions = self.context.reader, self.order.read_with(number, limit)
         cached = await cached_rows(reader, self.view, self.order, positions)
         if cached is None:
             return None
