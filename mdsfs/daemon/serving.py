@@ -16,7 +16,9 @@ from mdsfs.daemon.journal import RelayJournal, TrialJournal
 from mdsfs.daemon.reporting import Reporter
 from mdsfs.daemon.start import Start
 from mdsfs.dataset.joined import Dataset
+from mdsfs.fuse.inodes import Inodes
 from mdsfs.fuse.operations import Operations
+from mdsfs.fuse.publishing import Publisher
 from mdsfs.fuse.session import answer_requests
 from mdsfs.journal import Journal
 from mdsfs.relay import protocol
@@ -37,6 +39,7 @@ from mdsfs.watch.wording import counted
 class _Parts:
     opened: OpenDataset
     operations: Operations
+    publisher: Publisher
     reporter: Reporter
 
 
@@ -66,6 +69,7 @@ async def serve(
         async with trio.open_nursery() as nursery:
             nursery.start_soon(parts.reporter.run, requests)
             nursery.start_soon(parts.reporter.watch_for_a_newer_version)
+            nursery.start_soon(parts.publisher.follow, messages)
             nursery.start_soon(trim_for_ever)
             await answer_requests(parts.operations, requests)
             nursery.cancel_scope.cancel()
@@ -95,8 +99,12 @@ async def _open(
             context = Context(opened, shards, scans, nursery)
             root = build_tree(context, reporter.status.snapshot)
             appearance = _appearance(start, opened.dataset)
-            operations = Operations(root, shards, counters, appearance, journal, requests)
-            yield _Parts(opened, operations, reporter)
+            inodes = Inodes(root, journal)
+            publisher = Publisher(inodes, shards, requests, nursery)
+            operations = Operations(
+                inodes, publisher, shards, counters, appearance, journal, requests
+            )
+            yield _Parts(opened, operations, publisher, reporter)
             nursery.cancel_scope.cancel()
 
 

@@ -15,8 +15,8 @@ import trio
 from mdsfs.errors import MdsfsError
 from mdsfs.journal import Journal
 from mdsfs.relay.names import FileNames
-from mdsfs.relay.protocol import KIND_MASK, NAMED, SLOT_SHIFT
-from mdsfs.views.nodes import Folder, Node, Series
+from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, NAMED, NUMBER_MASK, SLOT_SHIFT
+from mdsfs.views.nodes import File, Folder, Node, Series
 
 MAX_ON_DEMAND = 1024
 """Past so many plans and batch sizes, by weight, the one looked up longest ago is dropped."""
@@ -80,6 +80,14 @@ class Inodes:
                         raise MdsfsError(f"{slot.path!r} was there, and cannot be made again")
                     self._give_node(slot, node)
         return slot
+
+    def file_now(self, inode: int) -> File | None:
+        """None unless its slot has its node."""
+        if (slot := self.slots.get(inode >> SLOT_SHIFT)) is None:
+            return None
+        if inode & KIND_MASK == FILE_KIND and slot.series is not None:
+            return slot.series.file(inode & NUMBER_MASK)
+        return slot.node if inode & KIND_MASK == NAMED and isinstance(slot.node, File) else None
 
     async def child(self, parent: Slot, name: str) -> Slot | None:
         """Finds a named node, and counts one lookup of it."""

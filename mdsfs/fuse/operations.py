@@ -22,6 +22,7 @@ from pyfuse3 import EntryAttributes, FileInfo, FUSEError, ReaddirToken, RequestC
 from mdsfs.errors import BadNameError, MdsfsError, ReplacedError
 from mdsfs.fuse.attributes import Attributes
 from mdsfs.fuse.inodes import Inodes, Slot
+from mdsfs.fuse.publishing import Publisher
 from mdsfs.journal import Journal
 from mdsfs.relay import protocol
 from mdsfs.relay.protocol import (
@@ -44,6 +45,8 @@ _LISTED_AT_ONCE = 256
 _LISTING_WAIT_SECONDS = 0.25
 _LISTING_SHARDS = 16
 _SNAPSHOT_GRAIN = 4096
+_TABLED_BYTES = 256 << 10
+"""A smaller file is read with too few requests to be worth a table of its own."""
 
 
 class Operations(pyfuse3.Operations):
@@ -51,7 +54,8 @@ class Operations(pyfuse3.Operations):
 
     def __init__(
         self,
-        root: Folder,
+        inodes: Inodes,
+        publisher: Publisher,
         shards: Shards,
         counters: Counters,
         appearance: Appearance,
@@ -63,7 +67,8 @@ class Operations(pyfuse3.Operations):
         self._counters = counters
         self._journal = journal
         self._relay = relay
-        self._inodes = Inodes(root, journal)
+        self._inodes = inodes
+        self._publisher = publisher
         self._attributes = Attributes(appearance)
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
@@ -111,6 +116,7 @@ class Operations(pyfuse3.Operations):
             assert isinstance(node, File)
             if (content := node.open_now()) is None:
                 content = await node.open()
+            self._publisher.missed_open(inode)
             if content:
                 protocol.send(self._relay, "push", {"inode": inode, "size": len(content)}, content)
             return FileInfo(fh=inode)
@@ -179,10 +185,13 @@ class Operations(pyfuse3.Operations):
     async def _read_file(self, inode: int, offset: int, size: int) -> bytes:
         file = await self._node(inode)
         assert isinstance(file, File)
-        size = min(size, await _size(file) - offset)
+        file_size = await _size(file)
+        size = min(size, file_size - offset)
         if size <= 0:
             return b""
         data = await file.read(offset, size)
+        if file_size > _TABLED_BYTES:
+            self._publisher.missed_read(inode, offset, size)
         if len(data) != size:
             # The kernel would take a short answer for the end of the file.
             raise MdsfsError(f"the view gave {len(data)} bytes for {size} at {offset}")

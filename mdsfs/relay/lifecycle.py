@@ -5,6 +5,7 @@ import json
 import logging
 import mmap
 import os
+import resource
 import select
 import signal
 import threading
@@ -19,7 +20,7 @@ from mdsfs.options import Options
 from mdsfs.relay import commands, mounting, mountpoint, protocol, wire
 from mdsfs.relay.child import Child
 from mdsfs.relay.protocol import Message
-from mdsfs.relay.router import Router
+from mdsfs.relay.router import REPORT_SECONDS, Router
 from mdsfs.relay.service import Service
 from mdsfs.relay.signals import stop_signals
 from mdsfs.relay.supervisor import Supervisor
@@ -81,10 +82,14 @@ class Relay:
         """Returns after an unmount or a signal to stop. Raises if nothing could be mounted."""
         for signum in stop_signals():
             signal.signal(signum, self._on_signal)
+        # It holds a descriptor for each shard that it reads.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
         try:
             while not self._stop_reason:
                 self._step()
-                self._poller.poll(_TICK_SECONDS)
+                is_busy = self._router and self._router.is_being_read()
+                self._poller.poll(REPORT_SECONDS if is_busy else _TICK_SECONDS)
             self._service.notify("STOPPING=1")
             log.info("stopping, because %s", self._stop_reason)
         except Exception:
@@ -155,7 +160,7 @@ class Relay:
                 commands.answerer(device, unique)("only the mount's owner or root can restart it")
 
         appearance = wire.Appearance(*facts["appearance"])
-        return Router(device, self._lock, self._counts, appearance, options, on_command)
+        return Router(device, self._lock, self._counts, appearance, path, options, on_command)
 
     def _serve_kernel(self) -> None:
         assert self._router is not None

@@ -9,81 +9,135 @@ thread could never end, and the mount would hang instead of failing. Both theref
 while the file has no open handle, and an open of it waits until they are done.
 """
 
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from enum import Enum, auto
 from functools import partial
 
 from mdsfs.relay import wire
 from mdsfs.relay.protocol import OPENS, SERVED_BYTES
+from mdsfs.relay.table import Buffers, Table
 from mdsfs.relay.workers import Workers
 
 LARGE = 64 << 10
+PUSH_LIMIT = 8 << 20
 _REMEMBERED = 1 << 16
+_TURN_SECONDS = 0.005
 
-Buffers = Sequence[bytes | memoryview]
+
+class _State(Enum):
+    PUSHED = auto()
+    DROPPED = auto()
+    STAYS = auto()
 
 
 class PageCache:
     def __init__(self, device: wire.Device, workers: Workers, counts: memoryview) -> None:
+        self.workers = workers
         self.handles: dict[int, int] = {}
-        self._device = device
-        self._workers = workers
-        self._counts = counts
-        self._waiting: dict[int, list[Callable[[], object]]] = {}
+        self.busy: dict[int, list[Callable[[], object]]] = {}
         """For each file that a worker is pushing or dropping, what must wait for that."""
-        self._stays = OrderedDict[int, bool]()
-        """The large files that have been pushed."""
+        self._device = device
+        self._counts = counts
+        self._large = OrderedDict[int, _State]()
+        self._turn = threading.Lock()
 
     def holds(self, inode: int) -> bool:
         """Whether the file should be there. If the kernel lets pages go, reads bring them back."""
-        return inode in self.handles or self._stays.get(inode, False)
+        return inode in self.handles or self._large.get(inode, _State.DROPPED) is not _State.DROPPED
 
     def open(self, unique: int, inode: int) -> None:
-        if inode in self._waiting:
-            self._waiting[inode].append(partial(self.open, unique, inode))
+        if inode in self.busy:
+            self.busy[inode].append(partial(self.open, unique, inode))
             return
         self._counts[OPENS] += 1
-        reply = wire.OPEN_REPLY.pack(wire.OPEN_REPLY.size, 0, unique, inode, wire.KEEP_CACHE)
-        if self._device.send(reply):
+        if self._device.write(wire.OPEN_REPLY.pack(32, 0, unique, inode, wire.KEEP_CACHE)):
             self.handles[inode] = self.handles.get(inode, 0) + 1
 
     def release(self, inode: int) -> None:
         if others := self.handles.pop(inode, 1) - 1:
             self.handles[inode] = others
-        elif self._stays.get(inode) is False:
-            self._in_worker(inode, partial(self._drop, inode))
+        elif self._large.get(inode) is _State.PUSHED:
+            self._large[inode] = _State.DROPPED
+            drop = wire.INVALIDATE.pack(wire.INVALIDATE.size, wire.NOTIFY_INVAL_INODE, 0, inode)
+            self._in_worker(inode, self.workers, partial(self._device.write, drop), None)
 
     def forget(self, inode: int) -> None:
-        self._stays.pop(inode, None)
+        self._large.pop(inode, None)
 
     def push(self, inode: int, size: int, read: Callable[[], Buffers]) -> None:
-        if self.holds(inode):
-            return
-        if inode in self._waiting:
-            self._waiting[inode].append(partial(self.push, inode, size, read))
-            return
-        self._counts[SERVED_BYTES] += size
-        if size <= LARGE:
-            self._store(inode, size, read)
-            return
-        self._stays[inode] = inode in self._stays
-        if len(self._stays) > _REMEMBERED:
-            self._stays.popitem(last=False)
-        self._in_worker(inode, partial(self._store, inode, size, read))
+        """For bytes from the daemon. If it fails, the kernel will ask for what it lacks."""
+        if inode in self.busy:
+            self.busy[inode].append(partial(self.push, inode, size, read))
+        elif self.holds(inode):
+            pass
+        elif size > LARGE:
+            self._push_in_worker(inode, size, read, self.workers, None)
+        elif self._store(inode, size, read):
+            self._counts[SERVED_BYTES] += size
 
-    def _store(self, inode: int, size: int, read: Callable[[], Buffers]) -> None:
-        """If it fails, the kernel will ask for what it lacks."""
+    def push_from_table(
+        self,
+        inode: int,
+        table: Table,
+        index: int,
+        workers: Workers,
+        done: Callable[[bool], None] | None = None,
+    ) -> None:
+        """Only for a file that is neither busy nor open."""
+        size, read = table.size_of(index), partial(table.read_file, index)
+        in_turn = partial(self.in_turn, read) if size > LARGE else read
+        self._push_in_worker(inode, size, in_turn, workers, done)
+
+    def in_turn(self, read: Callable[[], Buffers | None]) -> Buffers | None:
+        """Lets one worker read at a time, unless that one seems to wait for the disk.
+
+        Two threads that make many short system calls spend their time handing each other the GIL.
+        """
+        has_turn = self._turn.acquire(timeout=_TURN_SECONDS)
+        try:
+            return read()
+        finally:
+            if has_turn:
+                self._turn.release()
+
+    def _push_in_worker(
+        self,
+        inode: int,
+        size: int,
+        read: Callable[[], Buffers | None],
+        workers: Workers,
+        done: Callable[[bool], None] | None,
+    ) -> None:
+        def note(was_pushed: bool) -> None:
+            self._counts[SERVED_BYTES] += size * was_pushed
+            if was_pushed and size > LARGE:
+                self._large[inode] = _State.STAYS if inode in self._large else _State.PUSHED
+                if len(self._large) > _REMEMBERED:
+                    self._large.popitem(last=False)
+            if done:
+                done(was_pushed)
+
+        self._in_worker(inode, workers, partial(self._store, inode, size, read), note)
+
+    def _store(self, inode: int, size: int, read: Callable[[], Buffers | None]) -> bool:
         head = wire.STORE.pack(wire.STORE.size + size, wire.NOTIFY_STORE, 0, inode, 0, size)
-        self._device.send(head, *read())
+        return (buffers := read()) is not None and self._device.send(head, *buffers)
 
-    def _drop(self, inode: int) -> None:
-        size = wire.INVALIDATE.size
-        self._device.send(wire.INVALIDATE.pack(size, wire.NOTIFY_INVAL_INODE, 0, inode))
+    def _in_worker(
+        self,
+        inode: int,
+        workers: Workers,
+        work: Callable[[], bool],
+        then: Callable[[bool], None] | None,
+    ) -> None:
+        def done(succeeded: bool | None) -> None:
+            waiting = self.busy.pop(inode)
+            if then:
+                then(bool(succeeded))
+            for call in waiting:
+                call()
 
-    def _in_worker(self, inode: int, work: Callable[[], None]) -> None:
-        def done(_: object) -> None:
-            for waiting in self._waiting.pop(inode):
-                waiting()
-
-        self._waiting[inode] = []
-        self._workers.run(work, done)
+        self.busy[inode] = []
+        workers.run(work, done)

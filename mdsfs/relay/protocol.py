@@ -8,12 +8,16 @@ A message is a FUSE notification header, a line of JSON and a payload. A payload
 travels as a memfd: a large datagram needs contiguous kernel memory, which a busy node may lack.
 
     to the daemon   start      how to serve; with the relay's counts, and the files that it keeps
+                    served     which files and tables the relay has served
     to the relay    checked    a trial start went well
                     ready      requests may come
                     alive      once a second, from the serving loop
                     keep       a file for later daemons, such as the journal
                     push       the bytes of a file that is being opened
                     data       the answer to a large read
+                    lend       a shard's file, for tables to use
+                    table      what some files are made of: see table.py
+                    drop       a table and shards that are no longer to be used
 
 A relay runs for weeks, and may start the daemon of a later release. Both sides ignore messages and
 fields that they do not know. Any other change needs a new VERSION, and a daemon must either go on
@@ -49,6 +53,10 @@ SLOT_SHIFT = 36
 NAMED, BUCKET_KIND, FILE_KIND, HANDLE_KIND = (kind << 34 for kind in range(4))
 KIND_MASK = 3 << 34
 NUMBER_MASK = (1 << 34) - 1
+BUCKET = 10_000
+
+LITERAL = -1
+"""In a table, the source of a piece of its own bytes. Any lower number stands for zeros."""
 
 
 @dataclass(slots=True)

@@ -4,18 +4,26 @@ import errno
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
+from pathlib import Path
 
 from mdsfs.options import Options
 from mdsfs.relay import wire
+from mdsfs.relay.ahead import ReadAhead
 from mdsfs.relay.child import Child
 from mdsfs.relay.forwarding import Forwarder
 from mdsfs.relay.mounting import REQUEST_BYTES
 from mdsfs.relay.page_cache import PageCache
 from mdsfs.relay.protocol import KIND_MASK, NAMED, Message
+from mdsfs.relay.tables import Tables
+from mdsfs.relay.warm import WarmReads
 from mdsfs.relay.workers import Workers
 
 log = logging.getLogger(__name__)
+
+_COPYING_THREADS = 8
+REPORT_SECONDS = 0.01
 
 Handler = Callable[[bytes, int, int], object]
 """Takes a request, with its id and its inode."""
@@ -30,18 +38,38 @@ class Router:
         lock: threading.Lock,
         counts: memoryview,
         appearance: wire.Appearance,
+        mount_point: Path,
         options: Options,
         on_command: Callable[[int, int, int], None],
     ) -> None:
         self._device = device
         self._lock = lock
-        self._pages = PageCache(device, Workers(lock, 1), counts)
+        self._pages = PageCache(device, Workers(lock, _COPYING_THREADS), counts)
         self._forwarder = Forwarder(device, self._pages, counts, options.fetch_timeout)
+        self._tables = Tables()
+        file = appearance.fixed_attributes(folder=False)
+        self._ahead = ReadAhead(device, self._tables, self._pages, file, mount_point)
+        self._warm = WarmReads(
+            device,
+            lock,
+            counts,
+            self._tables,
+            self._pages,
+            self._ahead,
+            file,
+            self._forwarder.forward,
+        )
+        self._daemon: Child | None = None
+        self._report_at = 0.0
         self._on_command = on_command
         folder = appearance.fixed_attributes(folder=True)
         self._root = wire.ATTRIBUTES.pack(wire.FOR_EVER, wire.ROOT, 0, 0, folder)
         statfs = appearance.statfs()
         self._handlers: dict[int, Handler] = {
+            wire.LOOKUP: self._warm.lookup,
+            wire.OPEN: self._warm.open,
+            wire.READ: self._warm.read,
+            wire.READDIRPLUS: self._readdir,
             wire.GETATTR: self._getattr,
             wire.RELEASE: self._release,
             wire.OPENDIR: self._opendir,
@@ -55,9 +83,13 @@ class Router:
         }
 
     def connect(self, daemon: Child) -> None:
+        # Until now the old tables served readers. But new code may have mended a wrong one.
+        self._tables.clear()
+        self._daemon = daemon
         self._forwarder.connect(daemon.send_request)
 
     def disconnect(self, *, crashed: bool) -> None:
+        self._daemon = None
         self._forwarder.disconnect(crashed=crashed)
 
     def flush(self) -> None:
@@ -65,6 +97,13 @@ class Router:
 
     def tick(self) -> None:
         self._forwarder.tick()
+        if (now := time.monotonic()) >= self._report_at and (report := self._warm.take_report()):
+            self._report_at = now + REPORT_SECONDS
+            if self._daemon:
+                self._daemon.send("served", {}, report)
+
+    def is_being_read(self) -> bool:
+        return time.monotonic() < self._report_at + 1
 
     def on_message(self, item: Message | bytes) -> None:
         if isinstance(item, bytes):
@@ -73,6 +112,13 @@ class Router:
             self._pages.push(item.fields["inode"], item.fields["size"], lambda: [item.payload()])
         elif item.kind == "data":
             self._forwarder.on_data(item)
+        elif item.kind == "lend":
+            self._tables.lend(item)
+        elif item.kind == "table":
+            self._tables.add(item)
+            self._ahead.start()
+        elif item.kind == "drop":
+            self._tables.drop(item)
         elif item.kind == "alive":
             self._forwarder.on_alive()
 
@@ -115,18 +161,27 @@ class Router:
         if inode == wire.ROOT:
             self._device.reply(unique, self._root)
         else:
-            self._forwarder.forward(data)
+            self._warm.getattr(data, unique, inode)
 
     def _opendir(self, data: bytes, unique: int, inode: int) -> None:
-        if inode == wire.ROOT:
-            self._device.send(wire.OPEN_REPLY.pack(wire.OPEN_REPLY.size, 0, unique, inode, 0))
+        if inode == wire.ROOT or self._is_from_the_lister(data):
+            self._device.write(wire.OPEN_REPLY.pack(wire.OPEN_REPLY.size, 0, unique, inode, 0))
         else:
             self._forwarder.forward(data)
+
+    def _readdir(self, data: bytes, unique: int, inode: int) -> None:
+        if self._is_from_the_lister(data):
+            self._ahead.list_names(data, unique, inode)
+        else:
+            self._forwarder.forward(data)
+
+    def _is_from_the_lister(self, data: bytes) -> bool:
+        return bool(wire.REQUEST.unpack_from(data)[6] == self._ahead.lister_pid)
 
     def _release(self, data: bytes, unique: int, inode: int) -> None:
         """A handle is the file's inode, except for a snapshot, which the daemon must let go."""
         if wire.NUMBER.unpack_from(data, wire.BODY)[0] == inode:
-            self._device.reply(unique)
+            self._device.write(wire.REPLY.pack(wire.REPLY.size, 0, unique))
             self._pages.release(inode)
         else:
             self._forwarder.forward(data)

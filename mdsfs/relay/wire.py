@@ -43,12 +43,18 @@ INVALIDATE = Struct("<IiQQ16x")
 """REPLY, then inode; the whole file"""
 ENTRY = Struct("<Q8xQQ8xQQQ64s")
 """inode, seconds for which the name and the attributes are valid, inode, size, blocks, the rest"""
+ENTRY_REPLY = Struct(REPLY.format + ENTRY.format[1:])
 ATTRIBUTES = Struct("<Q8xQQQ64s")
 """seconds for which they are valid, inode, size, blocks, the rest"""
 DIRECTORY_ENTRY = Struct("<QQII")
 """inode, next offset, length of the name, type. The name follows, padded to 8 bytes."""
 _REST = Struct("<3q3IIIII4xI4x")
 """three times in seconds and in nanoseconds, mode, links, uid, gid, block size"""
+
+
+def listed_entry(name_length: int) -> Struct:
+    """ENTRY, DIRECTORY_ENTRY and the name."""
+    return Struct(f"{ENTRY.format}{DIRECTORY_ENTRY.format[1:]}{name_length + 7 & ~7}s")
 
 
 class Appearance(NamedTuple):
@@ -79,8 +85,17 @@ class Device:
     def __init__(self, fd: int) -> None:
         self.fd = fd
 
-    def send(self, *buffers: bytes | memoryview) -> bool:
+    def write(self, data: bytes | memoryview) -> bool:
         """False if the kernel no longer waits for this, as after an unmount."""
+        try:
+            os.write(self.fd, data)
+        except OSError:
+            return False
+        return True
+
+    def send(self, *buffers: bytes | memoryview) -> bool:
+        if len(buffers) > MAX_BUFFERS:
+            return self.write(b"".join(buffers))
         try:
             os.writev(self.fd, buffers)
         except OSError:

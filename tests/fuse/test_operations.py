@@ -11,6 +11,7 @@ from pyfuse3 import FUSEError
 from mdsfs.fuse.attributes import PLACEHOLDER
 from mdsfs.fuse.inodes import MAX_ON_DEMAND, Inodes
 from mdsfs.fuse.operations import Operations
+from mdsfs.fuse.publishing import Publisher
 from mdsfs.journal import MemoryJournal
 from mdsfs.relay.wire import ROOT, Appearance
 from mdsfs.views.nodes import Constant, Folder, Live
@@ -47,7 +48,10 @@ def call(method, *args):
 def serving(journal=None, **children):
     appearance, relay = Appearance(0, 0, 0o444, 0o555, 0, 0, 0), socket.socket(socket.AF_UNIX)
     journal = journal or MemoryJournal()
-    return Operations(Folder(children), None, Counters(), appearance, journal, relay)
+    inodes = Inodes(Folder(children), journal)
+    return Operations(
+        inodes, Publisher(inodes, None, relay, None), None, Counters(), appearance, journal, relay
+    )
 
 
 def endless_folder(name=""):

@@ -25,6 +25,8 @@ class FakeDevice(wire.Device):
         self.sent.append(Sent(code, unique, data[wire.REPLY.size :]))
         return True
 
+    write = send
+
     def answers(self):
         return {sent.unique: sent.code for sent in self.sent if sent.unique}
 

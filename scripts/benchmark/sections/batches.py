@@ -49,9 +49,10 @@ def _from_memory(bench, sheet, readers):
         sheet.table("Shuffled epoch, warm page cache", "samples", second, readers)
     ratios = speed_ratios(runs["mdsfs batches"], runs["litdata raw"])
     if readers == 1:
-        sheet.figure("Shuffled batches, rate against litdata raw", ratios, "×", "≥", 1.25)
+        sheet.figure("Shuffled batches, rate against litdata raw", ratios, "×", "≥", 1.75)
     else:
-        sheet.figure(f"Shuffled batches, rate against litdata raw, {readers} readers", ratios, "×")
+        name = f"Shuffled batches, rate against litdata raw, {readers} readers"
+        sheet.figure(name, ratios, "×", "≥", 1)
 
 
 def _from_disk(bench, sheet):

@@ -16,6 +16,23 @@ def random_order(bench) -> list[int]:
     return np.random.default_rng(7).permutation(len(bench.data.corpus)).tolist()
 
 
+def _against_streaming(bench, sheet, readers: int, indexes: list[int]):
+    data, source = bench.data, bench.corpus_url()
+
+    def ours():
+        with bench.mount(source, bench.warm_cache(source)) as mount:
+            return read_samples(bench, mount, indexes, readers=readers)
+
+    def streaming():
+        settings = {"folder": data.mds_raw(), "samples": len(indexes), "count": len(indexes)}
+        return bench.read("streaming_epoch", data.sums(), readers=readers, **settings)
+
+    runs = bench.alternate({"mdsfs": ours, "mosaicml StreamingDataset": streaming})
+    sheet.table("Random files, warm disk cache", "samples", runs, readers)
+    name = f"Random files, rate against StreamingDataset, {readers} readers"
+    sheet.figure(name, speed_ratios(*runs.values()), "×", "≥", 1.5)
+
+
 def measure(bench, sheet):
     data, source, order = bench.data, bench.corpus_url(), random_order(bench)
     indexes = order[: bench.sizes.files // 2]
@@ -48,10 +65,13 @@ def measure(bench, sheet):
     sheet.table("Random files, warm disk cache", "samples", runs, 1)
     sheet.table("Random files, warm page cache", "samples", again, 1)
     for name, ours, bound in (
-        ("Random files, rate against plain files", "mdsfs", 0.04),
-        ("The same, folders listed beforehand", "mdsfs, folders listed beforehand", 0.075),
+        ("Random files, rate against plain files", "mdsfs", 0.2),
+        ("The same, folders listed beforehand", "mdsfs, folders listed beforehand", 0.2),
     ):
         sheet.figure(name, speed_ratios(runs[ours], runs["plain files"]), "×", "≥", bound)
+    sheet.figure("The same, read again", speed_ratios(*again.values()), "×", "≥", 0.33)
+    for readers in (count for count in bench.readers if count > 1):
+        _against_streaming(bench, sheet, readers, order[: bench.sizes.files])
 
     with bench.mount(source, cache) as mount:
         tenth = len(indexes)
@@ -59,5 +79,5 @@ def measure(bench, sheet):
         early = memory_mib(mount.pid, "RssAnon")
         peak = read_samples(bench, mount, order[tenth : 10 * tenth], readers=2).daemon_memory
         growth = memory_mib(mount.pid, "RssAnon") / early
-    sheet.figure(f"Daemon's peak over {10 * tenth:,} files", [peak], "MiB", "<", 200)
+    sheet.figure(f"Mount's peak over {10 * tenth:,} files", [peak], "MiB", "<", 200)
     sheet.figure("Its memory after all, against after a tenth", [growth], "×", "≤", 1.05)

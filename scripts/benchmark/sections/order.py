@@ -85,8 +85,8 @@ def _compare(bench, sheet, readers, rclone):
     sheet.table(PLAN_FILES, "samples", runs, readers)
     if readers == 1:
         for name, one, other, *target in (
-            ("rate against plain files", "mdsfs", "plain files", "≥", 0.05),
-            ("listed first, against plain files", LISTED, "plain files", "≥", 0.075),
+            ("rate against plain files", "mdsfs", "plain files", "≥", 0.25),
+            ("listed first, against plain files", LISTED, "plain files", "≥", 0.25),
             ("against StreamingDataset's loop", "mdsfs", STREAMING, ">", 1),
             ("against rclone", "mdsfs", "rclone mount", ">", 1),
         ):

@@ -23,4 +23,8 @@ def measure(bench, sheet):
         f"Time a sample, {MANY} shards against {FEW}", time_ratios(many, few), "×", "≤", 1.1
     )
     peaks = [run.daemon_memory for run in many]
-    sheet.figure(f"Daemon's peak over {MANY} shards", peaks, "MiB", "<", 300)
+    sheet.figure(f"Relay's and daemon's peaks over {MANY} shards", peaks, "MiB", "<", 300)
+    growth = [
+        large.daemon_memory / small.daemon_memory for large, small in zip(many, few, strict=True)
+    ]
+    sheet.figure(f"The same, against {FEW} shards", growth, "×", "≤", 1.1)

@@ -105,7 +105,7 @@ def measure(bench, sheet):
             }
         )
         sheet.table("Sequential read, warm disk cache", "MB", runs, 1)
-        for name, bound in (("mds/", 0.5), ("all.bin", 0.5), ("tar/", 0.25)):
+        for name, bound in (("mds/", 0.5), ("all.bin", 0.5), ("tar/", 0.5)):
             ratios = speed_ratios(runs[f"mdsfs {name}"], runs[BARE])
             sheet.figure(f"`{name}`, rate against a bare filesystem", ratios, "×", "≥", bound)
         _webdataset(bench, sheet, source, cache, tars[0])

@@ -1,0 +1,263 @@
+"""Decides which tables the relay has, and acts on its reports of what it served.
+
+A request that reaches the daemon shows that a table is missing. A reader that goes through a lane
+or a large file in order gets its next tables ahead of time, and loses those behind it.
+"""
+
+import json
+import logging
+import socket
+import time
+from array import array
+from collections import Counter, OrderedDict, defaultdict
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from typing import Any
+
+import trio
+
+from mdsfs.errors import MdsfsError
+from mdsfs.fuse.inodes import Inodes
+from mdsfs.fuse.tables import encode
+from mdsfs.relay import protocol
+from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, NUMBER_MASK, SLOT_SHIFT
+from mdsfs.shards.provider import Shards
+from mdsfs.views.pieces import FileTable
+
+log = logging.getLogger(__name__)
+
+MAX_TABLE_BYTES = 64 << 20
+MAX_TABLES = 2048
+MAX_LENT = 4096
+_AT_ONCE = 4
+
+# Each forwarded request earns one credit, and a table that is made for one costs many. So readers
+# that roam over more than the relay can hold do not spend their time on tables.
+_MAX_CREDIT = 4096
+_PRICE, _PRICE_WHEN_FULL = 32, 512
+
+_RETRY_SECONDS = 0.2
+_DOUBT_SECONDS = 5.0
+_IN_ORDER_FILES = 1024
+_IN_ORDER_BYTES = 512 << 10
+_BYTES_AHEAD = 32 << 20
+
+_Key = tuple[int, int]
+"""A slot and a lane, or a large file's inode and -1."""
+
+
+@dataclass(eq=False, slots=True)
+class _Published:
+    id: int
+    key: _Key
+    span: range
+    """File numbers, or offsets."""
+    cost: int
+    shards: list[int]
+    made: float
+
+
+class Publisher:
+    def __init__(
+        self, inodes: Inodes, shards: Shards, relay: socket.socket, nursery: trio.Nursery
+    ) -> None:
+        self._inodes = inodes
+        self._shards = shards
+        self._relay = relay
+        self._nursery = nursery
+        self._ids = count()
+        self._tables = OrderedDict[int, _Published]()
+        self._by_key: dict[_Key, list[_Published]] = {}
+        self._lent = Counter[int]()
+        self._bytes = 0
+        self._credit = _MAX_CREDIT
+        self._full_until = 0.0
+        self._being_made: set[_Key] = set()
+        self._limiter = trio.CapacityLimiter(_AT_ONCE)
+        self._retry_at = OrderedDict[_Key, float]()
+
+    def missed_open(self, inode: int) -> None:
+        if (key := self._lane_of(inode)) is not None:
+            self._missed(key, inode & NUMBER_MASK)
+
+    def missed_read(self, inode: int, offset: int, size: int) -> None:
+        key = inode, -1
+        self._missed(key, min(self._first_gap(key, offset), offset + size - 1))
+
+    async def follow(self, messages: socket.socket) -> None:
+        """Returns when the relay has gone."""
+        while True:
+            await trio.lowlevel.wait_readable(messages)
+            if not isinstance(message := protocol.receive(messages), protocol.Message):
+                return
+            try:
+                if message.kind == "served":
+                    self._on_report(message.payload())
+            except Exception:
+                log.exception("A report of the relay could not be followed.")
+
+    def _on_report(self, payload: bytes) -> None:
+        head, _, opened = payload.partition(b"\n")
+        report, by_slot = json.loads(head), defaultdict(list)
+        for table in filter(None, map(self._tables.get, report["tables"])):
+            self._tables.move_to_end(table.id)
+            self._shards.mark_read(table.shards)
+        for inode in array("Q", opened):
+            if inode & KIND_MASK == FILE_KIND:
+                by_slot[inode >> SLOT_SHIFT].append(inode & NUMBER_MASK)
+        for number, numbers in by_slot.items():
+            if (slot := self._inodes.slots.get(number)) and slot.series:
+                slot.series.opened(numbers)
+                self._follow_lanes(number, slot.series.stride, slot.series.count, numbers)
+        for inode, offset, size, total in report["reads"]:
+            if file := self._inodes.file_now(inode):
+                file.was_read(offset, size)
+                if total >= _IN_ORDER_BYTES and (inode, -1) in self._by_key:
+                    self._move_on((inode, -1), offset, _BYTES_AHEAD, file.size_now() or 0)
+
+    def _follow_lanes(self, slot: int, stride: int, end: int, numbers: list[int]) -> None:
+        lanes = defaultdict(list)
+        for number in numbers:
+            lanes[number % stride].append(number)
+        for lane, opened in lanes.items():
+            if (table := self._holding((slot, lane), opened[-1])) is None:
+                continue
+            near = min(_IN_ORDER_FILES, len(table.span) // 4) + len(opened)
+            if 0 <= opened[-1] - opened[0] <= near * stride:
+                self._move_on(table.key, opened[-1], len(table.span) * stride * 3 // 4, end)
+
+    def _move_on(self, key: _Key, at: int, ahead: int, end: int) -> None:
+        if (table := self._holding(key, at)) is None:
+            return
+        step = table.span.step
+        last = self._holding(key, table.span.start - step)
+        if last and (passed := self._holding(key, last.span.start - step)):
+            self._withdraw(passed)
+        if (following := self._first_gap(key, at)) < min(end, at + ahead + step):
+            self._start(key, following)
+
+    def _missed(self, key: _Key, at: int) -> None:
+        now = time.monotonic()
+        self._credit = min(self._credit + 1, _MAX_CREDIT)
+        price = _PRICE_WHEN_FULL if now < self._full_until else _PRICE
+        if (table := self._holding(key, at)) is not None:
+            # The relay passed over this file, or it has lost the table.
+            if now < table.made + _DOUBT_SECONDS or self._credit < price:
+                return
+            self._withdraw(table)
+        if self._credit >= price and self._start(key, at):
+            self._credit -= price
+
+    def _lane_of(self, inode: int) -> _Key | None:
+        slot = self._inodes.slots.get(inode >> SLOT_SHIFT)
+        if slot is None or slot.series is None or inode & KIND_MASK != FILE_KIND:
+            return None
+        return slot.number, (inode & NUMBER_MASK) % slot.series.stride
+
+    def _first_gap(self, key: _Key, at: int) -> int:
+        while (table := self._holding(key, at)) is not None:
+            at = table.span[-1] + table.span.step
+        return at
+
+    def _holding(self, key: _Key, at: int) -> _Published | None:
+        return next((t for t in reversed(self._by_key.get(key, ())) if at in t.span), None)
+
+    def _start(self, key: _Key, at: int) -> bool:
+        if key in self._being_made or time.monotonic() < self._retry_at.get(key, 0):
+            return False
+        self._being_made.add(key)
+        self._nursery.start_soon(self._make, key, at)
+        return True
+
+    async def _make(self, key: _Key, at: int) -> None:
+        was_made = False
+        try:
+            async with self._limiter:
+                was_made = await (self._make_range if key[1] < 0 else self._make_run)(key, at)
+        except MdsfsError as error:
+            log.debug("A table for the relay cannot be made: %s", error)
+        except Exception:
+            log.exception("Making a table for the relay failed unforeseen.")
+        finally:
+            self._being_made.discard(key)
+        self._retry_at.pop(key, None)
+        if not was_made:
+            self._retry_at[key] = time.monotonic() + _RETRY_SECONDS
+            if len(self._retry_at) > MAX_TABLES:
+                self._retry_at.popitem(last=False)
+
+    async def _make_run(self, key: _Key, number: int) -> bool:
+        slot = self._inodes.slots.get(key[0])
+        if slot is None or (series := slot.series) is None:
+            return False
+        if (run := await series.describe(number)) is None:
+            return False
+        naming = series.naming
+        fields = {
+            "inode": slot.number << SLOT_SHIFT | FILE_KIND | run.first,
+            "stride": run.stride,
+            "names": [naming.prefix, naming.digits, naming.suffix, series.bucketed],
+            "path": slot.path,
+        }
+        span = range(run.first, run.first + run.count * run.stride, run.stride)
+        return await self._publish(key, span, run.files, fields)
+
+    async def _make_range(self, key: _Key, offset: int) -> bool:
+        file = self._inodes.file_now(key[0])
+        if file is None or (extent := await file.describe(offset)) is None:
+            return False
+        fields = {"inode": key[0], "offset": extent.start, "file_size": await file.size()}
+        files = FileTable.of_files([extent.pieces])
+        return await self._publish(key, range(extent.start, extent.stop), files, fields)
+
+    async def _publish(
+        self, key: _Key, span: range, files: FileTable, fields: dict[str, Any]
+    ) -> bool:
+        encoded = await trio.to_thread.run_sync(partial(encode, files, whole_files=key[1] >= 0))
+        shards, payload = encoded.shards, encoded.payload
+        lent = [self._shards.lend(number, self._on_shard_dropped) for number in shards]
+        if not span or None in lent:
+            return False
+        self._make_room(len(payload), len(shards))
+        for number, file in zip(shards, lent, strict=True):
+            if file and number not in self._lent:
+                # Opened again, since a duplicate would share the locks that pin the shard.
+                with open(f"/proc/self/fd/{file.fd}", "rb", buffering=0) as own:
+                    about = {"shard": number, "size": file.size, "mtime": file.mtime_ns}
+                    protocol.send(self._relay, "lend", about, descriptors=[own.fileno()])
+        table = _Published(next(self._ids), key, span, len(payload), shards, time.monotonic())
+        common = {"id": table.id, "shards": shards, "arrays": encoded.arrays}
+        plain = {"stride": 0, "offset": 0, "file_size": 0}
+        protocol.send(self._relay, "table", plain | common | fields, payload)
+        self._tables[table.id] = table
+        self._by_key.setdefault(key, []).append(table)
+        self._lent.update(shards)
+        self._bytes += table.cost
+        return True
+
+    def _make_room(self, cost: int, shards: int) -> None:
+        while self._tables and (
+            self._bytes + cost > MAX_TABLE_BYTES
+            or len(self._tables) >= MAX_TABLES
+            or len(self._lent) + shards > MAX_LENT
+        ):
+            self._withdraw(next(iter(self._tables.values())))
+            self._full_until = time.monotonic() + _DOUBT_SECONDS
+
+    def _on_shard_dropped(self, number: int) -> None:
+        if number in self._lent:
+            for table in [table for table in self._tables.values() if number in table.shards]:
+                self._withdraw(table)
+
+    def _withdraw(self, table: _Published) -> None:
+        del self._tables[table.id]
+        self._by_key[table.key].remove(table)
+        if not self._by_key[table.key]:
+            del self._by_key[table.key]
+        self._bytes -= table.cost
+        self._lent.subtract(table.shards)
+        unused = [number for number in table.shards if not self._lent[number]]
+        for number in unused:
+            del self._lent[number]
+        protocol.send(self._relay, "drop", {"table": table.id, "shards": unused})

@@ -1,0 +1,87 @@
+"""A table gives the bytes that its pieces say, or nothing, with no mount."""
+
+import os
+import random
+from io import FileIO
+
+import numpy as np
+import pytest
+
+from mdsfs.fuse.tables import encode
+from mdsfs.relay.small_reads import SmallReads
+from mdsfs.relay.table import RECORD, LentShard, Table
+from mdsfs.views.pieces import LITERAL, ZEROS, FileTable, Pieces
+
+SHARD_BYTES = 200_000
+
+
+def lend(path):
+    file = FileIO(path)
+    return LentShard(file, file.fileno(), path.stat().st_size, path.stat().st_mtime_ns)
+
+
+class Case:
+    def __init__(self, folder, seed):
+        rng = self.rng = random.Random(seed)
+        numbers = rng.sample(range(500), rng.choice([1, 1, 4]))
+        content = {number: rng.randbytes(SHARD_BYTES) for number in [*numbers, LITERAL]}
+        content[ZEROS] = bytes(SHARD_BYTES)
+        sources = [*numbers, LITERAL, *[ZEROS] * (seed % 3 == 0)]
+        self.expected, files = [], []
+        for _ in range(12):
+            rows = [
+                (rng.choice(sources), rng.randrange(150_000), rng.choice([0, 1, 128, 5000, 40_000]))
+                for _ in range(rng.choice([1, 2, 2, 2, 30]))
+            ]
+            files.append(Pieces(np.array(rows), content[LITERAL]))
+            self.expected.append(b"".join(content[s][at : at + size] for s, at, size in rows))
+        encoded = encode(FileTable.of_files(files).merged(), whole_files=True)
+        self.paths = [folder / str(number) for number in encoded.shards]
+        for number, path in zip(encoded.shards, self.paths, strict=True):
+            path.write_bytes(content[number])
+        fields = {"id": 0, "inode": 0, "stride": 1, "offset": 0, "file_size": 0}
+        shards = list(map(lend, self.paths))
+        self.table = Table(fields | {"arrays": encoded.arrays}, encoded.payload, shards)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_every_way_of_reading_gives_the_pieces_bytes(tmp_path, seed):
+    case, small = Case(tmp_path, seed), SmallReads()
+    table = case.table
+    for shard in table.shards:
+        shard.can_ask_not_to_wait = False  # The test's folder may be on any filesystem.
+    for index, expected in enumerate(case.expected):
+        assert table.size_of(index) == len(expected)
+        if not expected:
+            continue
+        assert b"".join(table.read_file(index)) == expected
+        base, start = table.bytes_of(index)[0], case.rng.randrange(len(expected))
+        stop = case.rng.randrange(start, len(expected)) + 1
+        assert b"".join(table.read(base + start, base + stop)) == expected[start:stop]
+        stop = min(stop, start + 9000)
+        small._slow_until = 0
+        assert small.of_table(table, base + start, base + stop) == expected[start:stop]
+        if table.records and (record := RECORD.unpack_from(table.records, index * RECORD.size))[0]:
+            size, header_at, header_size, source, at = record
+            body = os.pread(table.shards[source].fd, size - header_size, at)
+            assert bytes(table.literal[header_at:][:header_size]) + body == expected
+
+
+def alter(path):
+    with path.open("r+b") as file:
+        file.write(b"altered")
+    os.utime(path, ns=(0, 1))
+
+
+@pytest.mark.parametrize("damage", [alter, lambda path: os.truncate(path, 0), os.remove])
+def test_a_shard_that_is_evicted_or_altered_gives_nothing(tmp_path, damage):
+    case = Case(tmp_path, 1)
+    for path in case.paths:
+        damage(path)
+    table = case.table
+    stored = [n for n in range(table.count) if table.size_of(n)]
+    stored = [n for n in stored if max(table.pieces(*table.bytes_of(n)))[0] >= 0]
+    assert stored
+    for index in stored:
+        assert table.read_file(index) is None and table.read(*table.bytes_of(index)) is None
+    assert SmallReads().of_shard(table.shards[0], 0, 9) is None

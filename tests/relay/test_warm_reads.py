@@ -1,0 +1,198 @@
+"""On real mounts, the relay's answers equal the daemon's, and are counted."""
+
+import contextlib
+import os
+import random
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.rig.corpus import Corpus
+from tests.rig.environment import wait_until
+
+CORPUS = Corpus(shards=6, per_shard=200, mean_tokens=600)
+PLAN = "shuffled/seed=5,lanes=2,window=2"
+NO_TABLES = "from mdsfs.fuse.publishing import Publisher; Publisher._start = lambda *_: False"
+
+
+def numbered(folder, suffix, count):
+    return [f"{folder}/000000/{number:010d}.{suffix}" for number in range(count)]
+
+
+VIEWS = {
+    **{
+        f"{above}{folder}": numbered(f"{above}{folder}", suffix, count)
+        for above in ("", f"{PLAN}/")
+        for folder, suffix, count in [
+            ("samples/input_ids", "npy", 400),
+            ("samples/id", "txt", 400),
+            ("values/input_ids", "bin", 400),
+            ("batches/4", "safetensors", 100),
+            ("batches/50", "safetensors", 24),
+        ]
+    },
+    "mds": [f"mds/shard.{number:06d}.mds" for number in range(3)],
+    "tar": [f"tar/{number:06d}.tar" for number in range(3)],
+    "tokens": [f"tokens/input_ids/{name}" for name in ("all.bin", "shards/000001.bin")],
+}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return CORPUS.write(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def scan(mdsfs, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scan")
+    mdsfs("scan", data, scan_file=folder / "scan", cache_dir=folder / "cache")
+    return folder / "scan"
+
+
+@pytest.fixture(scope="module")
+def expected(module_mount, data, scan):
+    with module_mount(data, scan_file=scan, patch=NO_TABLES) as m:
+        return {name: (m / name).read_bytes() for names in VIEWS.values() for name in names}
+
+
+def read_afresh(path, offset=0, size=1 << 24):
+    with open(path, "rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return os.pread(file.fileno(), size, offset)
+
+
+@contextlib.contextmanager
+def daemon_stopped(m):
+    pid = m.daemon_pid
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield lambda: os.kill(pid, signal.SIGCONT)
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def served_by_the_relay(m, read):
+    """The result of `read`, once it gets by with the daemon stopped."""
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(20):
+            with daemon_stopped(m), contextlib.suppress(TimeoutError):
+                return (reading := pool.submit(read)).result(0.5)
+            reading.result()
+            time.sleep(0.2)
+    raise AssertionError("the daemon is always needed")
+
+
+@pytest.fixture(scope="module")
+def warm(module_mount, mdsfs, data, scan):
+    m = module_mount(data, scan_file=scan)
+    mdsfs("warm", data, cache_dir=m.cache_dir)
+    return m
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_the_relay_alone_gives_what_the_daemon_gives(warm, expected, view):
+    names = VIEWS[view]
+    if len(names) > 3:
+        assert [(warm / name).read_bytes() for name in names[:2]] == [
+            expected[n] for n in names[:2]
+        ]
+        time.sleep(0.2)
+        found = served_by_the_relay(warm, lambda: [(warm / n).read_bytes() for n in names[:24]])
+        assert found == [expected[name] for name in names[:24]]
+    with (warm / names[-1]).open("rb"):
+        assert (
+            served_by_the_relay(warm, lambda: read_afresh(warm / names[-1])) == expected[names[-1]]
+        )
+
+
+def test_right_bytes_while_shards_are_evicted_altered_and_deleted_and_daemons_killed(
+    mount, data, scan, expected
+):
+    m = mount(data, scan_file=scan, cache_size="2500K")
+    done = False
+
+    def read(seed):
+        rng, reads = random.Random(seed), 0
+        while not done:
+            names = rng.choice(list(VIEWS.values()))
+            first, step = rng.randrange(len(names)), rng.choice([1, 2, 7])
+            for name in names[first::step][:30]:
+                offset, size = rng.randrange(len(expected[name])), rng.choice([9, 70_000, 1 << 22])
+                assert (m / name).read_bytes() == expected[name], name
+                assert read_afresh(m / name, offset, size) == expected[name][offset:][:size], name
+                reads += 1
+        return reads
+
+    def scribble(path):
+        with path.open("r+b") as file:
+            file.write(bytes(path.stat().st_size // 2))
+
+    rng = random.Random(8)
+    with ThreadPoolExecutor(3) as pool:
+        readers = [pool.submit(read, seed) for seed in range(3)]
+        try:
+            for turn in range(40):
+                time.sleep(0.1)
+                with contextlib.suppress(OSError, IndexError):
+                    shard = rng.choice(sorted(m.cache_dir.rglob("*.shard")))
+                    rng.choice([scribble, os.remove, lambda path: os.truncate(path, 99)])(shard)
+                if turn % 15 == 7:
+                    m.kill_daemon()
+                    m.status()
+        finally:
+            done = True
+        assert all(reader.result() for reader in readers)
+    assert m.status()["failed_requests"] == 0
+
+
+def test_a_local_shard_that_is_replaced_is_never_served(mount, tmp_path):
+    data = CORPUS.write(tmp_path / "data", compression=None)
+    m = mount(data)
+    served_by_the_relay(m, lambda: read_afresh(m.value("input_ids", 1)))
+    other = Corpus(shards=1, per_shard=200, mean_tokens=600, seed=4)
+    newer = other.write(tmp_path / "new", compression=None) / "shard.00000.mds"
+    newer.replace(data / newer.name)
+    with pytest.raises(OSError, match="Input/output"):
+        m.value("input_ids", 100).read_bytes()
+
+
+def test_the_status_counts_what_the_relay_serves(warm):
+    served_by_the_relay(warm, lambda: read_afresh(warm.value("input_ids", 1000)))
+    before, indexes = warm.status(), range(1003, 1200, 3)
+    sizes = served_by_the_relay(
+        warm, lambda: [len(warm.value("input_ids", i).read_bytes()) for i in indexes]
+    )
+    after = warm.status()
+    assert after["opens"] - before["opens"] == len(sizes)
+    assert after["served_bytes"] - before["served_bytes"] == sum(sizes)
+    assert after["hits"] - before["hits"] >= len(sizes)
+    assert after["detail"].startswith("serving") or after["verdict"] != "keeping up"
+
+
+@pytest.mark.parametrize(
+    ("folder", "suffix", "count"), [("values/id", "bin", 2400), ("batches/40", "safetensors", 60)]
+)
+def test_a_paced_plan_fetches_each_shard_once(mount, faulty, tmp_path, folder, suffix, count):
+    """A shard that only the relay reads must count as in use."""
+    store = faulty(Corpus(shards=12, per_shard=200, mean_tokens=600).write(tmp_path / "data"))
+    m = mount(store, cache_size="2800K")
+    for name in numbered(f"shuffled/seed=1,window=2/{folder}", suffix, count):
+        (m / name).read_bytes()
+        time.sleep(1 / count)
+    assert len({get.name for get in store.gets()}) == 12
+    assert m.status()["evictions"] >= 6
+    assert m.status()["repeated_downloads"] == 0
+
+
+def test_a_readers_next_batches_are_in_the_page_cache_before_it_asks(warm, expected):
+    names = numbered("shuffled/seed=9/batches/50", "safetensors", 24)
+    wait_until(lambda: (warm / names[0]).read_bytes() and len(warm.pids) == 3)
+    before, size = warm.status()["served_bytes"], 0
+    for name in names[1:12]:
+        size += len((warm / name).read_bytes())
+        time.sleep(0.05)
+    ahead = sum((warm / name).stat().st_size for name in names[12:14])
+    wait_until(lambda: warm.status()["served_bytes"] - before == size + ahead)
+    assert "/dev/fuse" not in [os.readlink(fd) for fd in os.scandir(f"/proc/{max(warm.pids)}/fd")]
