@@ -15,6 +15,9 @@ from platformdirs import user_cache_path
 
 from mdsfs.errors import UsageError
 
+INDEX_NAME = "index.json"
+PASSWORD_VARIABLE = "MDSFS_DECRYPTION_PASSWORD"
+"""It has no flag, because every user of a machine can see a command line."""
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -82,6 +85,13 @@ def _store_option(text: str) -> tuple[str, str]:
 def _column_dtype(text: str) -> tuple[str, str]:
     column, dtype = _pair(text, str.rpartition)
     return column, dtype.lower()
+
+
+def _index_name(text: str) -> str:
+    parts = [part for part in text.split("/") if part not in ("", ".")]
+    if not parts or ".." in parts or text.startswith("/") or "://" in text:
+        raise ValueError("the name of a file in the source's folder, such as train.json")
+    return "/".join(parts)
 
 
 def _log_level(text: str) -> str:
@@ -197,12 +207,21 @@ class Options:
         Mapping[str, str],
         Option(
             "Dataset",
-            "Read a bytes column as a flat array, such as tokens=int64. Repeatable.",
+            "Read a column as arrays of a dtype, such as tokens=int64, or as json. Repeatable.",
             "NAME=DTYPE",
             _column_dtype,
             pairs=True,
         ),
     ] = field(default_factory=dict)
+    index_name: Annotated[
+        str, Option("Dataset", "The index's file. Default: index.json.", "NAME", _index_name)
+    ] = INDEX_NAME
+    decryption_key_file: Annotated[
+        Path | None,
+        Option(
+            "Dataset", f"LitData's Fernet settings. Set {PASSWORD_VARIABLE} too.", "FILE", _path
+        ),
+    ] = None
     scan_file: Annotated[
         str | None, Option("Dataset", "The scan's location. Default: the cache.", "PATH|URL", str)
     ] = None
@@ -285,7 +304,7 @@ def from_environment(environ: Mapping[str, str]) -> list[Setting]:
 
 def misspelt_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """Maps each unknown MDSFS_* variable to the known one that it resembles, if any."""
-    known = [*(name.upper() for name in DECLARED), "SOURCE", "MOUNTPOINT"]
+    known = [*(name.upper() for name in DECLARED), "SOURCE", "MOUNTPOINT", "DECRYPTION_PASSWORD"]
     return {
         variable: variable_of(nearest)
         for variable in environ

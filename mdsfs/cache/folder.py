@@ -3,6 +3,7 @@
     v1/                         every process that uses the cache holds a shared flock on it
     v1/ledger                   u64s: bytes in use, budget, their xxh3; its flock guards all change
     v1/shards/VERSION-N.shard   a checked shard; its atime is its last use; a shared flock pins it
+    v1/shards/VERSION-N-V.shard the same, if it was converted in the way that V is a hash of
     v1/shards/VERSION-N.part    a download, at its final size; its owner holds an exclusive flock
     v1/sources/HASH.source      what --offline needs of one SOURCE
     v1/scans/, v1/counts/       outside the budget
@@ -37,7 +38,7 @@ from mdsfs.mounts import mount_holding
 from mdsfs.watch.counters import Counters
 
 FORMAT_FOLDER = "v1"
-SHARD_FILE = re.compile(r"([0-9a-f]{32})-\d{6}\.(shard|part)")
+SHARD_FILE = re.compile(r"([0-9a-f]{32})-\d{6}(?:-[0-9a-f]{16})?\.(shard|part)")
 SAVED_SOURCES = f"sources/{'[0-9a-f]' * 32}.source"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -50,7 +51,7 @@ _PIN_SECONDS = 10.0
 def shard_name(dataset: Dataset, shard: int) -> str:
     """A shard's file name in the cache. The index's own names never reach the disk."""
     source, number = dataset.within_source(shard)
-    return f"{source.version}-{number:06d}.shard"
+    return f"{source.version}-{number:06d}{source.index.variant}.shard"
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from mdsfs.dataset.source import Source
 from mdsfs.errors import DatasetError
+from mdsfs.formats.columns import common_encoding, conflict_remedy
 from mdsfs.formats.limits import MAX_COLUMNS, MAX_SAMPLES, MAX_SHARDS
 from mdsfs.formats.model import Column, Schema, ShardEntry, bounds_of
 
@@ -77,14 +78,15 @@ class Dataset:
 
 
 def _one_format(sources: Sequence[Source]) -> str:
+    """The shards of mosaicml-streaming may mix, and then give a name such as `json+mds`."""
     first = sources[0]
     for source in sources:
-        if source.index.format != first.index.format:
+        if (source.index.format == "litdata") != (first.index.format == "litdata"):
             raise DatasetError(
                 f"{first.url} is in the {first.index.format} format and {source.url} in "
                 f"{source.index.format}. Mount them apart."
             )
-    return first.index.format
+    return "+".join(sorted({name for s in sources for name in s.index.format.split("+")}))
 
 
 def _join_columns(sources: Sequence[Source]) -> dict[str, Column]:
@@ -94,11 +96,13 @@ def _join_columns(sources: Sequence[Source]) -> dict[str, Column]:
             for column in schema.columns:
                 first, url = found.setdefault(column.name, (column, source.url))
                 ours, theirs = first.encoding, column.encoding
-                if (ours.name, ours.value_size) != (theirs.name, theirs.value_size):
+                if (common := common_encoding(ours, theirs)) is None:
                     raise DatasetError(
-                        f"Column {column.name!r} is {ours.name!r} in {url} but "
-                        f"{theirs.name!r} in {source.url}. Mount them apart."
+                        f"Column {column.name!r} is {ours.name!r} in {url} but {theirs.name!r} in "
+                        f"{source.url}. {conflict_remedy(column.name, ours, theirs)}"
                     )
+                if common is not ours:
+                    found[column.name] = Column(column.name, common), url
         if len(found) > MAX_COLUMNS:
             raise DatasetError(f"The sources have more than {MAX_COLUMNS:,} columns, the limit.")
     return {name: column for name, (column, _) in found.items()}

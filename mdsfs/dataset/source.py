@@ -4,16 +4,12 @@ import hashlib
 import json
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
-from mdsfs.errors import DatasetError, MissingError, StoreError
+from mdsfs.errors import DatasetError
 from mdsfs.formats.index import MAX_INDEX_BYTES
 from mdsfs.formats.model import Index, ShardEntry
 from mdsfs.stores.model import FileInfo, Precondition, Store
-
-INDEX_NAME = "index.json"
-_FOLDERS_TRIED = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,11 +62,13 @@ def settling_time(info: FileInfo) -> float:
     return time.monotonic() + left / 1e9
 
 
-def download_index(store: Store, reached: Callable[[int], None]) -> tuple[bytes, FileInfo]:
+def download_index(
+    store: Store, name: str, reached: Callable[[int], None]
+) -> tuple[bytes, FileInfo]:
     too_large = DatasetError(
-        f"{store.url}/{INDEX_NAME} is over the limit of {MAX_INDEX_BYTES >> 20} MiB."
+        f"{store.url}/{name} is over the limit of {MAX_INDEX_BYTES >> 20} MiB."
     )
-    with store.get(INDEX_NAME, Precondition()) as download:
+    with store.get(name, Precondition()) as download:
         if (download.info.size or 0) > MAX_INDEX_BYTES:
             raise too_large
         chunks, size = [], 0
@@ -81,29 +79,3 @@ def download_index(store: Store, reached: Callable[[int], None]) -> tuple[bytes,
                 raise too_large
             reached(size)
         return b"".join(chunks), download.info
-
-
-def explain_missing_index(store: Store, cause: MissingError) -> MissingError:
-    """Names the datasets in the folders below, since one of them is probably what was meant."""
-    try:
-        folders = store.folders()[:_FOLDERS_TRIED]
-    except MissingError:
-        if store.local_path(INDEX_NAME) is None:
-            return cause
-        return MissingError(f"{cause}. Give a folder, or a URL such as s3://bucket/corpus.")
-    except StoreError:
-        return cause
-    found = []
-    for folder in folders:
-        with suppress(StoreError):
-            store.below(folder).stat(INDEX_NAME, Precondition())
-            found.append(repr(folder))
-    if not found:
-        return MissingError(
-            f"There is no {INDEX_NAME} in {store.url}. Give the folder that holds it."
-        )
-    names = ", ".join(found[:5]) + (" and more" if len(found) > 5 else "")
-    return MissingError(
-        f"There is no {INDEX_NAME} in {store.url}, but there are datasets below it: {names}. "
-        f"Give one of them, or '{store.url}/*' for all."
-    )

@@ -1,19 +1,14 @@
-"""The rules for columns in every format: their names, --column-dtype, and unknown encodings."""
+"""The rules for columns in every format: their names, and when two shards agree on one."""
 
-import logging
 import re
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Sequence
 
 import numpy as np
 
-from mdsfs.errors import DatasetError, UsageError
-from mdsfs.formats.encodings.arrays import BareArray
-from mdsfs.formats.encodings.numbers import NUMBER_DTYPES
-from mdsfs.formats.encodings.plain import RawBytes
+from mdsfs.errors import DatasetError
+from mdsfs.formats.encodings.arrays import MixedArrays
 from mdsfs.formats.limits import MAX_COLUMN_NAME_BYTES, MAX_COLUMNS
-
-log = logging.getLogger(__name__)
+from mdsfs.formats.model import Encoding
 
 _UNSAFE = re.compile(r"^\.|[/%\x00-\x1f\x7f-\x9f]")
 
@@ -45,36 +40,27 @@ def check_column_names(names: Sequence[str]) -> None:
         seen.add(name)
 
 
-def choose_encoding(
-    column: str,
-    encoding_name: str,
-    known: RawBytes | None,
-    size: int | None,
-    dtypes: Mapping[str, str],
-) -> RawBytes:
-    """Returns the array that `dtypes` declares, or else the `known` encoding, or else raw bytes."""
-    if column not in dtypes:
-        return known or _unknown_encoding(encoding_name, size)
-    declared = dtypes[column].strip().lower()
-    if declared not in NUMBER_DTYPES:
-        raise UsageError(
-            f"--column-dtype: {dtypes[column]!r} is not one of {', '.join(NUMBER_DTYPES)}"
-        )
-    dtype = np.dtype(declared).newbyteorder("<")
-    if known is not None and known.extension != "bin":
-        # The option applies to all sources, and only some of them may store tokens as bytes.
-        if known.dtype is not None and known.dtype == dtype:
-            return known
-        raise UsageError(f"--column-dtype is for bytes, and {column!r} is {encoding_name!r:.80}")
-    if size is None:
-        return BareArray(encoding_name, dtype)
-    if size % dtype.itemsize:
-        raise UsageError(f"--column-dtype: the {size} bytes of {column!r} are not whole {dtype}s")
-    return BareArray(encoding_name, dtype, (size // dtype.itemsize,))
+def common_encoding(first: Encoding, second: Encoding) -> Encoding | None:
+    """Returns what describes a column that has both encodings, or None if they conflict."""
+    if first.is_array and second.is_array:
+        if first.dtype is None or second.dtype is None:
+            agree = first.dtype is second.dtype and first.name == second.name
+            return first if agree else None
+        if first.dtype != second.dtype:
+            return None
+        if (first.name, first.shape) != (second.name, second.shape):
+            return MixedArrays(first, second)
+    facts = [(e.name, e.extension, e.value_size) for e in (first, second)]
+    return first if facts[0] == facts[1] else None
 
 
-@lru_cache(maxsize=1024)
-def _unknown_encoding(encoding_name: str, size: int | None) -> RawBytes:
-    """This is cached so that a dataset of many folders logs the warning only once."""
-    log.warning("the encoding %.80r is unknown or redefined; it is served as bytes", encoding_name)
-    return RawBytes(encoding_name, "bin", size)
+def conflict_remedy(column: str, first: Encoding, second: Encoding) -> str:
+    """Returns the option that makes one column of two encodings, if there is one."""
+    if all(e.is_array or e.extension == "bin" for e in (first, second)):
+        known = [e.dtype for e in (first, second) if e.dtype is not None]
+        dtype = np.result_type(*known).name if known else "DTYPE"
+    elif "json" in (first.name, second.name) or "pickle" in (first.name, second.name):
+        dtype = "json"
+    else:
+        return "Mount them apart."
+    return f"Mount them apart, or see if --column-dtype {column!r:.80}={dtype} suits them."

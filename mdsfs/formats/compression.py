@@ -8,6 +8,7 @@ from typing import IO, cast
 import zstandard
 
 from mdsfs.errors import DamagedError
+from mdsfs.formats.model import UNCOMPRESSED
 
 _OUTPUT_BYTES = 1 << 20
 
@@ -30,6 +31,16 @@ def decompress(name: str | None, chunks: Iterator[bytes], raw_size: int) -> Iter
             yield output
     if size < raw_size:
         raise DamagedError(f"it holds {size} bytes, but the index declares {raw_size}")
+
+
+def codec_of(stated: str | None, file_name: str) -> str | None:
+    """Returns the compression that an index states. If that is blank, the file's name may tell."""
+    if stated is None:
+        return None
+    if name := stated.strip().lower():
+        return None if name in (UNCOMPRESSED, "null") else name
+    suffix = file_name.removesuffix(".bin").rpartition(".")[2]
+    return suffix if suffix.partition(":")[0] in CODECS else None
 
 
 def _invalid(codec: str, cause: object) -> DamagedError:
@@ -122,6 +133,7 @@ def _snappy(chunks: Iterator[bytes], raw_size: int) -> Iterator[bytes]:
 
 
 CODECS: Mapping[str, Callable[[Iterator[bytes], int], Iterator[bytes]]] = {
+    UNCOMPRESSED: lambda chunks, raw_size: chunks,
     "zstd": _zstd,
     "gz": _gzip,
     "bz2": _bzip2,

@@ -8,6 +8,7 @@ All integers are little-endian, and nothing is aligned.
 
 import struct
 from collections.abc import Iterator, Sequence
+from copy import copy
 from itertools import accumulate
 from typing import Any
 
@@ -62,12 +63,19 @@ class Framing:
         self, names: Sequence[str], encodings: Sequence[RawBytes], sizes: Sequence[int | None]
     ) -> None:
         self.columns: Sequence[Column] = tuple(map(Column, names, encodings))
-        self._encodings = encodings
+        self.encodings = encodings
+        self.sizes = sizes
         self._fixed = [size or 0 for size in sizes]
         self._variable = [number for number, size in enumerate(sizes) if size is None]
         self._head = struct.Struct(f"<{len(self._variable)}I")
         self._min_sample_size = self._head.size + sum(self._fixed)
         self._shaped = {n: e for n, e in enumerate(encodings) if isinstance(e, ShapedArray)}
+
+    def with_encodings(self, encodings: Sequence[RawBytes]) -> "Framing":
+        """Returns the schema of the same shards, with their values read in another way."""
+        schema = copy(self)
+        Framing.__init__(schema, [column.name for column in self.columns], encodings, self.sizes)
+        return schema
 
     def offsets(self, read: Read, shard: ShardEntry) -> NDArray[np.uint32]:
         header = header_size(shard.samples)
@@ -141,8 +149,8 @@ class Framing:
         found = np.empty((3, *sizes.shape), np.int64)
         found[0] = sizes.cumsum(axis=0) - sizes + (bounds[rows] + self._head.size)
         found[1] = sizes
-        heads = {number: found[0, number].copy() for number in self._shaped}
-        for number, encoding in enumerate(self._encodings):
+        stored = {number: found[:2, number].copy() for number in self._shaped}
+        for number, encoding in enumerate(self.encodings):
             starts, value_sizes, file_sizes = column = found[:, number]
             skips, file_sizes[:] = encoding.measure_many(block, starts, value_sizes)
             undecided = np.flatnonzero(file_sizes == UNDECIDED)
@@ -155,13 +163,27 @@ class Framing:
         table[:, :, first + rows] = found
         for number, array in self._shaped.items():
             valid = found[1, number] != MALFORMED
-            kinds[number] |= array.kinds(block, heads[number][valid])
+            starts, value_sizes = stored[number][:, valid]
+            kinds[number] |= array.kinds(block, starts)
             if number in dtypes:
-                dtypes[number][first + rows[valid]] = array.dtype_chars(block, heads[number][valid])
+                dtypes[number][first + rows[valid]] = array.dtype_chars(block, starts, value_sizes)
 
     def _mismatch(self, row: int) -> MdsfsError:
         kind = MalformedError if self.allows_mismatched_samples else DamagedError
         return kind(f"the sizes of the values in row {row} do not add up to the row's length")
+
+
+class SizedFraming(Framing):
+    """Every value has a stored size, as in LitData's pytrees and in each shard that we convert.
+
+    LitData's writer checks only its first sample against the columns, so others may not match.
+    """
+
+    has_preamble = False
+    allows_mismatched_samples = True
+
+    def __init__(self, names: Sequence[str], encodings: Sequence[RawBytes]) -> None:
+        super().__init__(names, encodings, [None] * len(names))
 
 
 def _row_blocks(offsets: Ints) -> Iterator[tuple[int, int]]:

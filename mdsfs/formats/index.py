@@ -1,52 +1,87 @@
 """Recognises an index's format, or explains why the file is not an index."""
 
+import hashlib
+import json
 from codecs import BOM_UTF8
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import msgspec
 
 from mdsfs.errors import DatasetError
+from mdsfs.formats.column_dtypes import JSON, apply_dtypes, check_dtypes
+from mdsfs.formats.columns import common_encoding, conflict_remedy
 from mdsfs.formats.limits import MAX_INDEX_BYTES
 from mdsfs.formats.mds.index import parse_mds
-from mdsfs.formats.model import Index
+from mdsfs.formats.model import Encoding, Index, Settings
 
 __all__ = ["MAX_INDEX_BYTES", "parse_index"]
 
 
-def _parse_litdata(data: bytes, column_dtypes: Mapping[str, str]) -> Index:
+def _parse_litdata(data: bytes, settings: Settings) -> Index:
     """The import is here so that it does not slow the start of an MDS mount."""
     from mdsfs.formats.litdata.index import parse_litdata
 
-    return parse_litdata(data, column_dtypes)
+    return parse_litdata(data, settings)
 
 
-# The parser of each format, under a top-level key that only that format has.
-_FORMATS: Mapping[str, Callable[[bytes, Mapping[str, str]], Index]] = {
-    "shards": parse_mds,
-    "chunks": _parse_litdata,
+# The name and the parser of each format, under a top-level key that only that format has.
+_FORMATS: Mapping[str, tuple[str, Callable[[bytes, Settings], Index]]] = {
+    "shards": ("MDS", parse_mds),
+    "chunks": ("LitData", _parse_litdata),
 }
 
 _Keys = msgspec.defstruct("_Keys", [(key, msgspec.Raw, msgspec.Raw()) for key in _FORMATS])
 
 
-def parse_index(data: bytes, column_dtypes: Mapping[str, str]) -> Index:
-    """Raises `DatasetError`, or `UsageError` for a dtype that its column cannot take."""
+def parse_index(
+    data: bytes,
+    column_dtypes: Mapping[str, str],
+    secrets: Callable[[], tuple[bytes, str]] = lambda: (b"", ""),
+) -> Index:
+    """Raises `DatasetError`, `ProbeNeededError`, or `UsageError` for a wrong option."""
     if len(data) > MAX_INDEX_BYTES:
         raise DatasetError(f"the index is over the limit of {MAX_INDEX_BYTES >> 30} GiB")
-    data = data.removeprefix(BOM_UTF8)
+    dtypes = check_dtypes(column_dtypes)
+    settings = Settings(frozenset(name for name in dtypes if dtypes[name] == JSON), secrets)
+    index = apply_dtypes(_parse(data.removeprefix(BOM_UTF8), settings), dtypes)
+    _check_encodings_agree(index)
+    if not index.conversions:
+        return index
+    digest = hashlib.sha256(json.dumps(sorted(index.conversions.items())).encode()).hexdigest()
+    return replace(index, variant="-" + digest[:16])
+
+
+def _parse(data: bytes, settings: Settings) -> Index:
+    invalid = "is neither MDS nor LitData"
     try:
         keys = msgspec.json.decode(data, type=_Keys)
-        for key, parse in _FORMATS.items():
+        for key, (format, parse) in _FORMATS.items():
             if len(getattr(keys, key)):
-                return parse(data, column_dtypes)
+                invalid = f"is not valid {format}"
+                return parse(data, settings)
     except RecursionError:
         raise DatasetError("the index is nested too deeply, past the limit of 500 levels") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise DatasetError(f"the index {_explain_bad_json(data, error)}") from None
-    raise DatasetError("the index is neither MDS nor LitData: it has no 'shards' or 'chunks'")
+        raise DatasetError(f"the index {_explain_bad_json(data, error, invalid)}") from None
+    raise DatasetError(f"the index {invalid}: it has no 'shards' or 'chunks'")
 
 
-def _explain_bad_json(data: bytes, error: Exception) -> str:
+def _check_encodings_agree(index: Index) -> None:
+    found: dict[str, Encoding] = {}
+    for column in (column for schema in index.schemas for column in schema.columns):
+        first, second = found.setdefault(column.name, column.encoding), column.encoding
+        if first is not second and common_encoding(first, second) is None:
+            conflict = f"two encodings, {first.name!r:.80} and {second.name!r:.80}"
+            if first.name == second.name:
+                conflict = f"two sizes, {first.value_size} and {second.value_size}"
+            raise DatasetError(
+                f"column {column.name!r} has {conflict}, in different shards. "
+                + conflict_remedy(column.name, first, second)
+            )
+
+
+def _explain_bad_json(data: bytes, error: Exception, invalid: str) -> str:
     start = data[:4096].lstrip()
     if not start:
         return "is empty; was its upload finished?"
@@ -55,7 +90,7 @@ def _explain_bad_json(data: bytes, error: Exception) -> str:
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the file itself; run `git lfs pull`"
     if isinstance(error, msgspec.ValidationError):
-        return f"is neither MDS nor LitData: {error}"
+        return f"{invalid}: {error}"
     if "truncated" in str(error):
         return f"is cut short after {len(data):,} bytes; upload it again"
     return f"is not JSON in UTF-8: {error}"

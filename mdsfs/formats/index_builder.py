@@ -2,8 +2,7 @@
 
 import posixpath
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import pairwise
 
 import msgspec
@@ -11,9 +10,10 @@ import numpy as np
 
 from mdsfs.errors import DatasetError
 from mdsfs.formats.compression import CODECS
+from mdsfs.formats.framing import header_size
 from mdsfs.formats.hashes import ALGORITHMS
 from mdsfs.formats.limits import MAX_BASENAME_LENGTH, MAX_SAMPLES, MAX_SHARD_BYTES, MAX_SHARDS
-from mdsfs.formats.model import Index, Schema, ShardEntry, StoredFile, Unpacked
+from mdsfs.formats.model import Index, Schema, ShardEntry, StoredFile
 
 Form = tuple[str, int | None, dict[str, str], str | None]
 """The fields of a `StoredFile`. A tuple is several times quicker to create and to serialize."""
@@ -36,8 +36,14 @@ class IndexBuilder:
         self._forms = bytearray()
         self._bounds = array("q", [0])
 
-    def add(self, samples: int, raw_size: int, schema_number: int, forms: list[Form]) -> None:
-        """Adds the next shard. Its forms are in the order in which to try them."""
+    def add(
+        self, samples: int, stated_size: int, schema_number: int, forms: list[Form], header: int = 0
+    ) -> None:
+        """Adds the next shard. Its forms are in the order in which to try them.
+
+        `header` is how much the raw shard is thought to have beyond the size in the index.
+        """
+        raw_size = stated_size + header
         try:
             for number, (name, size, hashes, compression) in enumerate(forms):
                 forms[number] = (name := _normalize(name)), size, hashes, compression
@@ -49,28 +55,22 @@ class IndexBuilder:
                 if size is not None and not 0 <= size <= 2 * MAX_SHARD_BYTES:
                     raise _size_error(size)
             name, stored_size, _, _ = forms[0]
-            if not 0 <= raw_size <= MAX_SHARD_BYTES:
-                raise _size_error(raw_size)
-            if samples < 0 or (samples and 4 * (samples + 2) > raw_size):
-                raise ValueError(f"cannot hold {samples} samples in {raw_size} bytes")
+            if not 0 <= stated_size <= MAX_SHARD_BYTES:
+                raise _size_error(stated_size)
+            if samples < 0 or (samples and not header_size(samples) <= raw_size <= MAX_SHARD_BYTES):
+                raise ValueError(f"cannot hold {samples} samples in {stated_size} bytes")
         except ValueError as problem:
             shard = len(self._bounds) - 1
             raise DatasetError(f"shard {shard} of the index, {name[:200]!r}, {problem}") from None
         stored_size = -1 if stored_size is None else stored_size
-        self._numbers.extend((samples, raw_size, stored_size, schema_number))
+        self._numbers.extend((samples, raw_size, stated_size, stored_size, schema_number))
         self._forms += _encode_forms(forms)
         self._bounds.append(len(self._forms))
 
-    def finish(
-        self,
-        format: str,
-        schemas: Sequence[Schema],
-        unpack: Callable[[int, Iterator[bytes]], Unpacked] | None = None,
-    ) -> Index:
-        """`unpack` becomes `ShardEntry.unpack`, given the shard's number of samples first."""
+    def finish(self, format: str, schemas: Sequence[Schema]) -> Index:
         blob, bounds = self._forms, self._bounds
-        numbers = np.frombuffer(self._numbers, np.int64).reshape(-1, 4)
-        samples, raw_sizes, stored_sizes, schema_numbers = numbers.T.copy()
+        numbers = np.frombuffer(self._numbers, np.int64).reshape(-1, 5)
+        samples, raw_sizes, stated_sizes, stored_sizes, schema_numbers = numbers.T.copy()
         if (total := samples.sum()) > MAX_SAMPLES:
             raise DatasetError(f"the index has {total:,} samples, and the limit is {MAX_SAMPLES:,}")
 
@@ -78,15 +78,13 @@ class IndexBuilder:
             forms = [StoredFile(*f) for f in _decode_forms(blob[bounds[shard] : bounds[shard + 1]])]
             raw_hashes = forms[-1].hashes if forms[-1].compression is None else {}
             schema = schemas[schema_numbers[shard]]
-            count, raw_size = int(samples[shard]), int(raw_sizes[shard])
-            unpacker = partial(unpack, count) if unpack else None
-            return ShardEntry(count, raw_size, raw_hashes, forms, schema, unpacker)
+            return ShardEntry(int(samples[shard]), int(raw_sizes[shard]), raw_hashes, forms, schema)
 
         def names() -> list[str]:
             return [_decode_forms(blob[start:stop])[-1][0] for start, stop in pairwise(bounds)]
 
         tables = samples, raw_sizes, stored_sizes, schemas, schema_numbers
-        index = Index(format, *tables, entry, names, raw_sizes, exact_raw_sizes=not unpack)
+        index = Index(format, *tables, entry, names, stated_sizes)
         hashes = np.sort(np.frombuffer(self._name_hashes, np.int64))
         if repeated_hashes := set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()):
             _check_duplicate_names(index, repeated_hashes)

@@ -5,7 +5,7 @@ A *stored value* is the bytes that one column of one sample has in it.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +18,8 @@ Read = Callable[[int, int], bytes]
 
 Unpacked = tuple[int, Iterator[bytes]]
 """The size of a raw shard, and its bytes in order."""
+
+UNCOMPRESSED = "none"
 
 MALFORMED = 0xFFFF_FFFF
 """The size that a `ColumnTable` gives to a file that cannot be made from its stored value."""
@@ -124,6 +126,19 @@ class StoredFile:
     size: int | None
     hashes: Mapping[str, str]
     compression: str | None
+    """None only if the file is the raw shard itself. `UNCOMPRESSED` is for a file to convert."""
+    other_size: int | None = None
+    """A size that the file may have instead. Older LitData left the header out of its count."""
+
+
+@dataclass(frozen=True, slots=True)
+class Incoming:
+    """A stored file as it arrives."""
+
+    form: StoredFile
+    chunks: Iterator[bytes]
+    progress: Callable[[], None] = lambda: None
+    """To be called often during long work that neither takes chunks nor gives any bytes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,11 +151,21 @@ class ShardEntry:
     forms: Sequence[StoredFile]
     """The files that hold the shard, the compressed one first. Any one of them is enough."""
     schema: Schema
-    unpack: Callable[[Iterator[bytes]], Unpacked] | None = None
+    unpack: Callable[[Incoming], Unpacked] | None = None
     """Makes the raw shard from a stored file, where decompressing it is not enough.
 
     `raw_size` is then only an estimate, so give the schema an entry with the size that this finds.
     """
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """What a format's parser needs besides the index."""
+
+    json_columns: frozenset[str]
+    """The columns that --column-dtype asks for as JSON."""
+    secrets: Callable[[], tuple[bytes, str]]
+    """Returns the content of the key file and the password. Only an encrypted dataset calls it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +187,17 @@ class Index:
     token_counts: Ints | None = None
     """The tokens in each shard, if the dataset is one token column and the index counts them."""
     exact_raw_sizes: bool = True
-    """False if `raw_sizes` are estimates, which may be too low: see `ShardEntry.unpack`."""
+    """False if `raw_sizes` are estimates, which may be far too low: see `ShardEntry.unpack`.
+
+    Where it is true, a LitData shard may still be larger by the size of its header.
+    """
+    conversions: Mapping[str, str] = field(default_factory=dict)
+    """The type of each column whose bytes in a raw shard depend on more than the index itself.
+
+    Two mounts can share a cached shard or a scan only if they agree on these.
+    """
+    variant: str = ""
+    """A dash and a hash of `conversions`, if there are any, to end the name of a cached shard."""
 
 
 def bounds_of(sizes: NDArray[np.integer[Any]]) -> Ints:

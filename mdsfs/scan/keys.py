@@ -55,15 +55,15 @@ def key_columns(schema: Schema, keys: Collection[str]) -> list[str]:
     return [column.name for column in schema.columns if column.name in keys]
 
 
-def key_name(encoding: Encoding, stored: bytes) -> bytes:
-    """The name in `keys/<column>/` of a stored value."""
+def key_name(encoding: Encoding, value: bytes) -> bytes:
+    """The name in `keys/<column>/` of a value, given as its file in `values/`."""
     if encoding.dtype is not None:
-        return encoding.to_json(stored)
-    if len(stored) <= _MAX_NAME_BYTES:
-        name = folder_name(stored.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        return b"%d" % int.from_bytes(value, "little", signed=encoding.dtype.kind == "i")
+    if len(value) <= _MAX_NAME_BYTES:
+        name = folder_name(value.decode(errors="surrogateescape")).encode(errors="surrogateescape")
         if len(name) <= _MAX_NAME_BYTES:
             return name
-    return b"%%" + hashlib.sha256(stored).hexdigest().encode()
+    return b"%%" + hashlib.sha256(value).hexdigest().encode()
 
 
 def key_hash(name: bytes) -> bytes:
@@ -76,7 +76,8 @@ def key_of(row: int, column: str, shard: OpenShard) -> bytes | None:
     try:
         for stored, span in zip(schema.columns, schema.locate(shard.read, row), strict=True):
             if stored.name == column:
-                return key_name(stored.encoding, shard.read(*span))
+                skip = stored.encoding.outline(shard.read, *span).skip
+                return key_name(stored.encoding, shard.read(*span)[skip:])
     except MalformedError:
         pass
     return None

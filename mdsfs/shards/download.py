@@ -22,7 +22,7 @@ from mdsfs.errors import (
 )
 from mdsfs.formats.compression import decompress
 from mdsfs.formats.hashes import Digests
-from mdsfs.formats.model import ShardTable
+from mdsfs.formats.model import Incoming, ShardTable
 from mdsfs.shards.restart import ServedVersion
 from mdsfs.shards.shard import FileShard, StaleError, identity_of
 from mdsfs.shards.wanted import WantedShard
@@ -174,13 +174,18 @@ class Download:
         table, xxh3 = wanted.check_file(wanted.open(partial.file, info.tag, cached=True))
         return Fetched(info.tag, xxh3, table, info.modified or 0)
 
+    def _note_progress(self) -> None:
+        if self._cancelled:
+            raise TryAgainError("the download was cancelled")
+        self.wanted.deadline.progress()
+
     def _decompressed(
         self, partial: PartialFile, form: int, chunks: Iterator[bytes]
     ) -> Iterator[bytes]:
         entry = self.wanted.entry
         if entry.unpack is None:
             return decompress(entry.forms[form].compression, chunks, entry.raw_size)
-        raw_size, blocks = entry.unpack(chunks)
+        raw_size, blocks = entry.unpack(Incoming(entry.forms[form], chunks, self._note_progress))
         self._check_fit(raw_size)
         self.wanted.learn_size(raw_size)
         if not partial.resize(raw_size, self._keep):

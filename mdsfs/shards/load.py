@@ -142,7 +142,7 @@ def _open_in_place(wanted: WantedShard) -> FileShard | None:
 
 
 def _open_local(wanted: WantedShard, form: int, path: Path) -> FileShard:
-    entry, name = wanted.entry, wanted.entry.forms[form].name
+    name = wanted.entry.forms[form].name
     info = wanted.store.stat(name, wanted.precondition(form))
     wanted.check_info(form, info)
     try:
@@ -153,6 +153,7 @@ def _open_local(wanted: WantedShard, form: int, path: Path) -> FileShard:
     if wanted.store.stat(name, Precondition()).tag != info.tag:
         raise ChangedError(f"{str(path)!r} changed while it was being opened")
     if wanted.served is None or wanted.served.checked != shard.identity:
+        entry = wanted.entry
         entry.schema.offsets(shard.read, entry)
         # Only a hash needs the whole file to be read. Each sample is checked when it is read.
         if entry.raw_hashes:

@@ -8,7 +8,7 @@ from functools import partial
 import trio
 
 from mdsfs.dataset.joined import Dataset
-from mdsfs.dataset.source import INDEX_NAME, Source
+from mdsfs.dataset.source import Source
 from mdsfs.errors import MdsfsError, MissingError
 from mdsfs.options import Options
 from mdsfs.shards.retry import in_thread
@@ -36,12 +36,12 @@ def _check(sources: Sequence[str], dataset: Dataset, options: Options) -> bool:
     if mounted.keys() - {store.url for store in stores}:
         return True
     chosen = random.sample(stores, min(len(stores), _MAX_REQUESTS))
-    return any(_differs(store, mounted.get(store.url)) for store in chosen)
+    return any(_differs(store, mounted.get(store.url), options.index_name) for store in chosen)
 
 
-def _differs(store: Store, mounted: Source | None) -> bool:
+def _differs(store: Store, mounted: Source | None, index_name: str) -> bool:
     try:
-        info = store.stat(INDEX_NAME, Precondition())
+        info = store.stat(index_name, Precondition())
     except MissingError:
         return mounted is not None
     if mounted is None:

@@ -15,19 +15,19 @@ from mdsfs.cache.saved_sources import (
     saved_source_path,
 )
 from mdsfs.dataset.joined import MAX_SOURCES, Dataset
+from mdsfs.dataset.nearby import explain_missing_index
+from mdsfs.dataset.parsing import parse_source_index, run_probe
 from mdsfs.dataset.source import (
-    INDEX_NAME,
     Source,
     download_index,
-    explain_missing_index,
     settling_time,
     version_of,
 )
 from mdsfs.errors import CacheError, DatasetError, MdsfsError, MissingError, UsageError
-from mdsfs.formats.index import parse_index
 from mdsfs.formats.limits import MAX_SHARDS
 from mdsfs.formats.model import Index
-from mdsfs.options import Options
+from mdsfs.formats.probes import ProbeNeededError, add_probe
+from mdsfs.options import INDEX_NAME, Options
 from mdsfs.shards.retry import in_thread, retry_in_thread
 from mdsfs.stores.model import FileInfo, Store
 from mdsfs.stores.sources import open_source
@@ -60,13 +60,6 @@ async def read_sources(
     return dataset, reader.saved
 
 
-def parse_source_index(url: str, data: bytes, options: Options) -> Index:
-    try:
-        return parse_index(data, options.column_dtype)
-    except DatasetError as error:
-        raise DatasetError(f"{url}/{INDEX_NAME}: {error}") from error
-
-
 class _Reader:
     def __init__(self, options: Options, counters: Counters) -> None:
         self._options = options
@@ -77,12 +70,13 @@ class _Reader:
         self.saved: list[SavedSource] = []
 
     async def read(self, source: str) -> list[Source]:
-        name = public_name(source)
+        name, index_name = public_name(source), self._options.index_name
+        saved_name = name if index_name == INDEX_NAME else f"{name}/{index_name}"
         if self._options.offline:
             # Without its `*`, a source opens with no request, and still tells its endpoint.
             probe = await in_thread(lambda: open_source(source.replace("*", "_"), self._options))
-            if probe[0].local_path(INDEX_NAME) is None:
-                return self._read_saved(name, probe[0].endpoint)
+            if probe[0].local_path(self._options.index_name) is None:
+                return self._read_saved(saved_name, probe[0].endpoint)
         stores = await retry_in_thread(
             lambda reached: open_source(source, self._options), self._options, self._counters
         )
@@ -93,14 +87,15 @@ class _Reader:
         found = [outcome for outcome in outcomes if not isinstance(outcome, MissingError)]
         if not found:
             if "*" in name or not isinstance(outcomes[0], MissingError):
-                raise MissingError(f"No folder that matches {name} holds an {INDEX_NAME}.")
+                raise MissingError(f"No folder that matches {name} holds an {index_name}.")
+            explain = partial(explain_missing_index, stores[0], index_name, outcomes[0], seconds=4)
             with trio.move_on_after(5):
-                raise await in_thread(partial(explain_missing_index, stores[0], outcomes[0]))
+                raise await in_thread(explain)
             raise outcomes[0]
         for store, outcome in zip(stores, outcomes, strict=True):
             if isinstance(outcome, MissingError):
-                log.warning("Passing over %r, which holds no %s.", store.url, INDEX_NAME)
-        self.saved.append(SavedSource(name, stores[0].endpoint, [kept for _, kept in found]))
+                log.warning("Passing over %r, which holds no %s.", store.url, index_name)
+        self.saved.append(SavedSource(saved_name, stores[0].endpoint, [kept for _, kept in found]))
         return [one for one, _ in found]
 
     async def _read_all(
@@ -130,18 +125,30 @@ class _Reader:
 
     async def _read_one(self, store: Store) -> tuple[Source, SavedFolder]:
         data, info = await retry_in_thread(
-            partial(download_index, store), self._options, self._counters
+            partial(download_index, store, self._options.index_name), self._options, self._counters
         )
         settled = settling_time(info)
-        async with self._parsing:
-            return await in_thread(partial(self._parse_source, store, data, info, settled))
+        version = await in_thread(partial(version_of, store, data, info))
+
+        async def parse(index: bytes) -> tuple[Source, SavedFolder]:
+            async with self._parsing:
+                return await in_thread(
+                    partial(self._parse_source, store, version, info, settled, index)
+                )
+
+        try:
+            return await parse(data)
+        except ProbeNeededError as needed:
+            probe = partial(run_probe, needed, store, info.now)
+        return await parse(
+            add_probe(data, await retry_in_thread(probe, self._options, self._counters))
+        )
 
     def _parse_source(
-        self, store: Store, data: bytes, info: FileInfo, settled: float
+        self, store: Store, version: str, info: FileInfo, settled: float, data: bytes
     ) -> tuple[Source, SavedFolder]:
-        index = self._parse(store.url, data)
-        version, modified = version_of(store, data, info), info.modified or 0
-        in_place = store.local_path(INDEX_NAME) is not None
+        index, modified = self._parse(store.url, data), info.modified or 0
+        in_place = store.local_path(self._options.index_name) is not None
         source = Source(
             store.url,
             lambda: store,

@@ -122,6 +122,9 @@ class WantedShard:
 
     def check_info(self, form: int, info: FileInfo) -> None:
         self.check_size(form, info.size)
+        stored = self.entry.forms[form]
+        if stored.compression is None and stored.other_size and info.size is not None:
+            self.learn_size(info.size)
         if self.scanned_tag not in (None, info.tag):
             raise ChangedError(
                 f"{self.url(form)!r} is not the file that was scanned. Run `mdsfs scan` again."
@@ -142,8 +145,8 @@ class WantedShard:
             raise
 
     def check_size(self, form: int, size: int | None) -> None:
-        expected = self.entry.forms[form].size
-        if size is not None and expected is not None and size != expected:
+        expected, other = self.entry.forms[form].size, self.entry.forms[form].other_size
+        if size is not None and expected is not None and size not in (expected, other):
             raise DamagedError(
                 f"{self.url(form)!r} has {size:,} bytes, but the index says {expected:,}"
             )

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdsfs.formats.encodings.arrays import BareArray
+from mdsfs.formats.encodings.optional import Optional
 from mdsfs.formats.model import MALFORMED, Column, ColumnTable, Ints, Schema, ShardTable
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
@@ -79,6 +80,8 @@ class StoredView(DatasetView):
         found: ColumnTable = table.columns[column]
         if encoding.max_growth == 0:
             return values
+        if isinstance(encoding, Optional):  # The files in `values/` lack its first byte.
+            encoding = encoding.present
         dtype = encoding.dtype if isinstance(encoding, BareArray) else found.flat_dtype
         if dtype is not None:
             return npy_files(values, dtype, encoding.shape)

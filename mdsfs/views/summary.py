@@ -24,6 +24,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
             for source, first, stop in zip(dataset.sources, firsts, firsts[1:], strict=False)
         ],
         "columns": describe_columns(dataset.columns),
+        "absent": absent_views(dataset),
     }
 
 
@@ -33,6 +34,22 @@ def describe_columns(columns: Mapping[str, Column]) -> dict[str, Any]:
 
 def json_bytes(content: dict[str, Any]) -> bytes:
     return json.dumps(content, indent=2).encode() + b"\n"
+
+
+def absent_views(dataset: Dataset) -> dict[str, str]:
+    """Returns the folders that other datasets have and this one lacks, each with the reason."""
+    absent = {}
+    if dataset.format != "mds":
+        absent["mds"] = f"it shows MDS shards as they are stored, and these are {dataset.format}"
+    elif any(source.index.conversions for source in dataset.sources):
+        absent["mds"] = "it shows shards as they are stored, and --column-dtype converts these"
+    for name, column in dataset.columns.items():
+        if column.encoding.is_array and column.encoding.dtype is None:
+            absent[f"tokens/{folder_name(name)}"] = (
+                "each array has a dtype of its own: if they are integers, give one that holds "
+                f"them all, such as --column-dtype {name}=int64"
+            )
+    return absent
 
 
 def _describe_column(column: Column) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from mdsfs.views.mds import mds_folder
 from mdsfs.views.nodes import Folder, Live, Node
 from mdsfs.views.order import PlainOrder
 from mdsfs.views.stored_view import StoredView
+from mdsfs.views.summary import absent_views
 from mdsfs.views.tar.folder import tar_folder
 from mdsfs.views.tokens.folder import tokens_folder
 
@@ -28,6 +29,6 @@ def build_tree(context: Context, status: Callable[[], bytes]) -> Folder:
         "tar": tar_folder(context, view, prefetcher),
         "tokens": tokens_folder(context, view, prefetcher),
     }
-    if dataset.format == "mds":
+    if "mds" not in absent_views(dataset):
         children["mds"] = mds_folder(context, prefetcher)
     return Folder(children)

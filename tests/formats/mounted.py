@@ -1,10 +1,12 @@
 """Reads a mount's files as a user would."""
 
+import errno
 import io
 import json
 import tarfile
 
 import numpy as np
+import pytest
 
 
 def content(path) -> bytes:
@@ -30,3 +32,33 @@ def members(archive: bytes) -> dict[str, bytes]:
 
 def assert_npy(file: bytes, array) -> None:
     np.testing.assert_array_equal(np.load(io.BytesIO(file)), array, strict=True)
+
+
+def assert_eio(path) -> None:
+    with pytest.raises(OSError) as caught:
+        path.read_bytes()
+    assert caught.value.errno == errno.EIO
+
+
+def assert_views_agree(mount) -> None:
+    """`tar/`, `batches/`, `tokens/` and a plan hold what `samples/` and `values/` do."""
+    described = mount.describe()
+    count, columns = described["num_samples"], described["columns"]
+    archives = [members(content(path)) for path in sorted((mount / "tar").iterdir())]
+    in_tars = {name: file for archive in archives for name, file in archive.items()}
+    batch = content(mount / f"batches/{count}/000000/{0:010d}.safetensors")
+    header_size = int.from_bytes(batch[:8], "little")
+    tensors, data = json.loads(batch[8 : 8 + header_size]), batch[8 + header_size :]
+    assert len(in_tars) == count * len(columns)
+    for column in columns:
+        paths = [sample_path(mount, described, column, index) for index in range(count)]
+        names = [f"{path.stem}.{column}{path.suffix}" for path in paths]
+        assert [in_tars[name] for name in names] == list(map(content, paths)), column
+        values = b"".join(content(mount.value(column, index)) for index in range(count))
+        assert data[slice(*tensors[column]["data_offsets"])] == values, column
+        if column in described["tokens"]:
+            shards = sorted((mount / f"tokens/{column}/shards").iterdir())
+            assert b"".join(map(content, shards)) == values, column
+    plan = mount / "shuffled/seed=1"
+    for position, index in enumerate(np.load(plan / "order.npy").tolist()):
+        assert row_of(plan, position) == row_of(mount, index)

@@ -9,9 +9,12 @@ import tarfile
 import numpy as np
 
 from mdsfs.errors import DamagedError, DatasetError, MalformedError
-from mdsfs.formats.compression import decompress
+from mdsfs.formats.conversion import to_raw_shard
 from mdsfs.formats.index import parse_index
-from mdsfs.formats.model import MALFORMED
+from mdsfs.formats.model import MALFORMED, Incoming
+from mdsfs.formats.probes import ProbeNeededError, add_probe
+
+SECRETS = b'{"salt": "c2FsdA=="}', "password"
 
 
 def strict_reader(raw: bytes):
@@ -29,12 +32,8 @@ def in_chunks(data: bytes, size: int):
 
 def inflate(entry, stored: bytes, chunk_size: int = 1 << 16):
     """The entry with its true raw size, and the raw shard."""
-    chunks = in_chunks(stored, chunk_size)
-    if entry.unpack:
-        size, pieces = entry.unpack(chunks)
-        entry = dataclasses.replace(entry, raw_size=size)
-    else:
-        pieces = decompress(entry.forms[0].compression, chunks, entry.raw_size)
+    size, pieces = to_raw_shard(entry, Incoming(entry.forms[0], in_chunks(stored, chunk_size)))
+    entry = dataclasses.replace(entry, raw_size=size)
     raw = b"".join(pieces)
     assert len(raw) == entry.raw_size
     return entry, raw
@@ -77,7 +76,7 @@ def _serve_value(encoding, read, start, size) -> Served:
     try:
         outline = encoding.outline(read, start, size)
     except MalformedError:
-        assert served == Served()
+        assert served.file is None and served.json in (None, b"null")
         return served
     served.value = stored[outline.skip :]
     assert encoding.value_size in (None, len(served.value))
@@ -106,7 +105,10 @@ def _check_table(column, row, read, served: Served) -> None:
 def try_index(data: bytes):
     """The index, or None if it is refused as it should be: in one line."""
     try:
-        index = parse_index(data, {})
+        index = parse_index(data, {}, lambda: SECRETS)
+    except ProbeNeededError as needed:
+        assert needed.probes
+        return None
     except DatasetError as error:
         assert str(error).isprintable() and len(str(error)) < 4000, error
         return None
@@ -125,8 +127,25 @@ def try_shard(entry, stored: bytes):
         return None
 
 
+def open_index(folder, column_dtypes=None):
+    """The folder's index as it is saved, and parsed."""
+
+    @contextlib.contextmanager
+    def open_file(name, span):
+        yield iter(
+            [(folder / name).read_bytes()[slice(span.start, span.stop) if span else slice(None)]]
+        )
+
+    data = (folder / "index.json").read_bytes()
+    try:
+        return data, parse_index(data, column_dtypes or {}, lambda: SECRETS)
+    except ProbeNeededError as needed:
+        data = add_probe(data, needed.probes[0][1](open_file))
+    return data, parse_index(data, column_dtypes or {}, lambda: SECRETS)
+
+
 def read_folder(folder, column_dtypes=None) -> list[dict[str, Served]]:
-    index = parse_index((folder / "index.json").read_bytes(), column_dtypes or {})
+    _, index = open_index(folder, column_dtypes)
     entries = map(index.entry, range(len(index.samples)))
     shards = (inflate(entry, (folder / entry.forms[0].name).read_bytes()) for entry in entries)
     return [row for shard in shards for row in serve(*shard)]

@@ -1,6 +1,5 @@
 """Datasets as they turn up in the field: half uploaded, merged, damaged or oddly named."""
 
-import errno
 import json
 import pickle
 import struct
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from tests.formats.mounted import assert_npy, content, row_of
+from tests.formats.mounted import assert_eio, assert_npy, content, row_of
 from tests.formats.test_index import shard, text_of
 from tests.formats.test_limits import repeated
 from tests.rig.mds import write_index, write_mds, write_shard
@@ -23,12 +22,6 @@ def two_texts(folder, name, **settings):
 
 def texts(mount, indexes):
     return [content(mount.sample("text", index, "txt")).decode() for index in indexes]
-
-
-def assert_eio(path):
-    with pytest.raises(OSError) as caught:
-        path.read_bytes()
-    assert caught.value.errno == errno.EIO
 
 
 @pytest.mark.parametrize("absent_status", [404, 403, None], ids=["404", "403", "local"])

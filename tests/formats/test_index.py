@@ -99,8 +99,16 @@ def test_an_index_that_was_saved_again_reads_the_same(save):
         (text_of(shard(), version=3), "version 3"),
         (text_of(shard(version=1)), "version 1"),
         (b'{"shards": []}', "no version"),
-        (text_of({"format": "json", "samples": 1, "raw_data": {}, "columns": {}}), "'json' format"),
-        (text_of(shard(samples="3")), "$.shards[0].samples"),
+        (text_of(shard(format="parquet")), "'parquet' format"),
+        (
+            text_of(shard(samples=3.5)),
+            "is not valid MDS: Expected `int`, got `float` - at `$.shards[0].samples",
+        ),
+        (text_of(shard(samples="three")), "$.shards[0].samples"),
+        (text_of(shard(format="csv", newline="\n\n")), "do not show where each value ends"),
+        (text_of(shard(format="xsv")), "do not show where each value ends"),
+        (text_of(shard(format="json", columns=[("a", "int", 8)])), "columns: Expected `object`"),
+        (text_of(shard(format="csv", column_encodings=["pkl"])), "'pkl' is not str, int or float"),
         (text_of(shard(samples=-1)), "-1 samples"),
         (text_of(shard(samples=249)), "cannot hold 249 samples in 1000 bytes"),
         (text_of(shard(size=-1)), "negative size"),
@@ -122,6 +130,25 @@ def test_an_index_that_was_saved_again_reads_the_same(save):
 )
 def test_a_refusal_names_its_cause(data, cause):
     assert cause in refusal(data)
+
+
+@pytest.mark.parametrize(
+    ("changes", "codec"),
+    [
+        ({"samples": 3.0, "version": 2.0, "column_sizes": [8.0]}, "zstd:7"),
+        ({"samples": "3", "version": "2"}, "zstd:7"),
+        ({"raw_data": {"basename": "a", "bytes": 1e3}}, "zstd:7"),
+        ({"compression": " ZSTD "}, "zstd"),
+        ({"compression": ""}, "zstd"),
+        ({"compression": " "}, "zstd"),
+        ({"compression": " ", "zip_data": None}, None),
+        ({"compression": "None"}, None),
+    ],
+)
+def test_values_that_another_tool_has_rewritten_are_read(changes, codec):
+    entry = parse_index(text_of(zipped("a", **changes)), {}).entry(0)
+    assert (entry.samples, entry.raw_size, entry.forms[0].compression) == (3, 1000, codec)
+    assert entry.schema.columns[0].encoding.dtype == np.int64
 
 
 def test_an_index_cut_anywhere_is_said_to_be_cut():

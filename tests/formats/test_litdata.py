@@ -63,7 +63,8 @@ def test_a_file_keeps_its_extension_and_its_bytes(spelling, extension):
         ({"a.b": 0, "a": {"b": 0}}, {}, "both be named 'a.b'"),
         ({1: 0, "1": 0}, {}, "both be named '1'"),
         ([0, 0], {"encryption": {"algorithm": "fernet", "level": "chunk"}}, "encrypted"),
-        ([0, 0], {"item_loader": "ParquetLoader", "data_spec": None}, "Parquet"),
+        ([0, 0], {"encryption": {"algorithm": "rsa", "level": "sample"}}, "encrypted with RSA"),
+        ([0, 0], {"chunks": [("chunk.bin", 1.5, 99)]}, r"not valid LitData.*chunk_size"),
         ([0, 0], {"item_loader": "MyLoader"}, "'MyLoader'"),
         ([0, 0, 0], {}, "3 leaves, but its data_format 2"),
         ([0, 0], {"data_spec": "[1, {"}, "data_spec cannot be read"),
@@ -74,6 +75,12 @@ def test_a_file_keeps_its_extension_and_its_bytes(spelling, extension):
 def test_a_refusal_names_its_cause(tree, config, cause):
     with pytest.raises(DatasetError, match=cause):
         parsed(tree, ["int", "int"], **config)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("c.bin", None), ("c.zstd:7.bin", "zstd:7")])
+def test_whole_floats_and_a_blank_compression_are_read(name, codec):
+    entry = parsed(0, ["str"], [(name, 4.0, 99.0)], compression=" ").entry(0)
+    assert (entry.samples, entry.raw_size, entry.forms[0].compression) == (4, 99, codec)
 
 
 def test_a_dataset_with_no_chunks_is_empty():

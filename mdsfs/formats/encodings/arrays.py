@@ -21,7 +21,7 @@ from mdsfs.formats.encodings.npy import (
     npy_header,
 )
 from mdsfs.formats.encodings.plain import UNDECIDED, RawBytes, require_header
-from mdsfs.formats.model import Ints, Outline, Read
+from mdsfs.formats.model import Encoding, Ints, Outline, Read
 from mdsfs.memory import MemoryCache
 
 ArrayHeader = tuple[np.dtype[Any], tuple[int, ...], int]
@@ -114,7 +114,7 @@ class ShapedArray(Array):
             skips[rows], file_sizes[rows] = skip, sizes[rows] - skip + STANDARD_HEADER_SIZE
         return skips, file_sizes
 
-    def dtype_chars(self, block: Block, starts: Ints) -> Ints:
+    def dtype_chars(self, block: Block, starts: Ints, sizes: Ints) -> Ints:
         """Returns `ord(dtype.char)` of each of these values, which `outline` must have checked."""
         chars = np.zeros_like(starts)
         for (dtype, _, _), chosen in self._group_by_prefix(block, starts):
@@ -157,6 +157,58 @@ class BareArray(Array):
     def measure_many(self, block: Block, starts: Ints, sizes: Ints) -> tuple[Ints | int, Ints]:
         valid = sizes == self.value_size if self.shape else sizes % self._dtype.itemsize == 0
         return 0, np.where(valid, sizes + self._header_size, UNDECIDED)
+
+
+class Widened(ShapedArray):
+    """An array whose elements `widen` has turned into `dtype`. Its stored header is unchanged."""
+
+    def __init__(self, stored: ShapedArray, dtype: np.dtype[Any]) -> None:
+        super().__init__(stored.name, dtype, stored._prefix_size)
+        self._stored = stored
+        self._dtype = dtype
+
+    def parse_prefix(self, prefix: bytes) -> tuple[np.dtype[Any], str, int]:
+        dtype, word, rank = self._stored.parse_prefix(prefix)
+        if not can_widen(dtype, self._dtype):
+            raise MalformedError(
+                f"it is {dtype}, which --column-dtype cannot widen to {self.dtype}"
+            )
+        return self._dtype, word, rank
+
+
+class MixedArrays(RawBytes):
+    """Describes a column that shards store in different ways. Only their own encodings read it."""
+
+    is_array = True
+    max_growth: int | None = MAX_HEADER_SIZE
+
+    def __init__(self, first: Encoding, second: Encoding) -> None:
+        names = dict.fromkeys([*first.name.split("+"), second.name])
+        super().__init__("+".join(names), "npy")
+        self.dtype = first.dtype
+        if first.shape == second.shape:
+            self.shape, self.value_size = first.shape, first.value_size
+            self.file_size = first.file_size
+
+
+def can_widen(dtype: np.dtype[Any], wider: np.dtype[Any]) -> bool:
+    """Whether `wider` holds every value of `dtype`. Integers never become floats."""
+    same_kind = dtype.kind == wider.kind or (dtype.kind, wider.kind) == ("u", "i")
+    return same_kind and bool(np.can_cast(dtype, wider))
+
+
+def widen(encoding: Array, wider: np.dtype[Any], stored: bytes) -> bytes:
+    """Returns a stored array with wider elements, after the header that it had."""
+    read = reader_of(stored)
+    try:
+        encoding.outline(read, 0, len(stored))
+    except MalformedError:
+        # Left as it is, its size could happen to be right for the wider dtype. One byte never is.
+        return b"\0"
+    dtype, _, skip = encoding.parse_header(read, 0, len(stored))
+    if dtype == wider or not can_widen(dtype, wider):
+        return stored
+    return stored[:skip] + np.frombuffer(stored, dtype, offset=skip).astype(wider).tobytes()
 
 
 def reader_of(stored: bytes) -> Read:

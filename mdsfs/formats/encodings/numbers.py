@@ -18,6 +18,11 @@ NUMBER_DTYPES = (
 _LONGEST_FLOAT = "-2.2250738585072014e-308"
 
 
+def parse_int(text: str) -> int:
+    """Reads what Python's `str` made of an int, which may have been a bool."""
+    return text == "True" if text in ("True", "False") else int(text)
+
+
 class Number(RawBytes):
     """The text is padded with spaces to one length for the dtype, so `stat` needs no shard."""
 

@@ -18,6 +18,13 @@ UNDECIDED = -1
 AS_STORED = Outline(0, b"")
 RENDERED = Outline(0, None)
 
+_encode = json.JSONEncoder(separators=(",", ":"), default=lambda b: b64encode(b).decode()).encode
+
+
+def dump_json(value: object) -> bytes:
+    """Writes compact JSON, with bytes as base64, as they are in `rows/`."""
+    return _encode(value).encode()
+
 
 def require_header(size: int, header_size: int, what: str) -> None:
     if size < header_size:
@@ -56,6 +63,16 @@ class RawBytes:
         return 0, sizes
 
 
+class Unknown(RawBytes):
+    """Bytes whose type mdsfs cannot tell. `reason` finishes a sentence about the encoding."""
+
+    def __init__(
+        self, name: str, size: int | None = None, reason: str = "is unknown or redefined"
+    ) -> None:
+        super().__init__(name, "bin", size)
+        self.reason = reason
+
+
 class Rendered(RawBytes):
     """`render` makes the file in `samples/`. `values/` has it as stored, even if malformed."""
 
@@ -89,8 +106,8 @@ class Text(RawBytes):
 
 
 class Json(RawBytes):
-    def __init__(self, name: str) -> None:
-        super().__init__(name, "json")
+    def __init__(self, name: str, size: int | None = None) -> None:
+        super().__init__(name, "json", size)
 
     def to_json(self, stored: bytes) -> bytes:
         # Without this check, a value such as `1, "label": 2` would add a key to its row.

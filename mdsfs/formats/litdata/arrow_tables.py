@@ -4,25 +4,22 @@ Only a chunk's own bytes tell whether it holds a table or pytrees, so both becom
 the same columns. A table can hold nulls, so a field that can be null becomes a `json` column.
 """
 
-import io
 import pickle
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import numpy as np
-
-from mdsfs.errors import DamagedError, DatasetError, MalformedError
-from mdsfs.formats.encodings.arrays import reader_of
-from mdsfs.formats.litdata import chunks
+from mdsfs.errors import DamagedError, DatasetError
+from mdsfs.formats.conversion import Row, build_sized_shard, collect, rows_of
+from mdsfs.formats.encodings.plain import dump_json
+from mdsfs.formats.framing import SizedFraming
 from mdsfs.formats.litdata.data_spec import Path, column_name
 from mdsfs.formats.litdata.encodings import litdata_encoding
-from mdsfs.formats.litdata.framing import PytreeFraming
-from mdsfs.formats.litdata.json_leaf import dump_json
-from mdsfs.formats.model import ShardEntry, Unpacked
+from mdsfs.formats.model import Unpacked
 
-_ARROW_MAGIC = b"LDARW01\0"
+ARROW_MAGIC = b"LDARW01\0"
 
 # How litdata stores a value of each encoding in a chunk of pytrees.
 _SERIALIZERS: Mapping[str, Callable[[Any], bytes]] = {
@@ -53,7 +50,7 @@ def import_arrow() -> Any:
         import pyarrow.ipc  # type: ignore[import-not-found,import-untyped,unused-ignore]
     except ImportError:
         raise DatasetError(
-            "this LitData dataset is stored as Arrow tables; run `pip install 'mdsfs[arrow]'`"
+            "this dataset is stored as Arrow or Parquet; run `pip install 'mdsfs[arrow]'`"
         ) from None
     return pyarrow
 
@@ -61,46 +58,49 @@ def import_arrow() -> Any:
 class RecordUnpacker:
     """`fields` has the `leaves` of the first sample, then the fields of later samples alone."""
 
-    def __init__(self, leaves: Sequence[Field], types: Mapping[str, Any]) -> None:
-        self._leaves = leaves
+    def __init__(
+        self, leaves: Sequence[Field], types: Mapping[str, Any], json_columns: Container[str]
+    ) -> None:
         nullable = dict(_nullability(types, (), inherited=False))
-        self.fields = [
-            Field(leaf.path, "json")
-            if nullable.get(leaf.path) and leaf.serializer != "pickle"
-            else leaf
-            for leaf in leaves
-        ]
+        self.fields = list(leaves)
+        self.conversions: dict[str, str] = {}
+        self._changes: dict[int, Callable[[bytes], bytes]] = {}
+        encodings = [litdata_encoding(leaf.serializer) for leaf in leaves]
+        self._pytrees = SizedFraming([column_name(leaf.path) for leaf in leaves], encodings)
+        for number, leaf in enumerate(leaves):
+            name = column_name(leaf.path)
+            if leaf.serializer == "json":
+                continue
+            if leaf.serializer == "pickle" or not nullable.get(leaf.path):
+                if name not in json_columns:
+                    continue
+                self.conversions[name] = "json"
+            self.fields[number] = Field(leaf.path, "json")
+            # A real pickle stays as it is, and the `json` encoding refuses it.
+            if leaf.serializer != "pickle":
+                self._changes[number] = encodings[number].to_json
         taken = {leaf.path[: depth + 1] for leaf in leaves for depth in range(len(leaf.path))}
-        late = (path for path, can in nullable.items() if can and path not in taken)
+        late = [path for path, can in nullable.items() if can and path not in taken]
         self.fields += [Field(path, "json") for path in late]
-        self._sizes = struct.Struct(f"<{len(self.fields)}I")
+        self._late_values = [b"null"] * len(late)
 
-    def unpack(self, samples: int, stored: Iterator[bytes]) -> Unpacked:
-        stream = chunks.decompressed_stream(stored)
-        if (chunk := stream.peek_all()).endswith(_ARROW_MAGIC):
-            return self._build_shard(self._from_table(chunk), samples)
-        if self.fields == self._leaves:
-            return chunks.unpack_samples(stream, samples)
-        return self._build_shard(self._from_pytrees(stream, samples), samples)
+    def from_table(self, chunk: bytes, samples: int, progress: Callable[[], None]) -> Unpacked:
+        return build_sized_shard(samples, partial(self._table_rows, chunk), progress)
 
-    def _build_shard(self, rows: Iterable[Sequence[bytes] | None], samples: int) -> Unpacked:
-        body, lengths = io.BytesIO(), []
-        for values in rows:
-            # A malformed sample becomes an empty one, which the schema also finds malformed.
-            sample = b"".join([self._sizes.pack(*map(len, values)), *values]) if values else b""
-            lengths.append(body.write(sample))
-            chunks.check_size(body.tell())
-            if len(lengths) > samples:
-                break
-        if len(lengths) != samples:
-            raise DamagedError(f"it does not have the {samples} samples that the index gives it")
-        body.seek(0)
-        blocks = iter(lambda: body.read(1 << 20), b"")
-        return chunks.build_raw_shard(np.array(lengths, np.int64), None, blocks)
+    def from_pytrees(self, shard: Unpacked, samples: int, progress: Callable[[], None]) -> Unpacked:
+        if not self._changes and not self._late_values:
+            return shard
+        raw = collect(shard[1])
 
-    def _from_table(self, chunk: bytes) -> Iterator[Sequence[bytes]]:
+        def rows() -> Iterator[Row]:
+            for values in rows_of(raw, samples, self._pytrees, self._changes):
+                yield values and [*values, *self._late_values]
+
+        return build_sized_shard(samples, rows, progress)
+
+    def _table_rows(self, chunk: bytes) -> Iterator[Row]:
         arrow = import_arrow()
-        stop = max(0, len(chunk) - len(_ARROW_MAGIC) - 4)
+        stop = max(0, len(chunk) - len(ARROW_MAGIC) - 4)
         start = max(0, stop - int.from_bytes(chunk[stop : stop + 4], "little"))
         table = arrow.py_buffer(chunk).slice(start, stop - start)
         try:
@@ -118,27 +118,6 @@ class RecordUnpacker:
                 yield from zip(*columns, strict=True)
         except (arrow.ArrowException, OSError, ValueError, OverflowError) as error:
             raise DamagedError(f"its Arrow table cannot be read: {error!s:.200}") from None
-
-    def _from_pytrees(
-        self, stream: chunks.ByteStream, samples: int
-    ) -> Iterator[Sequence[bytes] | None]:
-        size, pieces = chunks.unpack_samples(stream, samples)
-        read = reader_of(b"".join(pieces))
-        encodings = [e for leaf in self._leaves if (e := litdata_encoding(leaf.serializer))]
-        schema = PytreeFraming([column_name(leaf.path) for leaf in self._leaves], encodings)
-        schema.offsets(read, ShardEntry(samples, size, {}, (), schema))
-        late = [b"null"] * (len(self.fields) - len(self._leaves))
-        for row in range(samples):
-            try:
-                columns = zip(self.fields, encodings, schema.locate(read, row), strict=False)
-                yield [
-                    read(*span)
-                    if field.serializer == encoding.name
-                    else encoding.to_json(read(*span))
-                    for field, encoding, span in columns
-                ] + late
-            except MalformedError:
-                yield None
 
 
 def _serialize_field(field: Field, rows: list[Any]) -> list[bytes]:

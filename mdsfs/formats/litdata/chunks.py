@@ -1,6 +1,6 @@
-"""Turns the chunks of litdata 0.2.72 and later into raw shards.
+"""Turns LitData's chunks into raw shards.
 
-Their index gives only a chunk's stored size, and does not always tell which of these it is:
+Since 0.2.72, an index gives only a chunk's stored size, and may not tell which of these it is:
 
     whole     zstd over a raw shard
     framed    LDFZ01 0 0 | u16 version | u16 flags | u32 N | u32 rows a frame | u32 F
@@ -12,7 +12,6 @@ Their index gives only a chunk's stored size, and does not always tell which of 
 import struct
 from collections.abc import Iterator
 from itertools import chain, pairwise
-from typing import Any
 
 import numpy as np
 import zstandard
@@ -20,9 +19,10 @@ from numpy.typing import NDArray
 
 from mdsfs.errors import DamagedError
 from mdsfs.formats.compression import CODECS, decompress
+from mdsfs.formats.conversion import check_size, collect, with_header
 from mdsfs.formats.framing import check_first_offset, header_size, parse_offsets
 from mdsfs.formats.limits import MAX_SHARD_BYTES
-from mdsfs.formats.model import Ints, Unpacked, bounds_of
+from mdsfs.formats.model import UNCOMPRESSED, Incoming, Ints, Unpacked
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _FRAMED_MAGIC = b"LDFZ01\0\0"
@@ -52,11 +52,6 @@ class ByteStream:
         del self._held[:size]
         return taken
 
-    def peek_all(self) -> bytes:
-        self._fill(MAX_SHARD_BYTES + 1)
-        check_size(len(self._held))
-        return bytes(self._held)
-
     def rest(self) -> Iterator[bytes]:
         return chain([bytes(self._held)], self._chunks)
 
@@ -69,6 +64,26 @@ def decompressed_stream(chunks: Iterator[bytes]) -> ByteStream:
     return stream
 
 
+def take_offsets(stream: ByteStream, samples: int) -> NDArray[np.uint32]:
+    offsets = parse_offsets(stream.take(header_size(samples)), samples)
+    check_first_offset(offsets, has_preamble=False)
+    return offsets
+
+
+def unpack_plain(samples: int, stated_size: int, incoming: Incoming) -> Unpacked:
+    """Unpacks a chunk that is a raw shard, perhaps compressed as a whole.
+
+    Before 0.2.40, the size in the index left out the header. The last offset tells which it is.
+    """
+    codec = CODECS[(incoming.form.compression or UNCOMPRESSED).partition(":")[0]]
+    stream = ByteStream(codec(filter(None, incoming.chunks), stated_size))
+    header = stream.take(header_size(samples))
+    size = int(parse_offsets(header, samples)[-1])
+    if size not in (stated_size, stated_size + len(header)):
+        raise DamagedError(f"its samples end at byte {size}, but the index gives it {stated_size}")
+    return check_size(size), decompress(None, chain([header], stream.rest()), size)
+
+
 def unpack_samples(stream: ByteStream, samples: int) -> Unpacked:
     """Unpacks any chunk but an Arrow one. The schema checks the raw shard afterwards."""
     if stream.peek(len(_FRAMED_MAGIC)) == _FRAMED_MAGIC:
@@ -79,30 +94,13 @@ def unpack_samples(stream: ByteStream, samples: int) -> Unpacked:
         if frames > samples:
             raise DamagedError(f"it has {frames} frames for {samples} samples")
         stream.take(frames * _FRAME_ENTRY_SIZE)
-        return build_raw_shard(lengths, "zstd", stream.rest())
-    offsets = parse_offsets(stream.take(header_size(samples)), samples)
-    check_first_offset(offsets, has_preamble=False)
+        return with_header(lengths, "zstd", stream.rest())
+    offsets = take_offsets(stream, samples)
     # A raw sample cannot begin with zstd's magic, which would give its first leaf almost 4 GiB.
     if stream.peek(4) != _ZSTD_MAGIC:
-        return build_raw_shard(np.diff(offsets), None, stream.rest())
-    body = stream.peek_all()
-    return build_raw_shard(_frame_sizes(body, offsets - offsets[0]), "zstd", iter([body]))
-
-
-def build_raw_shard(
-    lengths: NDArray[Any], compression: str | None, body: Iterator[bytes]
-) -> Unpacked:
-    """Puts a header before `body`, which holds samples of these lengths end to end."""
-    offsets = bounds_of(lengths) + header_size(len(lengths))
-    size = check_size(int(offsets[-1]))
-    header = len(lengths).to_bytes(4, "little") + offsets.astype("<u4").tobytes()
-    return size, chain([header], decompress(compression, body, size - len(header)))
-
-
-def check_size(size: int) -> int:
-    if size > MAX_SHARD_BYTES:
-        raise DamagedError("it unpacks to more than the limit of 4 GiB")
-    return size
+        return with_header(np.diff(offsets), None, stream.rest())
+    body = collect(stream.rest())
+    return with_header(_frame_sizes(body, offsets - offsets[0]), "zstd", iter([body]))
 
 
 def _frame_sizes(body: bytes, offsets: NDArray[np.uint32]) -> Ints:

@@ -6,13 +6,12 @@ Counts and lengths are u32, and a string is its length and then UTF-8.
 
 import json
 import struct
-from base64 import b64encode
 from typing import Any
 
 import numpy as np
 
 from mdsfs.errors import MalformedError
-from mdsfs.formats.encodings.plain import Json, Rendered
+from mdsfs.formats.encodings.plain import Json, Rendered, dump_json
 from mdsfs.formats.limits import MAX_SHARD_BYTES
 
 _TEXT, _STRINGS, _MAPPING, _RECORDS = 0, 1, 5, 6
@@ -21,6 +20,7 @@ _LISTS = {2: np.dtype("<i8"), 3: np.dtype("<f8"), 4: np.dtype("?")}
 _STRING, _NULL = (7, 17), (11, 16)
 _NUMBERS = {8: "<q", 18: "<q", 9: "<d", 19: "<d", 10: "?", 20: "?"}
 _LAST_TAG = 32
+_PICKLE = b"\x80"
 _JSON = Json("json")
 
 
@@ -29,6 +29,8 @@ class JsonLeaf(Rendered):
         super().__init__("json", "json")
 
     def render(self, stored: bytes) -> bytes:
+        if stored.startswith(_PICKLE):
+            raise MalformedError("it is stored as a pickle, which mdsfs never loads")
         if not stored or stored[0] > _LAST_TAG:
             return stored
         reader = _Reader(stored)
@@ -42,14 +44,6 @@ class JsonLeaf(Rendered):
 
     def to_json(self, stored: bytes) -> bytes:
         return _JSON.to_json(self.render(stored))
-
-
-def dump_json(value: object) -> bytes:
-    """Writes compact JSON, with bytes as base64, as they are in `rows/`."""
-    return _encode(value).encode()
-
-
-_encode = json.JSONEncoder(separators=(",", ":"), default=lambda b: b64encode(b).decode()).encode
 
 
 class _Reader:

@@ -11,7 +11,7 @@ from mdsfs.errors import MalformedError
 from mdsfs.formats.encodings.arrays import BareArray, ShapedArray
 from mdsfs.formats.encodings.images import ImageList, Pixels
 from mdsfs.formats.encodings.numbers import NUMBER_DTYPES, Number
-from mdsfs.formats.encodings.plain import Json, RawBytes, Text
+from mdsfs.formats.encodings.plain import Json, RawBytes, Text, Unknown
 
 # A dtype's code is its width in bits, plus 0 if it is unsigned, 1 if signed and 2 if a float.
 _DTYPES = {
@@ -63,8 +63,8 @@ _NAMED: Mapping[str, RawBytes] = {
 }
 
 
-def mds_encoding(encoding_name: str, size: int | None) -> RawBytes | None:
-    """Returns None if the encoding is unknown.
+def mds_encoding(encoding_name: str, size: int | None) -> RawBytes:
+    """Returns the encoding of a column whose values have `size` bytes, or any size if it is None.
 
     A known name with the wrong size counts as unknown, because people register a class of their
     own under a name such as `uint8` in order to store arrays.
@@ -73,6 +73,6 @@ def mds_encoding(encoding_name: str, size: int | None) -> RawBytes | None:
         dtype = np.dtype(fixed[1]).newbyteorder("<")
         shape = tuple(map(int, fixed[2].split(",")))
         fits = size == math.prod(shape) * dtype.itemsize
-        return BareArray(encoding_name, dtype, shape) if fits else None
+        return BareArray(encoding_name, dtype, shape) if fits else Unknown(encoding_name, size)
     encoding = _NAMED.get(encoding_name)
-    return encoding if encoding is not None and encoding.value_size == size else None
+    return encoding if encoding and encoding.value_size == size else Unknown(encoding_name, size)

@@ -1,4 +1,4 @@
-"""How the samples of LitData's two loaders differ from the layout of MDS."""
+"""The layout of a chunk in which a sample is one array, as `TokensLoader` writes it."""
 
 from collections.abc import Sequence
 
@@ -8,18 +8,8 @@ from mdsfs.formats.framing import BOUNDS, Framing
 from mdsfs.formats.model import Ints, Read
 
 
-class PytreeFraming(Framing):
-    """Every leaf has a stored size. The writer checks only its first sample against the tree."""
-
-    has_preamble = False
-    allows_mismatched_samples = True
-
-    def __init__(self, names: Sequence[str], encodings: Sequence[RawBytes]) -> None:
-        super().__init__(names, encodings, [None] * len(names))
-
-
 class TokenFraming(Framing):
-    """A sample is one array of tokens, with no size before it."""
+    """A sample is one array, with no size before it."""
 
     has_preamble = False
 

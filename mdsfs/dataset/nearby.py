@@ -1,0 +1,70 @@
+"""Explains a missing index, by looking for datasets in the folders below the source."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from mdsfs.errors import MissingError, StoreError
+from mdsfs.stores.model import Precondition, Store
+
+_FOLDERS_AT_EACH_DEPTH = 20
+_MAX_DEPTH = 6
+_NAMES_SHOWN = 5
+
+_Folder = tuple[str, Store]
+"""A path below the source, and its store."""
+
+
+def explain_missing_index(
+    store: Store, index_name: str, cause: MissingError, seconds: float
+) -> MissingError:
+    """Returns an error that names what was probably meant. The search ends after `seconds`."""
+    parent, _, last = store.url.rpartition("/")
+    if last.lower().endswith(".json"):
+        return MissingError(f"{cause}. If that is an index, give {parent} and --index-name {last}.")
+    deadline = time.monotonic() + seconds
+    try:
+        folders = _below("", store)[:_FOLDERS_AT_EACH_DEPTH]
+    except MissingError:
+        if store.local_path(index_name) is None:
+            return cause
+        return MissingError(f"{cause}. Give a folder, or a URL such as s3://bucket/corpus.")
+    except StoreError:
+        return cause
+    for depth in range(1, _MAX_DEPTH + 1):
+        if found := [repr(path) for path, below in folders if _has(below, index_name, deadline)]:
+            names = ", ".join(found[:_NAMES_SHOWN]) + " and more" * (len(found) > _NAMES_SHOWN)
+            return MissingError(
+                f"There is no {index_name} in {store.url}, but there are datasets below it: "
+                f"{names}. Give one of them, or '{store.url}{'/*' * depth}' for all."
+            )
+        folders = _one_deeper(folders, deadline)
+    return MissingError(
+        f"There is no {index_name} in {store.url}. Give the folder that holds it, "
+        "or --index-name if it has another name."
+    )
+
+
+def _below(path: str, store: Store) -> list[_Folder]:
+    """Hidden folders are left out, as a `*` does not match them."""
+    names = [name for name in store.folders() if not name.startswith(".")]
+    return [(path + name, store.below(name)) for name in names[:_FOLDERS_AT_EACH_DEPTH]]
+
+
+def _one_deeper(folders: Sequence[_Folder], deadline: float) -> list[_Folder]:
+    """Takes folders from each parent in turn, so that a large `logs/` cannot hide the others."""
+    ranked: list[tuple[int, _Folder]] = []
+    for path, store in folders:
+        if time.monotonic() < deadline:
+            with suppress(StoreError):
+                ranked += enumerate(_below(path + "/", store))
+    ranked.sort(key=lambda pair: pair[0])
+    return sorted((folder for _, folder in ranked[:_FOLDERS_AT_EACH_DEPTH]), key=lambda f: f[0])
+
+
+def _has(store: Store, index_name: str, deadline: float) -> bool:
+    if time.monotonic() < deadline:
+        with suppress(StoreError):
+            store.stat(index_name, Precondition())
+            return True
+    return False

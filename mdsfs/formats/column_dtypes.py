@@ -1,0 +1,126 @@
+"""Applies --column-dtype to a parsed index: bytes become arrays or JSON, and arrays are widened.
+
+Formats that are converted from tables or text apply `NAME=json` themselves, before this.
+"""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from mdsfs.errors import UsageError
+from mdsfs.formats.conversion import build_sized_shard, converted, read_whole, rows_of
+from mdsfs.formats.encodings.arrays import Array, BareArray, ShapedArray, Widened, can_widen, widen
+from mdsfs.formats.encodings.numbers import NUMBER_DTYPES
+from mdsfs.formats.encodings.optional import Optional
+from mdsfs.formats.encodings.plain import Json, RawBytes, Unknown
+from mdsfs.formats.framing import Framing, SizedFraming
+from mdsfs.formats.model import Incoming, Index, ShardEntry, Unpacked
+
+log = logging.getLogger(__name__)
+
+JSON = "json"
+_CHOICES = (*NUMBER_DTYPES, "bool", "complex64", "complex128", JSON)
+
+_Change = Callable[[bytes], bytes]
+
+
+def check_dtypes(column_dtypes: Mapping[str, str]) -> dict[str, str]:
+    """Returns the option's values in their usual spelling."""
+    dtypes = {column: dtype.strip().lower() for column, dtype in column_dtypes.items()}
+    for dtype in dtypes.values():
+        if dtype not in _CHOICES:
+            raise UsageError(f"--column-dtype: {dtype!r} is not one of {', '.join(_CHOICES)}")
+    return dtypes
+
+
+def apply_dtypes(index: Index, dtypes: Mapping[str, str]) -> Index:
+    applied = [_apply_to_schema(schema, dtypes) for schema in index.schemas]
+    if all(schema is old for (schema, _), old in zip(applied, index.schemas, strict=True)):
+        return index
+    widened = {schema.columns[n].name for schema, changes in applied for n in changes}
+    stored_entry, schema_numbers = index.entry, index.schema_numbers
+
+    def entry(shard: int) -> ShardEntry:
+        schema, changes = applied[schema_numbers[shard]]
+        found = stored_entry(shard)
+        if changes:
+            found = converted(found, partial(_unpack, changes))
+        return replace(found, schema=schema)
+
+    return replace(
+        index,
+        schemas=[schema for schema, _ in applied],
+        entry=entry,
+        exact_raw_sizes=index.exact_raw_sizes and not widened,
+        conversions={**index.conversions, **{column: dtypes[column] for column in widened}},
+    )
+
+
+def _apply_to_schema(schema: Any, dtypes: Mapping[str, str]) -> tuple[Framing, dict[int, _Change]]:
+    """Returns the new schema, and how to change the values of each column that is widened."""
+    assert isinstance(schema, Framing)
+    names = [column.name for column in schema.columns]
+    encodings = list(schema.encodings)
+    changes: dict[int, _Change] = {}
+    for number, (name, stored) in enumerate(zip(names, schema.encodings, strict=True)):
+        if name in dtypes:
+            encodings[number], change = _declare(name, stored, dtypes[name])
+            if change:
+                changes[number] = change
+        elif isinstance(stored, Unknown):
+            _warn_once(stored.name, stored.reason)
+    if changes:
+        return SizedFraming(names, encodings), changes
+    return schema if encodings == list(schema.encodings) else schema.with_encodings(encodings), {}
+
+
+def _declare(column: str, stored: RawBytes, declared: str) -> tuple[RawBytes, _Change | None]:
+    if isinstance(stored, Optional):
+        present, change = _declare(column, stored.present, declared)
+        return Optional(present), change and partial(Optional.change, change)
+    if declared == JSON:
+        if stored.extension == "bin":
+            return Json(stored.name, stored.value_size), None
+        if stored.extension == "json" and stored.dtype is None:
+            return stored, None
+    else:
+        dtype = np.dtype(declared).newbyteorder("<")
+        if stored.extension == "bin":
+            return _bytes_as_array(column, stored, dtype), None
+        # The option applies to all sources, and some may have this dtype already.
+        if stored.dtype is not None and stored.dtype == dtype:
+            return stored, None
+        if isinstance(stored, Array) and (stored.dtype is None or can_widen(stored.dtype, dtype)):
+            if isinstance(stored, ShapedArray):
+                return Widened(stored, dtype), partial(widen, stored, dtype)
+            return BareArray(stored.name, dtype, stored.shape), partial(widen, stored, dtype)
+    if declared != JSON and stored.is_array:
+        why = f"{declared} cannot hold every {stored.dtype}, and arrays are never narrowed"
+    elif stored.extension == "pkl":
+        why = "mdsfs never loads a pickle"
+    else:
+        why = f"it cannot be read as {declared}"
+    raise UsageError(f"--column-dtype: {column!r} is {stored.name!r:.80}: {why}")
+
+
+def _bytes_as_array(column: str, stored: RawBytes, dtype: np.dtype[Any]) -> BareArray:
+    if (size := stored.value_size) is None:
+        return BareArray(stored.name, dtype)
+    if size % dtype.itemsize:
+        raise UsageError(f"--column-dtype: the {size} bytes of {column!r} are not whole {dtype}s")
+    return BareArray(stored.name, dtype, (size // dtype.itemsize,))
+
+
+def _unpack(changes: Mapping[int, _Change], entry: ShardEntry, incoming: Incoming) -> Unpacked:
+    rows = partial(rows_of, read_whole(entry, incoming), entry.samples, entry.schema, changes)
+    return build_sized_shard(entry.samples, rows, incoming.progress)
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(encoding: str, reason: str) -> None:
+    """The cache keeps a dataset of many folders from logging this for each of them."""
+    log.warning("the encoding %.80r is served as bytes: it %s", encoding, reason)
