@@ -53,7 +53,14 @@ class Reporter:
             "restarts": start.restarts,
             "cache_dir": str(start.options.cache_dir),
         }
-        self.status = Status(opened.counters, self._totals, own_log, facts, start.began)
+        self.status = Status(
+            opened.counters,
+            self._totals,
+            own_log,
+            facts,
+            start.began,
+            range_reads=start.options.range_reads,
+        )
 
     def serve_metrics(self) -> None:
         if not (address := self._start.options.metrics_addr):

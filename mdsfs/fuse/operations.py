@@ -45,6 +45,7 @@ _LISTED_AT_ONCE = 256
 _LISTING_WAIT_SECONDS = 0.25
 _LISTING_SHARDS = 16
 _SNAPSHOT_GRAIN = 4096
+_ONLY_SIZES = 100
 _TABLED_BYTES = 256 << 10
 """A smaller file is read with too few requests to be worth a table of its own."""
 
@@ -70,6 +71,8 @@ class Operations(pyfuse3.Operations):
         self._inodes = inodes
         self._publisher = publisher
         self._attributes = Attributes(appearance)
+        self._sizes_since_download: int | None = None
+        """Counts the lookups after a `stat` that needed a shard, until a file is opened."""
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
         try:
@@ -93,7 +96,10 @@ class Operations(pyfuse3.Operations):
             if isinstance(node, Live):
                 return self._attributes.file(inode, len(_snapshot(node)), lasting=False)
             if isinstance(node, File):
-                return self._attributes.file(inode, await _size(node))
+                misses, size = self._counters.misses, await _size(node)
+                if self._counters.misses != misses and self._sizes_since_download is None:
+                    self._sizes_since_download = 0
+                return self._attributes.file(inode, size)
             if isinstance(node, bytes):
                 return self._attributes.link(inode, node)
             return self._attributes.folder(inode)
@@ -113,6 +119,7 @@ class Operations(pyfuse3.Operations):
             node = await self._node(inode)
             if isinstance(node, Live):
                 return self._open_snapshot(node)
+            self._sizes_since_download = None
             assert isinstance(node, File)
             if (content := node.open_now()) is None:
                 content = await node.open()
@@ -210,6 +217,7 @@ class Operations(pyfuse3.Operations):
                 if in_bucket and number // BUCKET != parent & NUMBER_MASK:
                     return None
                 number = series.revised(number)
+                self._count_size()
                 if (file := series.file(number)) is None:
                     return None
                 return self._attributes.file(base | FILE_KIND | number, file.size_now())
@@ -223,6 +231,15 @@ class Operations(pyfuse3.Operations):
         if child is not None and isinstance(child.node, Revised):
             return self._describe(child, await child.node.latest())
         return None if child is None else self._describe(child)
+
+    def _count_size(self) -> None:
+        if self._sizes_since_download is not None:
+            self._sizes_since_download += 1
+            if self._sizes_since_download == _ONLY_SIZES:
+                self._counters.advice["sizes"] = (
+                    "Shards were fetched only for their files' sizes, for example by `ls -l` or "
+                    "`ls --color`. After `mdsfs scan`, sizes need no shard."
+                )
 
     def _describe(self, slot: Slot, revision: int | None = None) -> EntryAttributes:
         if isinstance(slot.node, Folder):

@@ -20,6 +20,15 @@ THRASH_SECONDS = 60
 """Thrashing is judged over a longer time: a slow store delivers few shards in ten seconds."""
 THRASH_WARNING_SECONDS = 600
 
+_SHARD_REMEDY = (
+    "Raise --max-downloads, or run `mdsfs warm` first. A plan needs a cache of two windows; "
+    "for reads in order, raise --prefetch-shards."
+)
+_RANGE_REMEDY = (
+    "With --range-reads, every read is a request to the store. Use more readers and raise "
+    "--max-downloads, or leave that option out."
+)
+
 
 @dataclass(frozen=True, slots=True)
 class Totals:
@@ -53,7 +62,7 @@ class Verdict:
     detail: str
 
 
-def verdict_for(recent: Totals, minute: Totals) -> Verdict:
+def verdict_for(recent: Totals, minute: Totals, *, range_reads: bool) -> Verdict:
     # A cache that is smaller than the dataset repeats every download once an epoch, which is fine.
     # It is thrashing only if the readers also use far fewer bytes than are downloaded.
     if (
@@ -70,7 +79,9 @@ def verdict_for(recent: Totals, minute: Totals) -> Verdict:
         remedy = (
             "Requests to it are failing: see the last errors."
             if recent.retries or recent.failed_requests
-            else "Raise --prefetch-shards or --max-downloads, or run `mdsfs warm` first."
+            else _RANGE_REMEDY
+            if range_reads
+            else _SHARD_REMEDY
         )
         return Verdict(
             "waiting for the store", f"{waiting:.1f} readers wait for a shard on average. {remedy}"
@@ -100,12 +111,15 @@ class Status:
         facts: Mapping[str, object],
         started: float,
         clock: Callable[[], float] = time.monotonic,
+        *,
+        range_reads: bool = False,
     ) -> None:
         """`facts` are the keys that never change, and `started` is when the mount began."""
         self._counters = counters
         self._totals = totals
         self._log = daemon_log
         self._facts = facts
+        self._range_reads = range_reads
         self._clock = clock
         self._started = started
         self._history = deque([self._totals_now()], maxlen=4 * THRASH_SECONDS)
@@ -175,4 +189,5 @@ class Status:
         return now.since(next(inside, self._history[-1]))
 
     def _verdict(self, now: Totals) -> Verdict:
-        return verdict_for(self._increase(now, RECENT_SECONDS), self._increase(now, THRASH_SECONDS))
+        recent, minute = (self._increase(now, span) for span in (RECENT_SECONDS, THRASH_SECONDS))
+        return verdict_for(recent, minute, range_reads=self._range_reads)

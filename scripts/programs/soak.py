@@ -1,4 +1,5 @@
-"""Readers check every byte from two mounts on one small cache, while the store misbehaves.
+"""Readers check every byte from two mounts on one small cache, while the store misbehaves
+and one mount's daemon is killed again and again.
 
 Exits 1 on a wrong byte, a hang, an error with no long outage to explain it, a cache past its
 limit, or memory, threads or descriptors that grow.
@@ -17,10 +18,13 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 
+from tests.rig.command import run_mdsfs
 from tests.rig.corpus import Corpus
 from tests.rig.environment import enter_safe_environment
 from tests.rig.faulty import FaultyStore
@@ -28,6 +32,7 @@ from tests.rig.mds import read_index
 from tests.rig.mounts import Mount
 from tests.rig.usage import disk_use, resources
 
+BATCH = 80
 FETCH_TIMEOUT = 20
 HANG = 6 * FETCH_TIMEOUT
 """One read is several requests, and the kernel repeats those that fail."""
@@ -73,6 +78,13 @@ def check_sample(mount: Path, corpus: Corpus, index: int, view: int) -> None:
         sys.exit(f"WRONG BYTES in {mount / path[view]}")
 
 
+def check_batch(mount: Path, corpus: Corpus, number: int) -> None:
+    path = mount / f"batches/{BATCH}/000000/{number:010d}.safetensors"
+    tokens = np.concatenate([corpus.tokens(number * BATCH + row) for row in range(BATCH)])
+    if not np.array_equal(safetensors.numpy.load(path.read_bytes())["input_ids"], tokens):
+        sys.exit(f"WRONG BYTES in {path}")
+
+
 def read(number: int, mount: Path, corpus: Corpus, board: Board, settings) -> None:
     """Read runs of samples: in order, which prefetches, or at random within a shard."""
     dice, parent = random.Random(f"{settings.seed}/{number}"), os.getppid()
@@ -88,6 +100,9 @@ def read(number: int, mount: Path, corpus: Corpus, board: Board, settings) -> No
         began = time.monotonic()
         try:
             check_sample(mount, corpus, index, dice.randrange(3))
+            if dice.random() < 0.02:
+                for batch in range(max(0, index // BATCH - 3), index // BATCH + 1):
+                    check_batch(mount, corpus, batch)
             board.reads[number] += 1
         except OSError as error:
             if error.errno != errno.EIO or began > board.errors_allowed_until.value:
@@ -133,6 +148,27 @@ class Weather:
         self.outage = None
 
 
+class Killer:
+    """Ends a mount's daemon three times a minute, in all the ways that it can end."""
+
+    WAYS = (*[signal.SIGKILL] * 5, signal.SIGSEGV, signal.SIGTERM, signal.SIGSTOP, "restart")
+
+    def __init__(self, mount: Mount, seed: int):
+        self.mount, self.dice, self.kills = mount, random.Random(seed), Counter()
+        self.next_kill = time.monotonic() + 5
+
+    def strike(self) -> None:
+        if time.monotonic() < self.next_kill:
+            return
+        way = self.dice.choice(self.WAYS)
+        if way == "restart":
+            run_mdsfs("restart", self.mount, timeout=HANG)
+        else:
+            self.mount.kill_daemon(way)
+        self.kills[getattr(way, "name", way)] += 1
+        self.next_kill = time.monotonic() + self.dice.uniform(1, 40)
+
+
 def growth(history: list[dict[str, float]], label: str) -> list[str]:
     """Compare the second quarter of the run, when all is warm, with the last."""
     quarter, problems = max(1, len(history) // 4), []
@@ -147,17 +183,22 @@ def growth(history: list[dict[str, float]], label: str) -> list[str]:
 
 
 def watch(mounts, readers, weather: Weather, board: Board, limit: int, seconds: float) -> list[str]:
-    histories, fullest, problems = [[] for _ in mounts], 0, []
+    watched = {"relay a": mounts[0].pid, "relay b": mounts[1].pid, "daemon b": mounts[1].daemon_pid}
+    histories, fullest, problems = {name: [] for name in watched}, 0, []
+    killer = Killer(mounts[0], weather.dice.random())
     began = reported = time.monotonic()
     board.last_done[:] = [began] * len(readers)
     board.start.set()
     while not problems and (now := time.monotonic()) < began + seconds:
         time.sleep(0.5)
         weather.change()
+        killer.strike()
         if any(mount.process.poll() is not None for mount in mounts):
-            return ["a daemon ended"]
-        for mount, history in zip(mounts, histories, strict=True):
-            history.append(resources(mount.pid))
+            return ["a relay ended"]
+        if watched["daemon b"] not in mounts[1].pids:
+            return ["a daemon ended by itself"]
+        for name, pid in watched.items():
+            histories[name].append(resources(pid))
         fullest = max(fullest, disk_use(mounts[0].cache_dir, [mount.pid for mount in mounts]))
         if not all(reader.is_alive() for reader in readers):
             problems.append("a reader failed")
@@ -165,10 +206,14 @@ def watch(mounts, readers, weather: Weather, board: Board, limit: int, seconds: 
             problems.append(f"a read hung for {HANG} s")
         if now > reported + 60:
             reported = now
-            figures = ", ".join(f"{value:.0f} {what}" for what, value in histories[0][-1].items())
+            last = histories["daemon b"][-1]
+            figures = ", ".join(f"{value:.0f} {what}" for what, value in last.items())
             print(f"{(now - began) / 60:.0f} min: {sum(board.reads):,} reads; {figures}")
-    for number, history in enumerate(histories):
-        problems += growth(history, f"mount {number}")
+    for name, history in histories.items():
+        problems += growth(history, name)
+    print("daemons ended by", ", ".join(f"{way}: {n}" for way, n in killer.kills.items()))
+    if mounts[0].status()["restarts"] != killer.kills.total():
+        problems.append("the restarts are not as many as the kills")
     print(f"the cache took at most {fullest:,} of {limit:,} bytes")
     if fullest > limit:
         problems.append("the cache passed its limit")

@@ -1,5 +1,6 @@
 """What scripts/systemd-check does, step by step, each on what the one before left."""
 
+import contextlib
 import hashlib
 import json
 import tempfile
@@ -8,12 +9,22 @@ from pathlib import Path
 
 from scripts.programs.container import Container
 from tests.rig.corpus import Corpus
-from tests.rig.environment import ACCESS_KEY, SECRET_KEY, wait_until
+from tests.rig.environment import ACCESS_KEY, ROOT, SECRET_KEY, wait_until
 from tests.rig.faulty import FaultyStore
 
 OLD, NEW = (Corpus(shards=4, per_shard=10, mean_tokens=100, seed=seed) for seed in (1, 2))
 UNIT = "mdsfs@corpus"
 POINT = "/mnt/my corpus"
+READER = """import hashlib, os
+os.chdir({!r})
+held, digests = [os.open(f"{{i:010d}}.bin", os.O_RDONLY | os.O_DIRECT) for i in range(10)], set()
+print("reading", flush=True)
+while not os.path.exists("/srv/stop") or not digests:
+    parts = [os.pread(fd, 1 << 20, 0) for fd in held]
+    parts += [open(f"{{i:010d}}.bin", "rb").read() for i in range(10, 20)]
+    digests.add(hashlib.sha1(b"".join(parts)).hexdigest())
+print(*digests)
+"""
 
 
 def sample(index: int, point: str = POINT) -> str:
@@ -72,12 +83,74 @@ class Check:
         assert "shard.00003" in self.journal("err")
         assert "serves s3://bucket" in self.journal("info")
 
-    def it_comes_back_after_kill_9(self):
+    def status(self, point: str = POINT, user: str = "alice") -> dict:
+        return json.loads(self.run(f"cat '{point}/status.json'", user))
+
+    @contextlib.contextmanager
+    def under_a_reader(self, point: str = POINT, user: str = "alice"):
+        """It holds a file and its folder open, and reads past the page cache all the while."""
+        script = READER.format(f"{point}/values/input_ids/000000")
+        self.node.write("/srv/reader.py", script)
+        reader = self.node.start("exec python3 /srv/reader.py", user)
+        assert reader.stdout.readline() == "reading\n"
+        yield
+        self.run("touch /srv/stop")
+        digest = hashlib.sha1(b"".join(OLD.tokens(i).tobytes() for i in range(20))).hexdigest()
+        assert (output := reader.communicate(timeout=60)[0]).split() == [digest], output
+        self.run("rm /srv/stop")
+
+    def a_reader_outlives_kill_9_of_the_daemon(self):
+        with self.under_a_reader():
+            self.run(f"kill -9 {self.status()['daemon_pid']}")
+            assert self.status()["restarts"] == 1
+        assert self.unit("NRestarts") == "0"
+
+    def a_reload_moves_a_reader_to_new_code_unless_that_is_broken(self):
+        (module,) = self.node.root.glob("opt/mdsfs/lib/*/site-packages/mdsfs/__init__.py")
+        serving = module.parent / "daemon/serving.py"
+        code = serving.read_text()
+        with self.under_a_reader():
+            serving.write_text("a half-written file")
+            self.run(f"! systemctl reload {UNIT}")
+            assert "SyntaxError" in self.journal("err")
+            assert self.status()["restarts"] == 1
+            serving.write_text(code)
+            module.write_text(module.read_text() + "__version__ = '99.0'\n")
+            self.run(f"systemctl reload {UNIT}")
+            assert (self.status()["version"], self.status()["restarts"]) == ("99.0", 2)
+        assert self.unit("NRestarts") == "0"
+
+    def a_reader_outlives_a_daemon_that_is_killed_for_lack_of_memory(self):
+        if not self.unit("MemoryCurrent").isdigit():
+            return "NOT RUN: this container's systemd has no memory controller"
+        with self.under_a_reader():
+            before = self.status()
+            self.run(f"systemctl set-property --runtime {UNIT} MemoryMax=30M MemorySwapMax=0")
+            # Under cgroup v1 a limit below the use is refused, so the daemon is started under one.
+            self.run(f"kill -9 {before['daemon_pid']} || true")
+            wait_until(lambda: "it ended: Killed" in self.journal("err"), "the OOM killer")
+            self.run(f"systemctl set-property --runtime {UNIT} MemoryMax=infinity")
+            assert self.status()["pid"] == before["pid"]
+        assert self.unit("NRestarts") == "0"
+        return None
+
+    def the_first_releases_unit_file_still_works(self):
+        path = "/etc/systemd/system/mdsfs@.service"
+        current = (self.node.root / path[1:]).read_text()
+        old = (ROOT / "tests/service/stored/0.1.0/mdsfs@.service").read_text()
+        for text in (old.replace("/usr/local/bin", "/opt/mdsfs/bin"), current):
+            self.node.write(path, text)
+            self.run(f"systemctl daemon-reload; systemctl restart {UNIT}")
+            with self.under_a_reader():
+                self.run(f"kill -9 {self.status()['daemon_pid']}")
+                self.run(f"/opt/mdsfs/bin/mdsfs restart '{POINT}'")
+
+    def it_comes_back_after_kill_9_of_the_relay(self):
         self.run(f"kill -9 {self.unit('MainPID')}")
         self.comes_back(1)
         self.reads(OLD, 15)
 
-    def the_watchdog_restarts_a_daemon_that_stands_still(self):
+    def the_watchdog_restarts_a_relay_that_stands_still(self):
         self.run(f"kill -STOP {self.unit('MainPID')}")
         self.comes_back(2, seconds=120)
         self.reads(OLD, 16)
@@ -131,7 +204,9 @@ class Check:
         self.node.power_off()
         self.node.boot()
         wait_until(lambda: self.mounts() == 2, "fstab's mount")
-        self.reads(OLD, 7, "/mnt/fstab")
+        with self.under_a_reader("/mnt/fstab"):
+            self.run(f"kill -9 {self.status('/mnt/fstab')['daemon_pid']}")
+            assert self.status("/mnt/fstab")["restarts"] == 1
         self.run("umount /mnt/fstab")
         assert self.mounts() == 1
         self.run("mount -a; mount -a")
@@ -165,7 +240,9 @@ class Check:
         settings = f"{self.store_settings}MDSFS_MOUNTPOINT={point}\n"
         self.node.write("/home/bob/.config/mdsfs/corpus.env", settings)
         as_bob(f"systemctl --user enable --now {UNIT}")
-        self.reads(OLD, 9, point, "bob")
+        with self.under_a_reader(point, "bob"):
+            as_bob(f"kill -9 {self.status(point, 'bob')['daemon_pid']}")
+            as_bob(f"systemctl --user reload {UNIT}")
         assert "denied" in self.run(f"cat {sample(9, point)}", "alice", check=False)
         as_bob(f"kill -9 $(systemctl --user show --value -p MainPID {UNIT})")
         state = f"systemctl --user show --value -p NRestarts -p SubState {UNIT}"
@@ -183,8 +260,12 @@ class Check:
         three_commands_set_a_node_up,
         another_user_reads_the_mount_but_not_the_cache,
         logs_reach_the_journal_with_their_levels,
-        it_comes_back_after_kill_9,
-        the_watchdog_restarts_a_daemon_that_stands_still,
+        a_reader_outlives_kill_9_of_the_daemon,
+        a_reload_moves_a_reader_to_new_code_unless_that_is_broken,
+        a_reader_outlives_a_daemon_that_is_killed_for_lack_of_memory,
+        the_first_releases_unit_file_still_works,
+        it_comes_back_after_kill_9_of_the_relay,
+        the_watchdog_restarts_a_relay_that_stands_still,
         it_stops_promptly_under_a_waiting_reader,
         a_reboot_keeps_the_cache,
         after_a_crash_it_refuses_another_version_until_it_is_started_again,

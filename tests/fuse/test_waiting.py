@@ -103,3 +103,14 @@ def test_reading_in_order_prefetches(mount, store, depth, expected):
     wait_until(lambda: len(list(m.cache_dir.rglob("*.shard"))) == expected)
     m.close()
     assert len(store.gets()) == expected
+
+
+def test_the_status_advises_a_scan_when_shards_are_fetched_only_for_sizes(mount, store):
+    m = mount(store, prefetch_shards=0)
+    for index in range(200):
+        m.value("input_ids", index).read_bytes()
+    assert m.status()["advice"] == []
+    subprocess.run(
+        ["ls", "--color=always", m / "values/id/000000"], check=True, capture_output=True
+    )
+    assert "mdsfs scan" in m.status()["advice"][0]

@@ -11,7 +11,7 @@ def point(node):
     return node.new_folder("point", "owner")
 
 
-def kill_the_daemon(point):
+def kill_the_relay(point):
     pid = f"$(grep '\"pid\"' {point}/status.json | tr -cd 0-9)"
     return f"kill -9 {pid}; while stat -f {point}; do :; done"
 
@@ -38,10 +38,27 @@ def test_a_users_mount_and_cache_are_their_own(node, point):
 
 def test_a_user_clears_their_dead_mount(node, point):
     node.run(MDSFS, "mount", node.data, point, user="owner")
-    node.run("sh", "-c", kill_the_daemon(point), user="owner")
+    node.run("sh", "-c", kill_the_relay(point), user="owner")
     node.run(MDSFS, "mount", node.data, point, user="owner")
     assert node.mounts() == [point]
     assert reads(node, point, "owner")
+
+
+def test_a_users_mount_and_a_plain_bind_of_it_outlive_the_daemon(node, point):
+    node.run(MDSFS, "mount", node.data, point, user="owner")
+    plain = node.new_folder("bound")
+    node.run("mount", "--bind", "--no-canonicalize", point, plain)
+    kill = f"kill -9 $(grep daemon_pid {point}/status.json | tr -cd 0-9)"
+    node.run("sh", "-c", kill, user="owner")
+    assert reads(node, plain, "owner")
+    node.run(MDSFS, "restart", point, user="owner")
+    assert b'"restarts": 2' in node.run("cat", plain / "status.json", user="owner").stdout
+
+
+def test_only_the_owner_or_root_restarts_a_shared_mount(node, point):
+    node.run(MDSFS, "mount", node.data, point, "--allow-other")
+    refused = node.run(MDSFS, "restart", point, user="guest", check=False)
+    assert refused.returncode == 1 and "owner or root" in refused.stderr
 
 
 def test_allow_other_says_what_it_needs_and_then_lets_others_in(node, point):
@@ -76,7 +93,7 @@ def test_a_user_is_told_what_they_may_not_use(node, point):
     assert (others.returncode, closed.returncode, node.mounts()) == (1, 1, [])
 
 
-def test_a_container_sees_a_restart_only_if_it_binds_the_parent(node):
+def test_a_container_sees_a_new_mount_only_if_it_binds_the_parent(node):
     parent = node.new_folder("parent")
     point, by_parent, plain = (node.new_folder(name) for name in ("parent/p", "slave", "plain"))
     script = f"""
@@ -84,7 +101,7 @@ def test_a_container_sees_a_restart_only_if_it_binds_the_parent(node):
         {MDSFS} mount {node.data} {point}
         mount --rbind {parent} {by_parent}; mount --make-rslave {by_parent}
         mount --bind {point} {plain}; mount --make-private {plain}
-        {kill_the_daemon(point)}
+        {kill_the_relay(point)}
         {MDSFS} mount {node.data} {point}
     """
     node.run("sh", "-ec", script)

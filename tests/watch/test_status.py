@@ -88,3 +88,11 @@ def test_failed_requests_and_advice_are_shown(rig):
     found = rig.after(2, failed_requests=1)
     assert "2 requests failed" in found["detail"]
     assert found["advice"] == ["The window does not fit."]
+
+
+def test_under_range_reads_the_remedy_for_waiting_is_another(rig):
+    totals = MountTotals(rig.counters)
+    status = Status(rig.counters, totals, Log(), {}, rig.now, lambda: rig.now, range_reads=True)
+    rig.counters.waited_seconds = 5
+    detail = json.loads(status.snapshot())["detail"]
+    assert "--range-reads" in detail and "warm" not in detail
