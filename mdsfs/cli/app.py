@@ -8,13 +8,28 @@ from mdsfs.cli.info import info
 from mdsfs.cli.install import install
 from mdsfs.cli.mount import helper, mount, restart, unmount
 from mdsfs.cli.scan import scan
+from mdsfs.cli.show import show
+from mdsfs.cli.stats import stats
 from mdsfs.cli.status import status
 from mdsfs.cli.verify import verify
 from mdsfs.cli.warm import warm
 
 
 @click.group(
-    commands=[mount, unmount, restart, status, info, warm, verify, scan, cache, install],
+    commands=[
+        mount,
+        unmount,
+        restart,
+        status,
+        info,
+        stats,
+        show,
+        warm,
+        verify,
+        scan,
+        cache,
+        install,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="""\b
 Example:

@@ -16,9 +16,9 @@ def say_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2))
 
 
-def say_table(rows: Sequence[Sequence[str]]) -> None:
+def say_table(rows: Sequence[Sequence[str]], indent: int = 0) -> None:
     """Rows are never wrapped or truncated, so that paths can be copied and grepped."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        say("  ".join(map(str.ljust, row, widths)).rstrip())
+        say(" " * indent + "  ".join(map(str.ljust, row, widths)).rstrip())
