@@ -51,6 +51,22 @@ class PartialFile:
             self._raw_size = raw_size
         return self.reserve(keep)
 
+    def extend(self, raw_size: int, keep: Container[str]) -> bool:
+        """Like `reserve`, for a file that grows as it is written. It keeps the file's bytes."""
+        with self._lock, self._folder.ledger() as ledger:
+            self._check_live()
+            before = os.fstat(self.file.fileno()).st_size
+
+            def grow() -> None:
+                try:
+                    os.posix_fallocate(self.file.fileno(), before, raw_size + TRAILER_SIZE - before)
+                except OSError:
+                    self.file.truncate(before)
+                    raise
+                self._raw_size = raw_size
+
+            return self._folder.make_room(ledger, footprint(raw_size) - on_disk(before), grow, keep)
+
     def write(self, data: bytes, offset: int) -> None:
         with self._lock:
             self._check_live()

@@ -17,7 +17,7 @@ def list_sources(options: Options) -> None:
     found = list_cache(options.cache_dir)
     rows = [
         (
-            source.url or "(a version that has been replaced)",
+            source.url or _describe_unnamed(source.version),
             f"{source.cached_shards:,}"
             + ("" if source.shards is None else f" of {source.shards:,}"),
             size_text(source.cached_bytes),
@@ -28,6 +28,13 @@ def list_sources(options: Options) -> None:
         say_table([("source", "shards", "size"), *rows])
     total = sum(source.cached_bytes for source in found)
     say(f"{size_text(total)} of shards in {options.cache_dir}")
+
+
+def _describe_unnamed(version: str) -> str:
+    from mdsfs.cache.derived import PARQUET_PREFIX
+
+    is_parquet = version.startswith(PARQUET_PREFIX)
+    return "(Parquet files)" if is_parquet else "(a version that has been replaced)"
 
 
 @command("clear", "mdsfs cache clear")

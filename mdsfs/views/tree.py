@@ -10,6 +10,7 @@ from mdsfs.views.keys import keys_folder
 from mdsfs.views.mds import mds_folder
 from mdsfs.views.nodes import Folder, Live, Node
 from mdsfs.views.order import PlainOrder
+from mdsfs.views.parquet.folder import parquet_folder
 from mdsfs.views.stored_view import StoredView
 from mdsfs.views.summary import absent_views
 from mdsfs.views.tar.folder import tar_folder
@@ -26,6 +27,7 @@ def build_tree(context: Context, status: Callable[[], bytes]) -> Folder:
         **four_trees(context, view, PlainOrder(view, prefetcher)),
         **derived_folders(context, view),
         "keys": keys_folder(context),
+        "parquet": parquet_folder(context, prefetcher),
         "tar": tar_folder(context, view, prefetcher),
         "tokens": tokens_folder(context, view, prefetcher),
     }

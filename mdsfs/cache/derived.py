@@ -1,0 +1,98 @@
+"""Files that are made from a shard, such as its Parquet file, and are cached as shards are.
+
+They lie among the shards and have the same trailer, so every release counts and evicts them.
+"""
+
+import os
+import time
+from collections.abc import Container, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import xxhash
+
+from mdsfs.cache.files import open_private
+from mdsfs.cache.folder import CacheFolder
+from mdsfs.cache.partial import claim
+from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
+
+PARQUET_PREFIX = b"parq".hex()
+"""Starts the part of a Parquet file's name that in a shard's name is its source's version."""
+
+_NO_FORM = -1
+_BLOCK = 1 << 20
+
+
+class BusyError(Exception):
+    """Another process is making the file, or others hold the room that it needs."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        """How large the file is at least."""
+
+
+@dataclass(frozen=True, slots=True)
+class DerivedFile:
+    """A file that has passed its check. No descriptor is kept, so it pins nothing."""
+
+    cache: CacheFolder
+    name: str
+    size: int
+    xxh3: str
+    identity: tuple[int, int, int]
+
+    def read(self, offset: int, size: int) -> bytes | None:
+        """Returns None if the file has been evicted or altered."""
+        path = self.cache.shard_path(self.name)
+        with suppress(OSError), open_private(path, os.O_RDONLY) as file:
+            data = os.pread(file.fileno(), size, offset)
+            if len(data) == size and _identity(file.fileno()) == self.identity:
+                return data
+        return None
+
+    def touch(self) -> bytes | None:
+        """Counts a use for eviction, and returns None if the file has gone."""
+        self.cache.note_uses({self.name: time.time_ns()})
+        return self.read(0, 0)
+
+
+def find_derived(cache: CacheFolder, name: str, origin: str) -> DerivedFile | None:
+    """Returns the cached file if it is undamaged, and was made from this version of its shard."""
+    with suppress(OSError), open_private(cache.shard_path(name), os.O_RDONLY) as file:
+        identity = _identity(file.fileno())
+        size = identity[1] - TRAILER_SIZE
+        trailer = read_trailer(file.fileno(), size) if size > 0 else None
+        if trailer and (trailer.name, trailer.tag) == (name, origin):
+            digest = xxhash.xxh3_128()
+            for offset in range(0, size, _BLOCK):
+                digest.update(os.pread(file.fileno(), min(_BLOCK, size - offset), offset))
+            if digest.hexdigest() == trailer.xxh3:
+                return DerivedFile(cache, name, size, trailer.xxh3, identity)
+    return None
+
+
+def write_derived(
+    cache: CacheFolder, name: str, origin: str, blocks: Iterable[bytes], keep: Container[str]
+) -> DerivedFile:
+    """Takes room as the blocks come, and evicts no shard that is pinned or is in `keep`."""
+    if (partial := claim(cache, name, 0)) is None:
+        raise BusyError(0)
+    try:
+        digest, size = xxhash.xxh3_128(), 0
+        for block in blocks:
+            if not partial.extend(size + len(block), keep):
+                raise BusyError(size + len(block))
+            partial.write(block, size)
+            digest.update(block)
+            size += len(block)
+            partial.show_progress(size)
+        partial.publish(Trailer(name, _NO_FORM, origin, digest.hexdigest()))
+        return DerivedFile(cache, name, size, digest.hexdigest(), _identity(partial.file.fileno()))
+    finally:
+        partial.discard()
+        partial.file.close()
+
+
+def _identity(fd: int) -> tuple[int, int, int]:
+    status = os.fstat(fd)
+    return status.st_ino, status.st_size, status.st_mtime_ns

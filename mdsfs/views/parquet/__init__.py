@@ -1,0 +1,1 @@
+"""`parquet/`: each shard as a Parquet file, which a worker process makes on first use."""
