@@ -31,7 +31,7 @@ def npy(*args, **keys):
 
 def test_every_way_of_saving_a_list_gives_the_same_one(tmp_path):
     files = {
-        "plain.txt": b"0\n5\n999\n",
+        "plain.txt": b"\n0000000000\n005\n\n0999\n",
         "windows.txt": b"\xef\xbb\xbf999\r\n\r\n 005 \r\n0\r\n5",
         "long.txt": b"999\n5\n0\n\n" * 30_000,
         "plain-array.npy": npy([999, 5, 0, 5]),
@@ -60,7 +60,9 @@ def test_a_list_may_be_empty(tmp_path, name, content):
         ("a.txt", b"-7391\n", "negative"),
         ("a.txt", b"1\n" * 50_000 + b"\npassword 7391\n", "line 50002"),
         ("a.txt", b"7.391e+02\n", 'fmt="%d"'),
-        ("a.txt", b"7391" * 9, "line 1"),
+        ("a.txt", b"7391" * 9, "past the end"),
+        ("a.txt", b"%d" % (2**64 + 5), "past the end"),
+        ("a.txt", b"5 7391\n", "line 1"),
         ("a.txt", b"1" + b" " * 100_000 + b"2\n", "line 1"),
         ("a.txt", "7391\n".encode("utf-16"), "in UTF-8"),
         ("a.npy", b"7391\n", "not a .npy file"),
@@ -121,14 +123,15 @@ def test_a_list_needs_the_option_and_its_folder(tmp_path):
         read(tmp_path / "missing", "a")
 
 
-def test_a_refused_list_can_be_mended_and_an_accepted_one_never_changes(tmp_path):
+def test_a_refused_list_can_be_mended_and_an_accepted_one_never_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(lists, "_JOURNAL_STEP", 2)
     journal = MemoryJournal()
     (tmp_path / "a.txt").write_text("1000")
     with pytest.raises(BadNameError):
         read(tmp_path, "a", journal=journal)
-    for content in ("10", "20"):
+    for content in ("10\n30\n20", "20"):
         (tmp_path / "a.txt").write_text(content)
-        assert read(tmp_path, "a", journal=journal)[0].numbers.tolist() == [10]
+        assert read(tmp_path, "a", journal=journal)[0].numbers.tolist() == [10, 20, 30]
 
 
 @pytest.mark.parametrize("limit", ["MAX_LISTS", "MAX_NUMBERS"])

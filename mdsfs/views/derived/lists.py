@@ -34,7 +34,8 @@ MAX_FILE_BYTES = 1 << 30
 _CHECK_SECONDS = 2.0
 _TEXT_STEP = 1 << 15
 """Text is parsed in short steps, because the serving loop cannot run during one."""
-_RECORD_KEY, _NUMBERS_KEY = "list/", "list numbers/"
+_JOURNAL_STEP = 1 << 18
+_RECORD_KEY = "list/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,29 +87,39 @@ class Lists:
         if not name or name.startswith(".") or "/" in name or not name.isprintable():
             raise BadNameError(f"a list's name is a plain file name in --lists-dir, not {name!r}")
         async with self._locks.setdefault(name, trio.Lock()):
+            numbers = self._in_use.get(name)
             if name not in self._records:
-                await self._copy(self._folder, name)
-            if (numbers := self._in_use.get(name)) is None:
-                saved = await trio.to_thread.run_sync(
-                    self._journal.items().get, _NUMBERS_KEY + name
-                )
-                assert saved is not None
-                numbers = self._in_use[name] = np.frombuffer(saved, "<i8")
+                numbers = await self._copy(self._folder, name)
+            elif numbers is None:
+                numbers = await trio.to_thread.run_sync(self._restore, name)
+            self._in_use[name] = numbers
             return SampleList(numbers, self._records[name].digest)
 
-    async def _copy(self, folder: Path, name: str) -> None:
+    async def _copy(self, folder: Path, name: str) -> Ints:
         self._check_room(0)
-        record, content = await trio.to_thread.run_sync(
+        record, numbers = await trio.to_thread.run_sync(
             _load, folder, name, self._num_samples, abandon_on_cancel=True
         )
         self._check_room(record.count)
         self._records[name] = record
         try:
-            await trio.to_thread.run_sync(self._journal.put, _NUMBERS_KEY + name, content)
+            # In parts, since the journal takes one write at a time, and every lookup needs one.
+            for start in range(0, len(numbers), _JOURNAL_STEP):
+                part = numbers[start : start + _JOURNAL_STEP].tobytes()
+                await trio.to_thread.run_sync(self._journal.put, _part_key(name, start), part)
             self._journal.put(_RECORD_KEY + name, msgspec.json.encode(record))
         except BaseException:
             del self._records[name]
             raise
+        return numbers
+
+    def _restore(self, name: str) -> Ints:
+        numbers, start = np.empty(self._records[name].count, np.int64), 0
+        while start < len(numbers):
+            part = np.frombuffer(self._journal.items()[_part_key(name, start)], np.int64)
+            numbers[start : start + len(part)] = part
+            start += len(part)
+        return numbers
 
     def _check_room(self, count: int) -> None:
         total = count + sum(record.count for record in self._records.values())
@@ -137,6 +148,10 @@ class Lists:
                 log.warning("%s", self._advice["list"])
 
 
+def _part_key(name: str, start: int) -> str:
+    return f"list numbers/{name}/{start}"
+
+
 def _changed(folder: Path, records: dict[str, _Record]) -> list[str]:
     changed = []
     for name, record in records.items():
@@ -150,7 +165,7 @@ def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _load(folder: Path, name: str, num_samples: int) -> tuple[_Record, bytes]:
+def _load(folder: Path, name: str, num_samples: int) -> tuple[_Record, Ints]:
     path = _find(folder, name)
     try:
         # Without O_NONBLOCK, opening a named pipe would wait for ever.
@@ -175,9 +190,9 @@ def _load(folder: Path, name: str, num_samples: int) -> tuple[_Record, bytes]:
         raise BadNameError(f"cannot read the list {str(path)!r}: {why}") from None
     is_first = np.ones(len(numbers), np.bool_)
     is_first[1:] = numbers[1:] != numbers[:-1]
-    content = (numbers if is_first.all() else numbers[is_first]).tobytes()
-    digest = hashlib.sha256(content).hexdigest()
-    return _Record(path.name, _version(status), len(content) // 8, digest), content
+    numbers = numbers if is_first.all() else numbers[is_first]
+    digest = hashlib.sha256(numbers.data).hexdigest()
+    return _Record(path.name, _version(status), len(numbers), digest), numbers
 
 
 def _find(folder: Path, name: str) -> Path:
@@ -240,31 +255,28 @@ def _parse_npy(file: IO[bytes]) -> Ints:
 def _parse_text(file: IO[bytes]) -> Ints:
     parts, count, lines_before = [np.empty(0, np.int64)], 0, 0
     text = io.TextIOWrapper(file, "utf-8-sig", errors="replace")
-    while chunk := text.read(_TEXT_STEP) + text.readline(_TEXT_STEP):
-        lines = chunk.removesuffix("\n").split("\n")
-        try:
-            parts.append(_parse_lines(lines))
-        except (ValueError, OverflowError):
+    while lines := text.read(_TEXT_STEP) + text.readline(_TEXT_STEP):
+        if (numbers := _parse_lines(lines)) is None:
+            each = enumerate(lines.split("\n"), lines_before + 1)
+            bad = next(number for number, line in each if _parse_lines(line) is None)
             raise BadNameError(
-                f"has no sample number on line {lines_before + _first_bad_line(lines)}: write "
-                'one whole number a line, in UTF-8; np.savetxt needs fmt="%d"'
-            ) from None
-        count, lines_before = count + len(parts[-1]), lines_before + len(lines)
+                f"has no sample number on line {bad}: write one whole number a line, in UTF-8; "
+                'np.savetxt needs fmt="%d"'
+            )
+        parts.append(numbers)
+        count, lines_before = count + len(numbers), lines_before + lines.count("\n")
         _check_count(count)
     text.detach()
     return np.concatenate(parts)
 
 
-def _parse_lines(lines: list[str]) -> Ints:
-    if len(lines[-1]) >= _TEXT_STEP:
-        raise ValueError("the line may have been cut in two")
-    return np.fromiter(map(int, filter(str.strip, lines)), np.int64)
-
-
-def _first_bad_line(lines: list[str]) -> int:
-    for number, line in enumerate(lines, 1):
-        try:
-            _parse_lines([line])
-        except (ValueError, OverflowError):
-            return number
-    return len(lines)
+def _parse_lines(lines: str) -> Ints | None:
+    if len(lines.rpartition("\n")[2]) >= _TEXT_STEP:
+        return None  # The step has cut this line in two.
+    if lines.encode().replace(b"\n", b"").isdigit():
+        # This is six times as fast as the general way. Too large a number becomes the largest one.
+        return np.fromstring(lines, np.int64, sep="\n")
+    try:
+        return np.fromiter(map(int, filter(str.strip, lines.split("\n"))), np.int64)
+    except (ValueError, OverflowError):
+        return None
