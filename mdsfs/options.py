@@ -148,6 +148,9 @@ class Options:
         int,
         Option("Cache", "Shards to fetch ahead; 0 is off. Default: 4.", "N", _integer(0, 1024)),
     ] = 4
+    copy_local: Annotated[
+        bool, Option("Cache", "Cache a local source's raw shards too: for NFS and Lustre.")
+    ] = False
     offline: Annotated[
         bool, Option("Cache", "Trust the last cached version, and never ask the store.")
     ] = False

@@ -1,7 +1,7 @@
 """The cache folder: its budget and eviction, shared by any number of processes.
 
     v1/                         every process that uses the cache holds a shared flock on it
-    v1/ledger                   u64s: bytes in use, budget, their xxh3; its flock guards all change
+    v1/ledger                   the bytes in use, and the budget; its flock guards every change
     v1/shards/VERSION-N.shard   a checked shard; its atime is its last use; a shared flock pins it
     v1/shards/VERSION-N-V.shard the same, if it was converted in the way that V is a hash of
     v1/shards/VERSION-N.part    a download, at its final size; its owner holds an exclusive flock
@@ -20,30 +20,28 @@ import fcntl
 import os
 import re
 import shutil
-import struct
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-import xxhash
-
 from mdsfs.cache.files import AutoClosingFile, open_private, try_lock
+from mdsfs.cache.ledger import Ledger
+from mdsfs.cache.placement import create_folders
 from mdsfs.cache.space import on_disk
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import CacheError
-from mdsfs.mounts import mount_holding
 from mdsfs.watch.counters import Counters
 
 FORMAT_FOLDER = "v1"
-SHARD_FILE = re.compile(r"([0-9a-f]{32})-\d{6}(?:-[0-9a-f]{16})?\.(shard|part)")
+SHARD_FILE = re.compile(r"([0-9a-f]{32})-(\d{6})(|-[0-9a-f]{16})\.(?:shard|part)")
 SAVED_SOURCES = f"sources/{'[0-9a-f]' * 32}.source"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
-_LEDGER = struct.Struct("<QQ")
-_REMOTE_FILESYSTEM = re.compile(r"nfs|cifs|smb|lustre|gpfs|beegfs|ceph|wekafs|fuse\.(?!.*overlay)")
+_SILENT_SECONDS = 5.0
+"""A live download touches its file every second, so this one's process has been stopped."""
 _PIN_SECONDS = 10.0
 """For this long after its download, nothing evicts a pinned shard."""
 
@@ -52,23 +50,6 @@ def shard_name(dataset: Dataset, shard: int) -> str:
     """A shard's file name in the cache. The index's own names never reach the disk."""
     source, number = dataset.within_source(shard)
     return f"{source.version}-{number:06d}{source.index.variant}.shard"
-
-
-@dataclass(slots=True)
-class Ledger:
-    """The ledger, while its lock is held."""
-
-    file: AutoClosingFile
-    used: int
-    budget: int
-
-    def add(self, size: int) -> None:
-        self.used = max(0, self.used + size)
-        os.pwrite(self.file.fileno(), _with_checksum(_LEDGER.pack(self.used, self.budget)), 0)
-
-
-def _with_checksum(numbers: bytes) -> bytes:
-    return numbers + xxhash.xxh3_64_intdigest(numbers).to_bytes(8, "little")
 
 
 class CacheFolder:
@@ -80,6 +61,10 @@ class CacheFolder:
         self.budget = 0
         self.granted = 0
         """The budget when we joined. If another process lowers it, we still admit one shard."""
+        self.is_local = True
+        """False on shared storage, where any call may stall."""
+        self.in_ledger = threading.Lock()
+        """Held while one of our threads holds the ledger's lock, or waits for it."""
         self._counters = counters
         self._membership: int | None = None
         self._oldest_first: deque[tuple[int, str]] = deque()
@@ -128,33 +113,54 @@ class CacheFolder:
     def ledger(self) -> Iterator[Ledger]:
         """Locks the ledger. If the folder has been deleted, it is made again."""
         if self._membership is None or not self.shard_path("").is_dir():
-            self._create()
-        with open_private(self.path / "ledger", os.O_RDWR | os.O_CREAT) as file:
+            below = [self.path, self.shard_path(""), self.path / "sources"]
+            self.is_local = create_folders(self.root, below)
+        with self.in_ledger, open_private(self.path / "ledger", os.O_RDWR | os.O_CREAT) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             self._keep_membership()
-            saved = os.pread(file.fileno(), _LEDGER.size + 8, 0)
-            if saved == _with_checksum(saved[: _LEDGER.size]):
-                used, budget = _LEDGER.unpack_from(saved)
-                # `cache clear` has no budget of its own to put in a new ledger.
-                ledger = Ledger(file, used, budget or self.budget)
-            else:
+            if (ledger := Ledger.read(file)) is None:
                 ledger = Ledger(file, 0, self.budget)
                 self._count(ledger)
+            # `cache clear` has no budget of its own to put in a new ledger.
+            ledger.budget = ledger.budget or self.budget
             try:
                 yield ledger
             finally:
                 self.budget = self._counters.cache_budget = ledger.budget
                 self._counters.cache_bytes = ledger.used
 
+    def is_shared(self) -> bool:
+        """Whether another process uses the cache now."""
+        with self.ledger():
+            return self._has_other_users()
+
     def make_room(
-        self, ledger: Ledger, size: int, grow: Callable[[], None], keep: Container[str] | None
+        self,
+        ledger: Ledger,
+        size: int,
+        grow: Callable[[], None],
+        keep: Container[str] | None,
+        waiting_since: int | None = None,
     ) -> bool:
         """Evicts until `size` more bytes fit the budget and the disk, and then calls `grow`.
 
-        A prefetch names the shards that it must `keep`. False means that others hold the room.
+        False means that others hold the room. A prefetch names the shards that it must `keep`.
+        Readers get room in the order of `waiting_since`, and before any prefetch. Otherwise a
+        stream of small shards would take the room that a large one is waiting for.
         """
         if time.monotonic() > self._count_expires:
             self._count(ledger)
+        first = ledger.first_in_line()
+        if first is not None and (keep is not None or first < (waiting_since or 0)):
+            return False
+        made = self._make_room(ledger, size, grow, keep)
+        if waiting_since is not None and (not made or first == waiting_since):
+            ledger.set_first_in_line(None if made else waiting_since)
+        return made
+
+    def _make_room(
+        self, ledger: Ledger, size: int, grow: Callable[[], None], keep: Container[str] | None
+    ) -> bool:
         while True:
             if ledger.used + size > ledger.budget:
                 if self.evict_one(ledger, keep):
@@ -193,6 +199,14 @@ class CacheFolder:
         if keep is None and self._evict_listed(ledger, keep, pinned=True):
             return True
         self._count(ledger)
+        return keep is None and any(self.remove_if_silent(ledger, n) for n in self.downloads)
+
+    def remove_if_silent(self, ledger: Ledger, name: str) -> bool:
+        """Takes a partial file from a stopped process, which notices when it is continued."""
+        with suppress(FileNotFoundError), open_private(self.shard_path(name), os.O_RDWR) as file:
+            if abs(time.time() - os.fstat(file.fileno()).st_mtime) > _SILENT_SECONDS:
+                self.remove(ledger, file, name)
+                return True
         return False
 
     def remove(self, ledger: Ledger, file: AutoClosingFile, name: str) -> None:
@@ -266,25 +280,6 @@ class CacheFolder:
         ledger.add(used - ledger.used)
         # A small cache is counted nearly every time, and a huge one 2% of the time at most.
         self._count_expires = began + 50 * (time.monotonic() - began)
-
-    def _create(self) -> None:
-        mount = mount_holding(self.root.resolve())
-        if mount is not None and _REMOTE_FILESYSTEM.match(mount.fstype):
-            raise CacheError(
-                f"The cache folder {self.root} is on {mount.fstype}, but its locks need a "
-                "local disk. Give a folder on one with --cache-dir."
-            )
-        self.root.mkdir(0o700, parents=True, exist_ok=True)
-        for folder in (self.root, self.path, self.shard_path(""), self.path / "sources"):
-            folder.mkdir(0o700, exist_ok=True)
-            if (owner := folder.stat().st_uid) != os.geteuid():
-                raise CacheError(
-                    f"The cache folder {folder} belongs to uid {owner}. Give a folder of your "
-                    "own with --cache-dir, or share that user's mount through --allow-other."
-                )
-        # A folder that holds other things too, such as /tmp, keeps its mode.
-        if os.listdir(self.root) == [FORMAT_FOLDER]:
-            self.root.chmod(0o700)
 
     def _keep_membership(self) -> None:
         if self._membership is None or os.fstat(self._membership).st_nlink == 0:

@@ -4,7 +4,7 @@ Shards can be replaced under an untouched index. Online, a HEAD request tells wh
 --offline would serve old and new shards side by side. So a download marks each shard of its source
 that was cached before the downloaded one was uploaded. The mark stays until a HEAD confirms it.
 
-The mark is the file's execute bit: it goes with the file, and leaves its bytes and mtime alone.
+The mark is the file's last byte. Release 0.1.0 knows only the execute bit, so that is set too.
 """
 
 import os
@@ -15,12 +15,9 @@ from contextlib import suppress
 from functools import cached_property
 
 from mdsfs.cache.contents import cached_shards
-from mdsfs.cache.files import AutoClosingFile
+from mdsfs.cache.files import AutoClosingFile, open_private
 from mdsfs.cache.folder import CacheFolder
-
-
-def is_unconfirmed(file: AutoClosingFile) -> bool:
-    return bool(os.fstat(file.fileno()).st_mode & stat.S_IXUSR)
+from mdsfs.cache.trailer import CONFIRMED, UNCONFIRMED
 
 
 class UnconfirmedMarks:
@@ -29,6 +26,14 @@ class UnconfirmedMarks:
         self._lock = threading.Lock()
         self._confirmed: set[str] = set()
 
+    def is_unconfirmed(self, file: AutoClosingFile) -> bool:
+        mark = _read_mark(file)
+        if not os.fstat(file.fileno()).st_mode & stat.S_IXUSR:
+            return mark == UNCONFIRMED
+        # Either 0.1.0 has set the bit, or `chmod -R` has. Only the latter sets the ledger's too.
+        by_chmod = (self._folder.path / "ledger").stat().st_mode & stat.S_IXUSR
+        return not (mark == CONFIRMED and by_chmod)
+
     def mark_unconfirmed(self, version: str, *, before: int) -> None:
         """Call this before publishing a shard, so that a crash cannot leave a mixture unmarked."""
         with self._lock:
@@ -36,15 +41,16 @@ class UnconfirmedMarks:
             while earlier and earlier[-1][0] < before:
                 _, name = earlier.pop()
                 if name not in self._confirmed:
-                    with suppress(FileNotFoundError):
-                        self._folder.shard_path(name).chmod(0o700)
+                    path = self._folder.shard_path(name)
+                    with suppress(FileNotFoundError), open_private(path, os.O_RDWR) as file:
+                        _set_mark(file, CONFIRMED, UNCONFIRMED, 0o700)
 
-    def mark_confirmed(self, name: str, file: AutoClosingFile) -> None:
-        """The store has just shown that this is the current version."""
+    def mark_confirmed(self, name: str, file: AutoClosingFile | None = None) -> None:
+        """The store has just shown that this is the current version. A new file has no mark."""
         with self._lock:
             self._confirmed.add(name)
-            if is_unconfirmed(file):
-                os.fchmod(file.fileno(), 0o600)
+            if file is not None:
+                _set_mark(file, UNCONFIRMED, CONFIRMED, 0o600)
 
     @cached_property
     def _newest_first(self) -> dict[str, list[tuple[int, str]]]:
@@ -55,3 +61,18 @@ class UnconfirmedMarks:
         for files in found.values():
             files.sort(reverse=True)
         return found
+
+
+def _read_mark(file: AutoClosingFile) -> bytes:
+    return os.pread(file.fileno(), 1, max(0, os.fstat(file.fileno()).st_size - 1))
+
+
+def _set_mark(file: AutoClosingFile, old: bytes, new: bytes, mode: int) -> None:
+    """Keeps the mtime, by which those who have the file open tell that its shard is unaltered."""
+    fd = file.fileno()
+    status = os.fstat(fd)
+    if stat.S_IMODE(status.st_mode) != mode:
+        os.fchmod(fd, mode)
+    if _read_mark(file) == old:
+        os.pwrite(fd, new, status.st_size - 1)
+        os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))

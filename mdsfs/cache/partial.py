@@ -3,14 +3,17 @@
 import fcntl
 import os
 import threading
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import suppress
 
 from mdsfs.cache.files import AutoClosingFile, open_private, try_lock
 from mdsfs.cache.folder import CacheFolder
+from mdsfs.cache.ledger import Ledger
 from mdsfs.cache.space import footprint, on_disk
 from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_progress, write_progress, write_trailer
 from mdsfs.errors import CacheError, TryAgainError
+
+_REMOVED = "its file was removed from the cache during the download"
 
 
 class PartialFile:
@@ -24,9 +27,11 @@ class PartialFile:
         self._name = name
         self._raw_size = raw_size
         self._lock = threading.Lock()
-        self._ended = False
+        self._waiting_since: int | None = None
+        self._ended = threading.Event()
+        threading.Thread(target=self._show_life, daemon=True).start()
 
-    def reserve(self, keep: Container[str] | None) -> bool:
+    def reserve(self, keep: Container[str] | None, waiting_since: int | None = None) -> bool:
         """Takes the shard's room on the disk. False means that others hold it for now."""
 
         def grow() -> None:
@@ -36,9 +41,11 @@ class PartialFile:
                 self.file.truncate(0)
                 raise
 
+        self._waiting_since = waiting_since
         with self._lock, self._folder.ledger() as ledger:
             self._check_live()
-            return self._folder.make_room(ledger, footprint(self._raw_size), grow, keep)
+            size = footprint(self._raw_size)
+            return self._folder.make_room(ledger, size, grow, keep, waiting_since)
 
     def resize(self, raw_size: int, keep: Container[str] | None) -> bool:
         """Like `reserve`, once a shard has told its true size. Nothing has been written yet."""
@@ -49,7 +56,7 @@ class PartialFile:
             self.file.truncate(0)
             ledger.add(-footprint(self._raw_size))
             self._raw_size = raw_size
-        return self.reserve(keep)
+        return self.reserve(keep, self._waiting_since)
 
     def extend(self, raw_size: int, keep: Container[str]) -> bool:
         """Like `reserve`, for a file that grows as it is written. It keeps the file's bytes."""
@@ -83,20 +90,17 @@ class PartialFile:
     def publish(self, trailer: Trailer) -> None:
         """Gives the file its final name, and leaves it pinned.
 
-        There is no fsync: every process checks the trailer's hash before it uses the file, so a
-        power loss costs a download, and never a wrong byte.
+        A local disk gets no fsync. Every process checks the trailer's hash before it uses the file,
+        so a power loss costs a download, and never a wrong byte.
         """
+        if not self._folder.is_local:
+            os.fsync(self.file.fileno())  # Otherwise its mtime changes when the server gets it.
         with self._lock, self._folder.ledger() as ledger:
             self._check_live()
             write_trailer(self.file.fileno(), self._raw_size, trailer)
-            final = self._folder.shard_path(self._name)
-            if os.fstat(self.file.fileno()).st_nlink == 0:
-                raise TryAgainError("the cache folder was emptied during the download")
-            with suppress(FileNotFoundError), open_private(final, os.O_RDWR) as outdated:
-                self._folder.remove(ledger, outdated, final.name)
-            final.with_suffix(".part").rename(final)
+            _rename(self._folder, ledger, self.file, partial_name(self._name), self._name)
             fcntl.flock(self.file, fcntl.LOCK_SH)
-            self._ended = True
+            self._ended.set()
 
     def discard(self) -> None:
         """Frees the room and the name, unless the file has been published.
@@ -104,8 +108,8 @@ class PartialFile:
         A file that cannot be removed now is left unlocked, and the next count removes it.
         """
         with self._lock, suppress(OSError, CacheError):
-            if not self._ended:
-                self._ended = True
+            if not self._ended.is_set():
+                self._ended.set()
                 try:
                     with self._folder.ledger() as ledger:
                         self._folder.remove(ledger, self.file, partial_name(self._name))
@@ -113,8 +117,42 @@ class PartialFile:
                     fcntl.flock(self.file, fcntl.LOCK_UN)
 
     def _check_live(self) -> None:
-        if self._ended:
+        if self._ended.is_set():
             raise TryAgainError("the download was cancelled")
+        if not os.fstat(self.file.fileno()).st_nlink:
+            raise TryAgainError(_REMOVED)
+
+    def _show_life(self) -> None:
+        """Tells other processes that this one is running, even while its store is silent."""
+        while not self._ended.wait(1):
+            with self._lock, suppress(OSError, ValueError):
+                if not self._ended.is_set():
+                    os.utime(self.file.fileno())
+
+
+def rename_shard(
+    folder: CacheFolder,
+    file: AutoClosingFile,
+    name: str,
+    trailer: Trailer,
+    confirm: Callable[[], None],
+) -> None:
+    """Gives a published shard the name in `trailer`, unless `confirm` raises."""
+    with folder.ledger() as ledger:
+        confirm()
+        write_trailer(file.fileno(), os.fstat(file.fileno()).st_size - TRAILER_SIZE, trailer)
+        os.fchmod(file.fileno(), 0o600)
+        _rename(folder, ledger, file, name, trailer.name)
+
+
+def _rename(folder: CacheFolder, ledger: Ledger, file: AutoClosingFile, old: str, new: str) -> None:
+    source, target = folder.shard_path(old), folder.shard_path(new)
+    # On NFS a removed file keeps a hidden name, so its count of links proves nothing.
+    if not os.path.samestat(os.fstat(file.fileno()), source.stat()):
+        raise TryAgainError(_REMOVED)
+    with suppress(FileNotFoundError), open_private(target, os.O_RDWR) as outdated:
+        folder.remove(ledger, outdated, new)
+    source.rename(target)
 
 
 def partial_name(name: str) -> str:
@@ -124,10 +162,11 @@ def partial_name(name: str) -> str:
 def claim(folder: CacheFolder, name: str, raw_size: int) -> PartialFile | None:
     """The right to download a shard, or None while another process has it."""
     with folder.ledger() as ledger:
-        file = open_private(folder.shard_path(partial_name(name)), os.O_RDWR | os.O_CREAT)
-        if not try_lock(file, fcntl.LOCK_EX):
+        path, flags = folder.shard_path(partial_name(name)), os.O_RDWR | os.O_CREAT
+        while not try_lock(file := open_private(path, flags), fcntl.LOCK_EX):
             file.close()
-            return None
+            if not folder.remove_if_silent(ledger, path.name):
+                return None
         leftover = os.fstat(file.fileno()).st_size
         file.truncate(0)
         ledger.add(-on_disk(leftover))

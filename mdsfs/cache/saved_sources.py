@@ -37,10 +37,12 @@ class SavedFolder(msgspec.Struct, frozen=True):
             return stream.read(min(size + 1, MAX_INDEX_BYTES))
 
 
-class SavedSource(msgspec.Struct, frozen=True):
+class SavedSource(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     endpoint: str
     folders: list[SavedFolder]
+    earlier_names: dict[str, str] = {}
+    """For shards that are not cached, the files of earlier versions that may hold their bytes."""
 
 
 def pack_index(index: bytes) -> bytes:

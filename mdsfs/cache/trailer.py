@@ -1,6 +1,6 @@
 """The end of a cached shard's file, which says what the file holds.
 
-    the raw shard | 1,024 bytes: a JSON object, padded with spaces
+    the raw shard | a JSON object, padded with spaces to 1,023 bytes | the mark, for --offline
 
 They share a file, so that one rename publishes both. During the download, the first eight bytes
 of the trailer count the bytes received, for the processes that wait for it.
@@ -13,6 +13,9 @@ import msgspec
 from mdsfs.errors import CacheError
 
 TRAILER_SIZE = 1024
+# Both marks are white space to JSON, so release 0.1.0, whose files end in a space, reads them.
+CONFIRMED = b"\n"
+UNCONFIRMED = b"\t"
 
 
 class Trailer(msgspec.Struct, frozen=True):
@@ -26,17 +29,17 @@ class Trailer(msgspec.Struct, frozen=True):
 
 def write_trailer(fd: int, raw_size: int, trailer: Trailer) -> None:
     encoded = msgspec.json.encode(trailer)
-    if len(encoded) > TRAILER_SIZE:
+    if len(encoded) >= TRAILER_SIZE:
         raise CacheError(f"the store's ETag of {len(trailer.tag)} characters is too long to keep")
-    os.pwrite(fd, encoded.ljust(TRAILER_SIZE), raw_size)
+    os.pwrite(fd, encoded.ljust(TRAILER_SIZE - 1) + CONFIRMED, raw_size)
 
 
 def read_trailer(fd: int, raw_size: int) -> Trailer | None:
-    """None if it is damaged, or does not end the file."""
-    encoded = os.pread(fd, TRAILER_SIZE + 1, raw_size)
+    """None if it is damaged or unreadable, or does not end the file."""
     try:
+        encoded = os.pread(fd, TRAILER_SIZE + 1, raw_size)
         return msgspec.json.decode(encoded, type=Trailer) if len(encoded) == TRAILER_SIZE else None
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
         return None
 
 

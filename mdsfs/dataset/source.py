@@ -15,8 +15,8 @@ from mdsfs.stores.model import FileInfo, Precondition, Store
 @dataclass(frozen=True, slots=True)
 class Source:
     url: str
-    connect: Callable[[], Store] | None
-    """None under --offline. The first call may block, to import the store's library."""
+    store: Store | None
+    """None under --offline."""
     index: Index
     version: str
     modified: int
@@ -32,14 +32,6 @@ class Source:
     def is_local(self) -> bool:
         """Whether it is a folder of this machine, or in a ZIP file of this machine."""
         return self.url.startswith("/") or "::/" in self.url
-
-    @property
-    def offline(self) -> bool:
-        return self.connect is None
-
-    @property
-    def store(self) -> Store | None:
-        return None if self.connect is None else self.connect()
 
 
 def is_in_place(source: Source, entry: ShardEntry) -> bool:

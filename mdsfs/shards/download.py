@@ -25,6 +25,7 @@ from mdsfs.formats.hashes import Digests
 from mdsfs.formats.model import Incoming, ShardTable
 from mdsfs.shards.restart import ServedVersion
 from mdsfs.shards.shard import FileShard, StaleError, identity_of
+from mdsfs.shards.stream import stream_file
 from mdsfs.shards.wanted import WantedShard
 from mdsfs.watch.counters import Transfer
 
@@ -62,7 +63,7 @@ class Download:
         self._cache = wanted.cache
         self._keep = keep
         self._partial: PartialFile | None = None
-        self._cancelled = False
+        self._cancelled = threading.Event()
         size = wanted.entry.forms[0].size
         self.transfer = Transfer(wanted.number, wanted.url(), size, time.monotonic())
 
@@ -72,7 +73,7 @@ class Download:
 
     def cancel(self) -> None:
         """Frees the room of a download whose thread may be stuck in the store. Never blocks."""
-        self._cancelled = True
+        self._cancelled.set()
         if (partial := self._partial) is not None:
             threading.Thread(target=partial.discard, daemon=True).start()
 
@@ -87,9 +88,10 @@ class Download:
             if partial is None:
                 return Blocked(False, progress_of(cache, partial_name(wanted.name)))
             try:
-                if self._cancelled or (unless_published and self._was_just_published()):
+                if self._cancelled.is_set() or (unless_published and self._was_just_published()):
                     return Blocked(False)
-                if partial.reserve(self._keep):
+                in_line = self._keep is None and wanted.waits_in_line
+                if partial.reserve(self._keep, wanted.began if in_line else None):
                     with suppress(_NoRoomError):
                         return work(partial)
                 return Blocked(True, sum(progress_of(cache, name) for name in cache.downloads))
@@ -127,12 +129,17 @@ class Download:
                 break
             except (MissingError, DeniedError, DamagedError) as error:
                 errors.append(error)
+            except ChangedError as error:
+                # A scan of a local source is of the raw form, which --copy-local must then take.
+                if wanted.scanned_tag is None or served or form == forms[-1]:
+                    raise
+                errors.append(error)
         else:
             raise next((error for error in errors if isinstance(error, DamagedError)), errors[0])
         if served is not None and served.xxh3 not in ("", fetched.xxh3):
             kind = DamagedError if fetched.tag and fetched.tag == served.tag else ChangedError
             raise kind(f"{wanted.url(form)!r} differs from the copy that this mount has served")
-        wanted.context.marks.mark_confirmed(wanted.name, partial.file)
+        wanted.context.marks.mark_confirmed(wanted.name)
         wanted.context.marks.mark_unconfirmed(wanted.source.version, before=fetched.uploaded)
         partial.publish(Trailer(wanted.name, form, fetched.tag, fetched.xxh3))
         shard = wanted.open(partial.file, fetched.tag, cached=True)
@@ -149,7 +156,7 @@ class Download:
 
         def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
             for chunk in chunks:
-                if self._cancelled:
+                if self._cancelled.is_set():
                     raise TryAgainError("the download was cancelled")
                 transfer.received += len(chunk)
                 wanted.deadline.reached(transfer.received)
@@ -159,12 +166,12 @@ class Download:
 
         with (
             wanted.trace.span("fetch", "store", shard=wanted.number),
-            wanted.store.get(stored.name, wanted.precondition(form)) as response,
+            stream_file(wanted, form, self._cancelled) as (info, chunks),
         ):
-            info, offset = response.info, 0
+            offset = 0
             wanted.check_info(form, info)
             with wanted.trace.span("decompress", "cache", shard=wanted.number):
-                for block in self._decompressed(partial, form, counted(response.chunks)):
+                for block in self._decompressed(partial, form, counted(chunks)):
                     raw_digests.update(block)
                     partial.write(block, offset)
                     offset += len(block)
@@ -175,7 +182,7 @@ class Download:
         return Fetched(info.tag, xxh3, table, info.modified or 0)
 
     def _note_progress(self) -> None:
-        if self._cancelled:
+        if self._cancelled.is_set():
             raise TryAgainError("the download was cancelled")
         self.wanted.deadline.progress()
 

@@ -1,6 +1,5 @@
 """Loads one shard: from a local source, else from the cache, else from its store."""
 
-import fcntl
 import logging
 import os
 from collections.abc import Awaitable, Callable
@@ -10,9 +9,8 @@ from typing import TypeVar
 
 import trio
 
-from mdsfs.cache.files import AutoClosingFile, open_private, try_lock
-from mdsfs.cache.marks import is_unconfirmed
-from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
+from mdsfs.cache.files import AutoClosingFile
+from mdsfs.cache.trailer import Trailer
 from mdsfs.errors import (
     CacheError,
     ChangedError,
@@ -27,6 +25,7 @@ from mdsfs.shards.download import Blocked, Download
 from mdsfs.shards.ranged import open_ranged
 from mdsfs.shards.restart import ServedVersion
 from mdsfs.shards.retry import in_thread, retry
+from mdsfs.shards.reuse import reuse_earlier
 from mdsfs.shards.shard import FileShard, OpenShard, StaleError
 from mdsfs.shards.wanted import BLOCK, WantedShard
 from mdsfs.stores.model import Precondition
@@ -38,13 +37,14 @@ T = TypeVar("T")
 _FIRST_POLL_SECONDS = 0.005
 _READER_POLL_SECONDS = 0.05
 _PREFETCH_POLL_SECONDS = 0.5
+_STALLED_SECONDS = 5.0
 
 
 async def load(wanted: WantedShard, *, by_ranges: bool) -> OpenShard:
     async def attempt() -> OpenShard | Blocked:
         if (found := await in_thread(partial(find, wanted))) is not None:
             return found
-        if wanted.source.offline:
+        if wanted.source.store is None:
             raise MissingError(
                 "its cached copy may be outdated: warm it again without --offline"
                 if wanted.other_version
@@ -96,6 +96,8 @@ async def keep_trying(wanted: WantedShard, attempt: Callable[[], Awaitable[T | B
                 deadline.cause = "the cache has no room; raise --cache-size"
                 if outcome.progress > last_progress:
                     deadline.renew()
+                # Behind a stalled download, waiting in line would hold up shards that do fit.
+                wanted.waits_in_line = trio.current_time() - deadline.renewed < _STALLED_SECONDS
                 last_progress = outcome.progress
                 if ticket.urgent:
                     wanted.context.slots.stop_a_prefetch()
@@ -116,7 +118,7 @@ async def keep_trying(wanted: WantedShard, attempt: Callable[[], Awaitable[T | B
 def find(wanted: WantedShard) -> FileShard | None:
     """Opens the shard if that needs no download. It blocks, and may send the store a HEAD."""
     try:
-        if shard := _open_in_place(wanted) or _open_cached(wanted):
+        if shard := _open_in_place(wanted) or _open_cached(wanted) or reuse_earlier(wanted):
             wanted.admit(shard)
         return shard
     except OSError as error:
@@ -175,44 +177,31 @@ def _on_local_disk(folder: Path) -> bool:
 
 def _open_cached(wanted: WantedShard) -> FileShard | None:
     """The shard comes pinned by `flock`. A damaged copy is removed."""
-    try:
-        file = open_private(wanted.cache.shard_path(wanted.name), os.O_RDWR)
-    except FileNotFoundError:
+    shard, trailer = wanted.open_cached(wanted.name)
+    if shard is None or shard.identity == wanted.other_version:
         return None
-    raw_size = wanted.entry.raw_size
-    if wanted.entry.unpack:
-        raw_size = max(0, os.fstat(file.fileno()).st_size - TRAILER_SIZE)
-    trailer = read_trailer(file.fileno(), raw_size)
-    if trailer and wanted.entry.unpack:
-        wanted.learn_size(raw_size)
-    shard = wanted.open(file, trailer.tag if trailer else "", cached=True)
-    if shard.identity == wanted.other_version or not try_lock(file, fcntl.LOCK_SH):
-        return None
-    if trailer and trailer.name == wanted.name and 0 <= trailer.form < len(wanted.entry.forms):
-        if not _is_current(wanted, trailer, file):
+    if trailer is not None:
+        if not _is_current(wanted, trailer, shard.file):
             # It stays until our download replaces it, since another mount may be serving it.
             wanted.other_version = shard.identity
             return None
         if _is_undamaged(wanted, shard, trailer):
             wanted.remember(ServedVersion(trailer.form, trailer.tag, trailer.xxh3, shard.identity))
             return shard
-    if os.fstat(file.fileno()).st_size:
+    if os.fstat(shard.fileno()).st_size:
         log.warning("The cached copy of %r is damaged, and is dropped.", wanted.url())
     with wanted.cache.ledger() as ledger:
-        wanted.cache.remove(ledger, file, wanted.name)
+        wanted.cache.remove(ledger, shard.file, wanted.name)
     return None
 
 
 def _is_current(wanted: WantedShard, trailer: Trailer, file: AutoClosingFile) -> bool:
-    if wanted.scanned_tag not in (None, trailer.tag):
+    if not wanted.accepts(trailer):
         return False
-    if (served := wanted.served) is not None:
-        if served.xxh3:
-            return served.xxh3 == trailer.xxh3
-        if served.form == trailer.form:
-            return served.tag == trailer.tag
-    if wanted.source.offline:
-        return not is_unconfirmed(file)
+    if (served := wanted.served) is not None and (served.xxh3 or served.form == trailer.form):
+        return True
+    if wanted.source.store is None:
+        return not wanted.context.marks.is_unconfirmed(file)
     try:
         # A newer mount may have cached a file that was uploaded after this mount began.
         precondition = Precondition(wanted.source.not_after)

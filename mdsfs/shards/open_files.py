@@ -36,13 +36,15 @@ class OpenFiles(OrderedDict[int, FileShard]):
                 on_drop(shard.number)
 
     def still_has(self, number: int) -> bool:
-        if (shard := self.get(number)) is not None and shard.cached and shard.is_stale():
+        shard = self.get(number)
+        if shard is not None and shard.cached and shard.local and shard.is_stale():
             self.drop(shard)
         return number in self
 
     def folder_was_deleted(self) -> bool:
         """If so, our open files still take disk space that the ledger no longer counts."""
-        return next((shard.is_orphan() for shard in reversed(self.values()) if shard.cached), False)
+        newest = next((shard for shard in reversed(self.values()) if shard.cached), None)
+        return newest is not None and newest.local and newest.is_orphan()
 
     async def drop_stale(self) -> None:
         """Closes the files that have been evicted, altered or deleted."""

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
 
+import msgspec
 import trio
 
 from mdsfs.cache.folder import CacheFolder
@@ -16,6 +17,7 @@ from mdsfs.options import Options
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.restart import restore_dataset, save_dataset
 from mdsfs.shards.retry import in_thread
+from mdsfs.shards.reuse import earlier_names
 from mdsfs.shards.versions import read_sources
 from mdsfs.shards.wanted import LoadContext, OpenDataset, ScanCheck
 from mdsfs.watch.counters import Counters
@@ -48,24 +50,28 @@ async def open_dataset(
             times = pin_times(dataset.fingerprint, [s.not_after for s in dataset.sources])
             pairs = zip(dataset.sources, times, strict=True)
             dataset.sources = [replace(source, not_after=time) for source, time in pairs]
-            await in_thread(partial(_join_cache, cache, dataset, saved, options))
+            earlier = await in_thread(partial(_join_cache, cache, dataset, saved, options))
             if journal is not None:
-                save_dataset(journal, dataset, saved)
+                save_dataset(journal, dataset, saved, earlier)
             del saved
         else:
-            dataset = restored
+            dataset, earlier = restored
             await in_thread(partial(cache.join, options.cache_size))
-        yield OpenDataset(dataset, cache, options, counters, trace or Trace(None), journal)
+        yield OpenDataset(dataset, cache, options, counters, trace or Trace(None), journal, earlier)
     finally:
         cache.leave()
 
 
 def _join_cache(
     cache: CacheFolder, dataset: Dataset, saved: Sequence[SavedSource], options: Options
-) -> None:
+) -> dict[str, str]:
+    """Saves each SOURCE for --offline, and gives the earlier names of their shards."""
     cache.join(options.cache_size, smallest_budget(dataset, range_reads=options.range_reads))
+    found: dict[str, str] = {}
     for source in saved:
-        save_source(cache, source)
+        found |= (names := earlier_names(cache.root, source, dataset, options))
+        save_source(cache, msgspec.structs.replace(source, earlier_names=names))
+    return found
 
 
 @asynccontextmanager

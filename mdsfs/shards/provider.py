@@ -32,6 +32,8 @@ _FAILURE_SECONDS = 2.0
 _PREFETCH_BACKOFF_SECONDS = 30.0
 _MAX_QUEUED_PREFETCHES = 4096
 _WORKER_THREADS = 8
+_LISTING_THREADS = 8
+_STALE_PAUSE_SECONDS = 0.05
 _TIDY_SECONDS = 2.0
 
 
@@ -64,6 +66,7 @@ class Shards:
         self._prefetchers = 0
         self._shards_awaited = Counter[object]()
         self._workers = trio.CapacityLimiter(_WORKER_THREADS)
+        self._listers = trio.CapacityLimiter(_LISTING_THREADS)
         nursery.start_soon(self._tidy)
 
     def is_open(self, number: int) -> bool:
@@ -78,7 +81,7 @@ class Shards:
         try:
             result = shard.run(work)
         except StaleError:
-            self._open.drop(shard)
+            self._distrust(shard)
             return None
         self._open.move_to_end(number)
         self._uses.used(number)
@@ -97,13 +100,15 @@ class Shards:
                 return await self._run(shard, work)
             except StaleError as error:
                 assert isinstance(shard, FileShard)
-                self._open.drop(shard)
+                self._distrust(shard)
                 if trio.current_time() > give_up_at:
                     failure = TryAgainError(f"its file keeps failing: {error}")
                     raise naming_shard(self._dataset, number, failure) from error
+                is_repeat = give_up_at < math.inf
                 give_up_at = min(give_up_at, trio.current_time() + self._options.fetch_timeout)
             finally:
                 shard.unpin()
+            await trio.sleep(_STALE_PAUSE_SECONDS if is_repeat else 0)
 
     def table_now(self, number: int, *, hold: bool = True) -> ShardTable | None:
         """Work that can do without the table should not `hold` it in memory."""
@@ -160,6 +165,12 @@ class Shards:
             self._uses.used(number)
             if number in self._open:
                 self._open.move_to_end(number)
+
+    def _distrust(self, shard: FileShard) -> None:
+        """A disk's read errors leave the file looking unaltered, so it is checked in full again."""
+        if self._open.get(shard.number) is shard:
+            self._context.versions.distrust(shard.number)
+        self._open.drop(shard)
 
     async def _borrow(self, number: int, by_ranges: bool) -> OpenShard:
         """Gives the shard pinned. It joins the load that is under way, or starts one."""
@@ -259,11 +270,11 @@ class Shards:
         with suppress(MdsfsError, StaleError):
             if (shard := self._open.get(number)) is None:
                 wanted = WantedShard(self._context, number, urgent=False)
-                if (shard := await in_thread(partial(find, wanted))) is None:
+                if (shard := await in_thread(partial(find, wanted), self._listers)) is None:
                     return
                 self._open.keep(shard, pins=0)
             if self._tables.peek(number) is None:
-                await in_thread(partial(shard.run, OpenShard.table))
+                await in_thread(partial(shard.run, OpenShard.table), self._listers)
                 self._tables.release(number)
 
     async def _prefetch_queued(self) -> None:

@@ -22,7 +22,7 @@ def open_ranged(wanted: WantedShard) -> "RangedShard | None":
     """Blocks. Gives None unless the store has the raw form, and any scan is of that form."""
     form = len(wanted.entry.forms) - 1
     stored = wanted.entry.forms[form]
-    if stored.compression is not None or wanted.store.local_path(stored.name) is not None:
+    if stored.compression is not None or wanted.source.in_place:
         return None
     with suppress(MissingError, DeniedError):
         info = wanted.store.stat(stored.name, wanted.precondition(form))

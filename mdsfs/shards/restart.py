@@ -1,14 +1,13 @@
 """Saves in the journal all that decides which bytes a path has, and opens a dataset from that.
 
     dataset    a list with an element for each SOURCE, which is a list of `_Folder`
+    earlier    `OpenDataset.earlier_names`
     shard/N    the `ServedVersion` of shard N
 
-Both are MessagePack. A later release reads them, so a new field needs a default.
+All are MessagePack. A later release reads them, so a new field needs a default.
 """
 
-import threading
 from collections.abc import Sequence
-from functools import partial
 
 import msgspec
 
@@ -19,7 +18,6 @@ from mdsfs.dataset.source import Source
 from mdsfs.journal import Journal
 from mdsfs.options import Options
 from mdsfs.shards.shard import FileIdentity
-from mdsfs.stores.model import Store
 from mdsfs.stores.sources import reopen_source
 
 
@@ -62,44 +60,46 @@ class ServedVersions:
             self._journal.put(f"shard/{shard}", msgspec.msgpack.encode(version))
         self._versions[shard] = version
 
+    def distrust(self, shard: int) -> None:
+        """A read of the shard's file has failed, so its next use checks it again."""
+        if (version := self.get(shard)) is not None:
+            self.put(shard, msgspec.structs.replace(version, checked=None))
+
 
 _decode_version = msgspec.msgpack.Decoder(ServedVersion).decode
 
 
-def save_dataset(journal: Journal, dataset: Dataset, sources: Sequence[SavedSource]) -> None:
+def save_dataset(
+    journal: Journal, dataset: Dataset, sources: Sequence[SavedSource], earlier: dict[str, str]
+) -> None:
     def folder(saved: SavedFolder, s: Source) -> _Folder:
         pinned = None if s.store is None else dict(s.store.pinned())
         return _Folder(saved, s.index_tag, s.not_after, s.in_place, s.settled, pinned)
 
     in_order = iter(dataset.sources)
     groups = [[folder(saved, next(in_order)) for saved in source.folders] for source in sources]
+    journal.put("earlier", msgspec.msgpack.encode(earlier))
     journal.put("dataset", msgspec.msgpack.encode(groups))
 
 
-def restore_dataset(journal: Journal, sources: Sequence[str], options: Options) -> Dataset | None:
+def restore_dataset(
+    journal: Journal, sources: Sequence[str], options: Options
+) -> tuple[Dataset, dict[str, str]] | None:
     """The dataset that an earlier daemon served, if there was one. It makes no request."""
     if (saved := journal.items().get("dataset")) is None:
         return None
     groups = msgspec.msgpack.decode(saved, type=list[list[_Folder]])
-    return Dataset([_restore(*pair, options) for pair in zip(sources, groups, strict=True)])
+    dataset = Dataset([_restore(*pair, options) for pair in zip(sources, groups, strict=True)])
+    return dataset, msgspec.msgpack.decode(journal.items()["earlier"], type=dict[str, str])
 
 
 def _restore(source: str, folders: list[_Folder], options: Options) -> list[Source]:
-    pins = [folder.pinned or {} for folder in folders]
-    stores: list[Store] = []
-    lock = threading.Lock()
-
-    def connect(number: int) -> Store:
-        # Importing boto3 would take most of a restart, and reads of cached shards do not need it.
-        with lock:
-            if not stores:
-                stores.extend(reopen_source(source, pins, options))
-        return stores[number]
-
+    pins = [folder.pinned for folder in folders if folder.pinned is not None]
+    stores = reopen_source(source, pins, options) if pins else None
     return [
         Source(
             url=folder.saved.url,
-            connect=None if folder.pinned is None else partial(connect, number),
+            store=stores[number] if stores else None,
             index=parse_source_index(folder.saved.url, folder.saved.unpack_index(), options),
             version=folder.saved.version,
             modified=folder.saved.modified,

@@ -1,5 +1,6 @@
 """The one retry policy: jittered back-off, until there has been no progress for too long."""
 
+import itertools
 import logging
 import math
 import random
@@ -10,7 +11,7 @@ from typing import TypeVar
 
 import trio
 
-from mdsfs.errors import DamagedError, TryAgainError
+from mdsfs.errors import DamagedError, MdsfsError, TryAgainError
 from mdsfs.options import Options
 from mdsfs.watch.counters import Counters
 
@@ -20,17 +21,19 @@ T = TypeVar("T")
 FIRST_PAUSE = 0.1
 LONGEST_PAUSE = 5.0
 STARTUP_FAILURE_SECONDS = 8.0
+LONGEST_EXCUSE = 900.0
+"""For how long in all a store may tell a fetch to wait, without any progress in between."""
 DAMAGED_TRIES = 3
 """Damage in transit is gone on the next try. Damage at the source is not worth a long wait."""
 
 
-async def in_thread(call: Callable[[], T]) -> T:
+async def in_thread(call: Callable[[], T], limiter: trio.CapacityLimiter | None = None) -> T:
     """Runs a call that may never return. On cancellation its thread is left behind.
 
-    Each call has a limiter of its own: with a shared one, calls to a stalled store would hold up
-    all others. So callers bound their own number.
+    By default there is no limit: with one, calls to a stalled store would hold up all others. A
+    thread that is left behind keeps its place in `limiter` until it ends.
     """
-    limiter = trio.CapacityLimiter(1)
+    limiter = limiter or trio.CapacityLimiter(1)
     return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
 
 
@@ -44,11 +47,12 @@ class FetchDeadline:
         self._token = trio.lowlevel.current_trio_token()
         self.cause = "the store did not answer"
         self._furthest = 0
-        self.progressed = -math.inf
+        self.progressed = self._excused_until = -math.inf
+        self._excuse_left = LONGEST_EXCUSE
         self.renew()
 
     def renew(self) -> None:
-        self.renewed = trio.current_time()
+        self.renewed = max(trio.current_time(), self._excused_until)
         self.scope.deadline = self.renewed + self.seconds
 
     def reached(self, position: int) -> None:
@@ -62,6 +66,11 @@ class FetchDeadline:
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._on_progress, idempotent=True)
 
+    def excuse(self, seconds: float) -> None:
+        """Stops the clock for a wait that the store has asked for. Any thread may call this."""
+        with suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(self._on_excuse, seconds)
+
     def start_over(self) -> None:
         """Forgets how far the work had come, so that a slow link has time to get there again."""
         self._furthest = 0
@@ -69,6 +78,31 @@ class FetchDeadline:
     def _on_progress(self) -> None:
         self.renew()
         self.progressed = self.renewed
+        self._excuse_left = LONGEST_EXCUSE
+
+    def _on_excuse(self, seconds: float) -> None:
+        now = trio.current_time()
+        # The ranges of one download are told to wait at the same time.
+        start = max(now, self._excused_until)
+        if (extra := min(now + seconds - start, self._excuse_left)) > 0:
+            self._excuse_left -= extra
+            self.progressed = self._excused_until = start + extra
+            self.renewed += extra
+            self.scope.deadline += extra
+
+
+def note_retry(
+    error: MdsfsError, failures: int, deadline: FetchDeadline, counters: Counters
+) -> float:
+    """Counts and logs a failure, and gives the pause that follows it. Any thread may call this."""
+    deadline.cause = str(error)
+    counters.retries += 1
+    log.info("Trying %s again: %s", deadline.subject, error)
+    if asked := error.retry_after if isinstance(error, TryAgainError) else 0:
+        deadline.excuse(asked)
+    # Several tries must fit into even a short deadline.
+    pause = min(FIRST_PAUSE * 2 ** min(failures - 1, 10), LONGEST_PAUSE, deadline.seconds / 8)
+    return asked + random.uniform(pause / 2, pause)
 
 
 async def retry(
@@ -83,27 +117,21 @@ async def retry(
     `failing_for` gives up sooner on attempts that fail, without cutting a slow one short.
     """
     damaged = 0
-    # Several tries must fit into even a short deadline.
-    longest = min(LONGEST_PAUSE, deadline.seconds / 8)
-    pause = min(FIRST_PAUSE, longest)
     with deadline.scope:
-        while True:
+        for failures in itertools.count(1):
             try:
                 return await attempt()
             except TryAgainError as error:
                 if trio.current_time() - deadline.renewed >= failing_for:
                     raise
-                deadline.cause = str(error)
+                pause = note_retry(error, failures, deadline, counters)
             except DamagedError as error:
                 damaged += 1
                 if damaged == DAMAGED_TRIES:
                     raise
-                deadline.cause = str(error)
                 deadline.start_over()
-            counters.retries += 1
-            log.info("Trying %s again: %s", deadline.subject, deadline.cause)
-            await trio.sleep(random.uniform(pause / 2, pause))
-            pause = min(2 * pause, longest)
+                pause = note_retry(error, failures, deadline, counters)
+            await trio.sleep(pause)
     raise TryAgainError(
         f"no progress for {deadline.seconds:g} s (--fetch-timeout): {deadline.cause}"
     )

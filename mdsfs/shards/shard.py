@@ -104,7 +104,7 @@ class FileShard(OpenShard):
         """Whether it is on a local disk. The loop may read no other, since that can stall."""
         self.pins = 0
         # Closed with its last reference, since an abandoned thread may still be reading.
-        self._file = file
+        self.file = file
         self._fd = file.fileno()
         self.identity = identity_of(os.fstat(self._fd))
 

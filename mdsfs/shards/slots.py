@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 import trio
 
 from mdsfs.shards.retry import FetchDeadline
+
+_MAX_EXTRA_SLOTS = 15
+"""Each buffers a range, so this bounds the memory however high --max-downloads is."""
 
 
 @dataclass(eq=False, slots=True)
@@ -16,6 +19,7 @@ class Ticket:
 
     deadline: FetchDeadline
     urgent: bool
+    _slots: int = 0
     _turn: trio.Event = field(default_factory=trio.Event)
     _scope: trio.CancelScope = field(default_factory=trio.CancelScope)
 
@@ -26,6 +30,7 @@ class DownloadSlots:
         self._queue: list[Ticket] = []
         self._holders: list[Ticket] = []
         self._last_progress = -math.inf
+        self._token = trio.lowlevel.current_trio_token()
 
     @asynccontextmanager
     async def hold(self, ticket: Ticket) -> AsyncIterator[None]:
@@ -57,6 +62,35 @@ class DownloadSlots:
                 holder._scope.cancel()
                 return
 
+    def has_waiting_reader(self) -> bool:
+        """Any thread may call this."""
+        return any(ticket.urgent for ticket in self._queue.copy())
+
+    def resize_from_thread(self, ticket: Ticket, busy: int, wanted: int) -> int:
+        """Gives a download that uses `busy` slots as many as it may have, up to `wanted`."""
+        with suppress(trio.RunFinishedError):
+            resize = self._resize
+            return trio.from_thread.run_sync(resize, ticket, busy, wanted, trio_token=self._token)
+        return 1
+
+    def _resize(self, ticket: Ticket, busy: int, wanted: int) -> int:
+        if ticket not in self._holders:
+            return 1
+        others = [holder for holder in self._holders if holder is not ticket]
+        taken = sum(holder._slots for holder in others)
+        readers = 1 + sum(other.urgent for other in (*others, *self._queue))
+        # A stalled download keeps its slots. So that a reader of another shard can always start,
+        # one slot stays free, or with a prefetch, which can be cancelled.
+        spare = self._count > 2 and all(holder.urgent for holder in others)
+        allowed = min(
+            self._count - taken - spare,
+            self._count // readers,
+            1 + _MAX_EXTRA_SLOTS - (taken - len(others)),
+        )
+        ticket._slots = max(1, busy, min(wanted, allowed))
+        self._hand_out()
+        return ticket._slots
+
     async def _wait(self, ticket: Ticket) -> None:
         """Time in the queue counts against the deadline only while all downloads are stalled."""
         while not ticket._turn.is_set():
@@ -68,8 +102,9 @@ class DownloadSlots:
 
     def _hand_out(self) -> None:
         self._queue.sort(key=lambda ticket: not ticket.urgent)
-        while self._queue and len(self._holders) < self._count:
+        while self._queue and sum(holder._slots for holder in self._holders) < self._count:
             self._holders.append(self._queue.pop(0))
+            self._holders[-1]._slots = 1
             self._holders[-1]._turn.set()
         leaving = sum(holder._scope.cancel_called for holder in self._holders)
         for _ in range(sum(ticket.urgent for ticket in self._queue) - leaving):

@@ -22,7 +22,7 @@ def verifier(opened: OpenDataset, shards: Shards) -> Callable[[int], Awaitable[N
 
 async def _verify(context: LoadContext, shards: Shards, number: int) -> None:
     dataset, wanted = context.opened.dataset, WantedShard(context, number, urgent=True)
-    if wanted.source.offline or is_in_place(wanted.source, wanted.entry):
+    if wanted.source.store is None or is_in_place(wanted.source, wanted.entry):
         table = await shards.table(number)
         shards.release(number)
     else:

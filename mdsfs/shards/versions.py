@@ -148,10 +148,11 @@ class _Reader:
         self, store: Store, version: str, info: FileInfo, settled: float, data: bytes
     ) -> tuple[Source, SavedFolder]:
         index, modified = self._parse(store.url, data), info.modified or 0
-        in_place = store.local_path(self._options.index_name) is not None
+        is_local = store.local_path(self._options.index_name) is not None
+        in_place = is_local and not self._options.copy_local
         source = Source(
             store.url,
-            lambda: store,
+            store,
             index,
             version,
             modified,

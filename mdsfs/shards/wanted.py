@@ -1,7 +1,10 @@
 """One shard that is being loaded, and the rules on which version of it is acceptable."""
 
+import fcntl
+import os
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, TypeVar
@@ -9,9 +12,10 @@ from typing import Protocol, TypeVar
 import trio
 import xxhash
 
-from mdsfs.cache.files import AutoClosingFile
+from mdsfs.cache.files import AutoClosingFile, open_private, try_lock
 from mdsfs.cache.folder import CacheFolder, shard_name
 from mdsfs.cache.marks import UnconfirmedMarks
+from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import ChangedError, DamagedError, MdsfsError, TryAgainError
 from mdsfs.formats.model import Read, ShardTable
@@ -43,6 +47,8 @@ class OpenDataset:
     counters: Counters
     trace: Trace
     journal: Journal | None
+    earlier_names: Mapping[str, str]
+    """For a shard's name in the cache, the file of an earlier version that may hold its bytes."""
 
     async def request(self, call: Callable[[Callable[[int], None]], T]) -> T:
         """Makes a request that belongs to no shard, as `retry_in_thread` does."""
@@ -91,14 +97,18 @@ class WantedShard:
         self.ticket = Ticket(self.deadline, urgent)
         self.wake_up = trio.Event()
         """Ends the pause of a load that is waiting for another download."""
-        self.needed_download = False
+        self.needed_download = self.tried_reuse = False
+        self.trusts_ranges = True
+        self.began = time.monotonic_ns()
+        self.waits_in_line = True
+        """Whether later downloads must let this one have room first."""
         self.other_version: FileIdentity | None = None
         """A cached file under this shard's name that holds another version of it."""
 
     @property
     def store(self) -> Store:
-        assert self.source.connect is not None, "nothing asks the store under --offline"
-        return self.source.connect()
+        assert self.source.store is not None, "nothing asks the store under --offline"
+        return self.source.store
 
     @property
     def served(self) -> ServedVersion | None:
@@ -119,6 +129,15 @@ class WantedShard:
         return Precondition(
             self.source.not_after, served.tag if served and served.form == form else ""
         )
+
+    def accepts(self, trailer: Trailer) -> bool:
+        """Whether a cached file agrees with the scan, and with what this mount has served."""
+        served = self.served
+        if self.scanned_tag not in (None, trailer.tag):
+            return False
+        if served is not None and served.xxh3:
+            return served.xxh3 == trailer.xxh3
+        return served is None or served.form != trailer.form or served.tag == trailer.tag
 
     def check_info(self, form: int, info: FileInfo) -> None:
         self.check_size(form, info.size)
@@ -176,10 +195,28 @@ class WantedShard:
         if start >> 25 != stop >> 25:
             self.deadline.progress()
 
+    def open_cached(self, name: str) -> tuple[FileShard | None, Trailer | None]:
+        """Opens a cached file and pins it, if it can. The trailer is None if it is damaged."""
+        try:
+            file = open_private(self.cache.shard_path(name), os.O_RDWR)
+        except FileNotFoundError:
+            return None, None
+        if not try_lock(file, fcntl.LOCK_SH):
+            return None, None
+        raw_size = self.entry.raw_size
+        if self.entry.unpack:
+            raw_size = max(0, os.fstat(file.fileno()).st_size - TRAILER_SIZE)
+        trailer = read_trailer(file.fileno(), raw_size)
+        if not trailer or trailer.name != name or not 0 <= trailer.form < len(self.entry.forms):
+            return self.open(file, "", cached=True), None
+        if self.entry.unpack:
+            self.learn_size(raw_size)
+        return self.open(file, trailer.tag, cached=True), trailer
+
     def open(
         self, file: AutoClosingFile, tag: str, *, cached: bool, local: bool = True
     ) -> FileShard:
-        tables = self.context.tables
+        tables, local = self.context.tables, self.cache.is_local if cached else local
         return FileShard(self.number, self.entry, tag, tables, file, cached=cached, local=local)
 
 

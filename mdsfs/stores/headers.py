@@ -7,7 +7,7 @@ from email.utils import mktime_tz, parsedate_tz
 
 from urllib3 import BaseHTTPResponse
 
-from mdsfs.errors import BadRangeError
+from mdsfs.errors import BadRangeError, TryAgainError
 from mdsfs.stores.chunks import check_length, clamp, slice_chunks
 from mdsfs.stores.model import SECOND, FileInfo
 
@@ -45,7 +45,10 @@ def read_span(
         sent = range(int(part[1]), int(part[2]) + 1) if part else None
         if sent is None or sent != (span if size is None else clamp(span, size)):
             raise other_bytes
-        return check_length(body, len(sent), url, BadRangeError)
+        if (length := response.headers.get("content-length")) not in (None, str(len(sent))):
+            raise BadRangeError(f"{url!r}: {length} bytes were offered in place of {len(sent)}")
+        # A body that falls short of a correct Content-Length has been cut, and can be resumed.
+        return check_length(body, len(sent), url, TryAgainError if length else BadRangeError)
     if span and span.start and size == len(span):
         # Labelled as the whole file, but it has just the span's size. We cannot tell which it is.
         raise other_bytes

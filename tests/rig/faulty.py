@@ -46,6 +46,10 @@ class FaultyStore:
     clock_ahead = 0.0
     """Seconds by which the Date header runs ahead, so that a test need not wait."""
     page_size = 1000
+    cut_after = math.inf
+    """Every body is cut after so many bytes."""
+    ranges = "right"
+    """Or "ignored", though they are advertised; or "shifted", to start one byte late."""
 
     def __init__(self, folder: Path, seed: int = 0, address=("127.0.0.1", 0)):
         self.folder = Path(folder)

@@ -185,8 +185,10 @@ class Handler(BaseHTTPRequestHandler):
             "Accept-Ranges": "bytes",
         }
         start, stop = 0, stat.st_size
-        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", asked.get("range", "")):
+        wanted = "" if self.store.ranges == "ignored" else asked.get("range", "")
+        if span := re.fullmatch(r"bytes=(\d+)-(\d*)", wanted):
             start, stop = int(span[1]), min(stop, int(span[2] or stop) + 1)
+            start += self.store.ranges == "shifted"
             if start >= stop:
                 return self._refuse(416, "InvalidRange")
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{stat.st_size}"
@@ -199,6 +201,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def _send_body(self, body: bytearray) -> None:
         fault, half = self.seen.fault, len(body) // 2
+        if len(body) > self.store.cut_after:
+            fault, half = "cut", self.store.cut_after
         if fault == "flip" and body:
             body[len(body) * 3 // 4] ^= 0xFF
         if not self._pour(memoryview(body)[:half]):

@@ -187,3 +187,18 @@ def test_a_signal_ends_a_mount_whose_readers_wait(number, store, mount):
         assert mounted.process.wait(15) == 0
         assert [(r.communicate(timeout=15)[0], r.returncode) for r in readers] == [(b"", 1)] * 3
     assert not is_mounted(mounted.path)
+
+
+def test_listings_of_a_stalled_store_hold_few_threads(faulty, client, tmp_path):
+    data = Data(Corpus(40, 2, 10), tmp_path / "many")
+    store = faulty(data.folder)
+    with client(store.http_url) as first:
+        assert [first.read(number) for number in range(40)] == data.raw
+    reader = client(store.http_url)
+    store.inject("silence", times=math.inf, method="HEAD")
+    for _ in range(10):
+        reader.call(reader.shards.open_cached, range(40), 0.05)
+    wait_until(lambda: len(store.heads()) >= 8)
+    assert len(store.heads()) == 8
+    store.heal()
+    assert reader.read(39) == data.raw[39]

@@ -89,3 +89,21 @@ def test_the_deadline_runs_from_the_furthest_point():
 def test_an_attempt_that_hangs_ends_at_the_deadline():
     error, ended, _ = play(lambda deadline: trio.sleep_forever())
     assert (type(error), ended) == (TryAgainError, 120)
+
+
+def test_a_wait_that_the_store_asks_for_is_no_lack_of_progress():
+    waits = [TryAgainError("HTTP 429", retry_after=300)] * 2
+
+    async def attempt(deadline):
+        if waits:
+            raise waits.pop()
+        return "done"
+
+    outcome, _, starts = play(attempt)
+    assert outcome == "done"
+    assert all(300 <= later - earlier < 301 for earlier, later in pairwise(starts))
+
+
+def test_a_store_that_always_asks_to_wait_is_given_up():
+    error, ended, _ = play(failing(TryAgainError("HTTP 429", retry_after=300)))
+    assert (type(error), ended) == (TryAgainError, pytest.approx(900 + 120))

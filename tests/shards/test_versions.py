@@ -2,6 +2,7 @@
 
 import errno
 import os
+import subprocess
 import time
 
 import pytest
@@ -234,3 +235,52 @@ def test_offline_never_serves_a_damaged_copy(data, store, client, cache_dir):
     overwrite(cached(cache_dir)[0], -1025, b"\xff")
     with pytest.raises(MissingError):
         client(store, offline=True).read(0)
+
+
+@pytest.mark.parametrize("mode", ["700", "u=rwX"])
+def test_chmod_on_the_cache_neither_sets_nor_clears_a_mark(
+    mode, data, new, store, client, cache_dir
+):
+    with client(store) as first:
+        assert [first.read(0), first.read(1)] == data.raw[:2]
+    replace(data.files[3], new.raw[3])
+    store.clock_ahead = 4
+    with client(store) as second:
+        assert [second.read(3), second.read(0)] == [new.raw[3], data.raw[0]]
+    for path in cached(cache_dir).values():
+        path.chmod(0o600)
+    subprocess.run(["chmod", "-R", mode, cache_dir], check=True)
+    offline = client(store, offline=True)
+    assert [offline.read(0), offline.read(3)] == [data.raw[0], new.raw[3]]
+    with pytest.raises(MissingError, match="may be outdated"):
+        offline.read(1)
+
+
+def test_a_mark_that_the_first_release_sets_on_a_new_file_holds(data, store, client, cache_dir):
+    with client(store) as first:
+        first.read(0)
+    cached(cache_dir)[0].chmod(0o700)
+    with pytest.raises(MissingError, match="may be outdated"):
+        client(store, offline=True).read(0)
+
+
+@pytest.mark.parametrize("bad", [100, -10], ids=["shard", "trailer"])
+def test_a_copy_that_the_disk_cannot_read_is_fetched_again(
+    bad, data, store, client, cache_dir, monkeypatch
+):
+    reader, pread = client(store), os.pread
+    reader.read(0)
+    failing = cached(cache_dir)[0].stat()
+    if bad < 0:
+        reader = client(store)
+
+    def failing_pread(fd, size, offset):
+        status = os.fstat(fd)
+        same = (status.st_ino, status.st_mtime_ns) == (failing.st_ino, failing.st_mtime_ns)
+        if same and offset <= bad % failing.st_size < offset + size:
+            raise OSError(errno.EIO, "Input/output error")
+        return pread(fd, size, offset)
+
+    monkeypatch.setattr(os, "pread", failing_pread)
+    assert reader.start(0).result(20) == data.raw[0]
+    assert fetched(store) == [0, 0]
