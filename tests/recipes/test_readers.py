@@ -1,12 +1,15 @@
 """Other people's readers, run as the manual has it, read the source's data through a mount."""
 
 import json
+import re
+import shutil
 import subprocess
 
 import numpy as np
 import pytest
 
 from tests.recipes.page import CORPUS, FLAT, QUIET, RUNNER, TOKENS, mount_corpus, recipe
+from tests.rig.needs import need
 
 IN_ORDER = [
     "LocalDataset",
@@ -17,6 +20,9 @@ IN_ORDER = [
     "torchvision",
     "Grain",
 ]
+IN_PYTHON = [*IN_ORDER, "nanoGPT"]
+# StreamingDataset neither ends nor fails on a missing shard: it waits for the file.
+MUST_FAIL = [name for name in IN_PYTHON if name != "StreamingDataset"]
 pytestmark = pytest.mark.timeout(400)
 
 
@@ -26,12 +32,28 @@ def corpus(tmp_path_factory, moto, mdsfs, module_mount):
 
 
 @pytest.fixture(scope="module")
-def trained(corpus, peers, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("readers")
-    recipes = {name: recipe(name, "python", corpus) for name in [*IN_ORDER, "nanoGPT"]}
-    peers.run(RUNNER, json.dumps(recipes), env=QUIET, cwd=folder, timeout=380)
-    results = json.loads((folder / "results.json").read_text())
+def partial_copy(corpus, tmp_path_factory):
+    """What a reader finds if the mount goes away after its first files: the rest are missing."""
+    folder = tmp_path_factory.mktemp("partial")
+    first_files = ["dataset.json", "mds/index.json", "mds/shard.000000.mds", "tar/000000.tar"]
+    first_files += ["tokens/input_ids/all.idx", "samples/input_ids/000000/0000000000.npy"]
+    for name in [*first_files, "values/input_ids/000000/0000000000.bin"]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(corpus / name, folder / name)
+    return folder
 
+
+@pytest.fixture(scope="module")
+def results(corpus, partial_copy, peers, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("readers")
+    recipes = {name: recipe(name, "python", corpus) for name in IN_PYTHON}
+    recipes |= {f"partial {name}": recipe(name, "python", partial_copy) for name in MUST_FAIL}
+    peers.run(RUNNER, json.dumps(recipes), env=QUIET, cwd=folder, timeout=380)
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def trained(results):
     def calls(name):
         assert not isinstance(results[name], str), results[name]
         return results[name]
@@ -51,8 +73,9 @@ def test_a_nanogpt_loop_gets_the_tokens_at_its_offsets(trained):
 
 
 def test_gnu_tar_unpacks_every_value(corpus, tmp_path):
+    need("jq")
     script = recipe("GNU tar", "sh", corpus)
-    done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, capture_output=True, timeout=60)
+    done = subprocess.run(["sh", "-c", script], cwd=tmp_path, capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")
     unpacked = tmp_path / "unpacked"
     assert len(list(unpacked.iterdir())) == 2 * len(CORPUS)
@@ -61,8 +84,24 @@ def test_gnu_tar_unpacks_every_value(corpus, tmp_path):
         assert (unpacked / f"{i:010d}.id.txt").read_text() == CORPUS.name(i)
 
 
+def compiled(mount, folder):
+    (folder / "ids.c").write_text(recipe("C", "c", mount))
+    subprocess.run(["gcc", "-Wall", "-Werror", "ids.c", "-o", "ids"], cwd=folder, check=True)
+    return folder / "ids"
+
+
 def test_a_c_program_reads_every_value(corpus, tmp_path):
-    (tmp_path / "ids.c").write_text(recipe("C", "c", corpus))
-    subprocess.run(["gcc", "-Wall", "-Werror", "ids.c", "-o", "ids"], cwd=tmp_path, check=True)
-    lines = subprocess.check_output(tmp_path / "ids", timeout=60).splitlines()
+    command = [compiled(corpus, tmp_path), str(corpus.describe()["num_samples"])]
+    lines = subprocess.check_output(command, timeout=60).splitlines()
     assert [[*map(int, line.split())] for line in lines] == TOKENS
+
+
+def test_no_reader_takes_a_missing_file_for_the_end_of_the_data(results, partial_copy, tmp_path):
+    for name in MUST_FAIL:
+        assert re.search("FileNotFoundError|AssertionError|ValueError", results[f"partial {name}"])
+    need("jq")
+    script = recipe("GNU tar", "sh", partial_copy)
+    for command in (["sh", "-c", script], [compiled(partial_copy, tmp_path), str(len(CORPUS))]):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+        assert done.returncode != 0
+        assert "No such file" in done.stderr
