@@ -220,7 +220,8 @@ class Operations(pyfuse3.Operations):
                 self._count_size()
                 if (file := series.file(number)) is None:
                     return None
-                return self._attributes.file(base | FILE_KIND | number, file.size_now())
+                inode = base | FILE_KIND | number
+                return self._attributes.file(inode, file.size_now(), revised=series.is_revised)
         if isinstance(slot.node, Folder) and (links := slot.node.links):
             if (number := await links.find(os.fsdecode(name))) is None:
                 return None
@@ -292,7 +293,8 @@ class Operations(pyfuse3.Operations):
             return
         for run in range(start, stop, _LISTED_AT_ONCE):
             for number, size in series.listing_now(run, min(stop, run + _LISTED_AT_ONCE)):
-                attributes = self._attributes.file(base | FILE_KIND | series.revised(number), size)
+                inode = base | FILE_KIND | series.revised(number)
+                attributes = self._attributes.file(inode, size, revised=series.is_revised)
                 yield number, slot.names.pattern % number, attributes
 
     def _failure(self, error: Exception, inode: int, *, can_look_again: bool = False) -> FUSEError:

@@ -162,6 +162,8 @@ class Series(ABC):
 
     stride = 1
     """How far a reader's next file is from its last."""
+    is_revised = False
+    """Whether `revised` can change, so that the kernel must look a name up each time."""
 
     def __init__(self, count: int, naming: Naming, *, bucketed: bool) -> None:
         self.count = count

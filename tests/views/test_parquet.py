@@ -256,21 +256,23 @@ maker.parquet_columns = lambda columns: [replace(c, name=c.name + "2") for c in 
 
 def test_a_file_that_comes_out_differently_is_eio_only_for_those_who_have_it_open(tmp_path, mount):
     m = mount(CORPUS.write(tmp_path / "data"), patch="")
-    path = m / "parquet/000001.parquet"
+    path, closed = m / "parquet/000001.parquet", m / "parquet/000002.parquet"
     before = path.read_bytes()
+    assert_corpus(closed.read_bytes(), 2)
     with path.open("rb", 0) as opened:
         m.kill_daemon()
         os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         assert opened.read() == before
         m.patch_daemons(UPGRADE)
         m.kill_daemon()
-        after = path.read_bytes()
-        assert table_of(after).column_names == ["__index__", "id2", "input_ids2"]
-        assert path.stat().st_size == len(after) != len(before)
         os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         with pytest.raises(OSError) as raised:
             os.pread(opened.fileno(), 100, 0)
         assert raised.value.errno == errno.EIO
+        for again in (path, closed):
+            after = again.read_bytes()
+            assert table_of(after).column_names == ["__index__", "id2", "input_ids2"]
+            assert again.stat().st_size == len(after)
     assert "came out differently" in m.log and path.name in os.listdir(m / "parquet")
 
 

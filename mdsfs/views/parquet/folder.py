@@ -35,6 +35,8 @@ def parquet_folder(context: Context, prefetcher: SequentialPrefetcher) -> Folder
 
 
 class _ParquetFiles(Series):
+    is_revised = True
+
     def __init__(self, context: Context, prefetcher: SequentialPrefetcher) -> None:
         super().__init__(context.dataset.num_shards, Naming(6, ".parquet"), bucketed=False)
         self._samples = context.dataset.samples
