@@ -27,6 +27,7 @@ SECTIONS = (
     "derived",
     "views",
     "scan",
+    "inspecting",
     "formats",
     "watching",
 )

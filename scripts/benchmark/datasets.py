@@ -30,10 +30,15 @@ class Sizes:
     files: int
     """How many samples are read where each is a file."""
     index_shards: int
+    keys: int
 
 
-FULL = Sizes("full", per_shard=12_000, files=10_000, index_shards=100_000)
-QUICK = Sizes("quick", per_shard=1_200, files=1_000, index_shards=2_000)
+FULL = Sizes("full", per_shard=12_000, files=10_000, index_shards=100_000, keys=10_000_000)
+QUICK = Sizes("quick", per_shard=1_200, files=1_000, index_shards=2_000, keys=100_000)
+
+
+def key_of(sample: int) -> str:
+    return f"document-{sample * 7919:014d}"
 
 
 def kept(build):
@@ -104,6 +109,12 @@ class Datasets:
             os.link(original / entry["zip_data"]["basename"], folder / f"{name}.zstd")
             entry["raw_data"]["basename"], entry["zip_data"]["basename"] = name, f"{name}.zstd"
         write_index(folder, entries)
+
+    @kept
+    def keyed(self, folder, count):
+        """Samples that are nothing but an id, in 100 raw shards."""
+        samples = ({"id": key_of(sample)} for sample in range(count))
+        write_mds(folder, {"id": "str"}, samples, per_shard=count // 100)
 
     @kept
     def unpacked(self, folder):
