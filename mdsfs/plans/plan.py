@@ -1,6 +1,6 @@
 """Parses a plan's folder name, and checks its keys against their limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 from mdsfs.errors import BadNameError
@@ -34,6 +34,8 @@ class Plan:
     size: int | None = None
     """None stands for the dataset's number of samples."""
     version: int = 1
+    counts_epochs: bool = field(default=False, compare=False, repr=False)
+    """Whether the name has the key `epoch`, which is the sign that another epoch will follow."""
 
 
 def parse_plan(name: str) -> Plan:
@@ -51,6 +53,7 @@ def parse_plan(name: str) -> Plan:
         repeat=_repeat(given["repeat"]) if "repeat" in given else None,
         share=_share(given["share"]) if "share" in given else None,
         version=parse_version(given.get("version", "2" if "share" in given else "1"), "plan", 2),
+        counts_epochs="epoch" in given,
         **numbers,
     )
 

@@ -21,6 +21,9 @@ class ShardCache:
     def room(self, shard: int) -> int:
         return room_for(self._dataset, shard)
 
+    def is_open(self, shard: int) -> bool:
+        return self._shards.is_open(shard)
+
     def prefetch(self, shards: Sequence[int]) -> None:
         self._shards.prefetch(shards)
 

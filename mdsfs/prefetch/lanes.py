@@ -3,12 +3,12 @@
 import logging
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
 
-from mdsfs.plans.blend import Pace
 from mdsfs.plans.epoch import Epoch
 from mdsfs.prefetch.cache import ShardCache
+from mdsfs.prefetch.needs import Needs, first_window, in_order_of_need, needs_of
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +16,6 @@ MAX_FOLLOWED = 1024
 IDLE_SECONDS = 30.0
 """How long a lane that nobody reads keeps its claim on the cache."""
 
-_UPDATES_PER_WINDOW = 8
 _ADVICE_KEY = "plan"
 
 
@@ -48,23 +47,6 @@ class _Claims:
                 self.bytes -= self._rooms.pop(shard)
 
 
-@dataclass(slots=True)
-class _Needs:
-    """What a lane needs at one step."""
-
-    current: list[int] = field(default_factory=list)
-    previous: list[int] = field(default_factory=list)
-    """The shards of windows that have just ended, which a slower worker may still be reading."""
-    upcoming: list[int] = field(default_factory=list)
-    """The shards of the next windows, the soonest first."""
-    again: set[int] = field(default_factory=set)
-    """Shards that a later pass comes back to."""
-    until: int = 0
-    """The step at which these needs must be worked out again."""
-    reach: int = 0
-    """How many steps away a read may be without counting as a jump."""
-
-
 @dataclass(eq=False, slots=True)
 class _Lane:
     read_at: float
@@ -75,6 +57,12 @@ class _Lane:
     needed: Sequence[int] = ()
     held: Sequence[int] = ()
     """The needed shards, and the spare ones for which there was room."""
+    deferred: Sequence[int] = ()
+    """Held shards whose fetching waits until the needed ones have arrived."""
+    successor: tuple[str, int] | None = None
+    """Near the end, the key of this lane in the next epoch."""
+    for_successor: Sequence[int] = ()
+    """The held shards of that lane's first window."""
 
 
 class LanePrefetcher:
@@ -100,9 +88,12 @@ class LanePrefetcher:
         lane = self._lanes.get(key)
         if lane is None:
             lane = self._lanes[key] = _Lane(now)
-            if len(self._lanes) > MAX_FOLLOWED:
+            while len(self._lanes) > MAX_FOLLOWED:
                 self._release(self._lanes.popitem(last=False)[1], self._cache.release)
         lane.read_at = now
+        if lane.deferred and all(map(self._cache.is_open, lane.needed)):
+            self._cache.prefetch(lane.deferred)
+            lane.deferred = ()
         if step in lane.quiet:
             return
         self._lanes.move_to_end(key)
@@ -117,33 +108,31 @@ class LanePrefetcher:
         self._advance(epoch, number, lane, range(step, step + len(positions)))
 
     def _advance(self, epoch: Epoch, number: int, lane: _Lane, steps: range) -> None:
-        needs = _needs_of(epoch, number, steps)
-        before, fresh = dict.fromkeys(lane.held), lane.near is None
-        self._unclaim(lane)
+        needs = needs_of(epoch, number, steps)
+        fresh, starting = lane.near is None, not lane.needed
         ending = needs.until >= epoch.lane_length(number)
-        if fresh or not (before or ending):
+        if fresh or (starting and not ending):
             # An epoch's last samples may never be read, so a new lane is the sign that it is over.
             while self._ending:
-                self._release(next(iter(self._ending)), self._cache.finished)
-        lane.needed = needs.current
-        self._needed.add(lane.needed)
-        self._held.add(lane.needed)
-        lane.held = list(lane.needed)
-
-        own = sum(map(self._cache.room, lane.needed))
-        # The node's other lanes may be about to start, and their first windows come first.
-        hold_back = fresh and 2 * own * epoch.lanes > self._cache.budget
-        spare = [shard for shard in needs.previous if shard in before]
-        if self._fetch and not hold_back:
-            spare += needs.upcoming
-        self._hold_spare(lane, spare, own)
+                self._end(self._ending.pop(), epoch)
+        before = dict.fromkeys(lane.held)
+        self._unclaim(lane)
+        if starting:
+            needs.current = in_order_of_need(needs.current, epoch, number, steps.start)
+        if needs.is_last and epoch.plan.counts_epochs:
+            following = epoch.following()
+            lane.successor = following.identity, number
+            needs.upcoming = first_window(following, number)
+        self._claim(lane, needs, before, fresh=fresh, lanes=epoch.lanes)
+        if lane.successor:
+            lane.for_successor = _among(needs.upcoming, lane.held)
 
         wanted_later = needs.again.union(needs.upcoming)
         for shard in before:
             if shard not in self._held:
                 (self._cache.release if shard in wanted_later else self._cache.finished)(shard)
-        if self._fetch:
-            self._cache.prefetch(self._to_fetch(lane, needs))
+        if self._fetch and self._needed.bytes <= self._cache.budget:
+            self._start_fetching(lane, needs, starting=starting)
         if self._needed.bytes > self._cache.budget or self._advised:
             self._advise(epoch)
 
@@ -151,6 +140,21 @@ class LanePrefetcher:
         lane.near = range(lane.quiet.start, needs.until + 2 * needs.reach)
         if ending:
             self._ending.add(lane)
+
+    def _claim(
+        self, lane: _Lane, needs: Needs, before: Container[int], *, fresh: bool, lanes: int
+    ) -> None:
+        lane.needed = needs.current
+        self._needed.add(lane.needed)
+        self._held.add(lane.needed)
+        lane.held = list(lane.needed)
+        own = sum(map(self._cache.room, lane.needed))
+        # The node's other lanes may be about to start, and their first windows come first.
+        hold_back = fresh and 2 * own * lanes > self._cache.budget
+        spare = [shard for shard in needs.previous if shard in before]
+        if self._fetch and not hold_back:
+            spare += needs.upcoming
+        self._hold_spare(lane, spare, own)
 
     def _hold_spare(self, lane: _Lane, shards: Sequence[int], own: int) -> None:
         """Claims as many as fit in this lane's share of the room that no current window needs."""
@@ -165,17 +169,35 @@ class LanePrefetcher:
             held.append(shard)
         lane.held = held
 
-    def _to_fetch(self, lane: _Lane, needs: _Needs) -> list[int]:
-        if self._needed.bytes > self._cache.budget:
-            return []
-        held = set(lane.held)
-        return [k for k in dict.fromkeys(needs.current + needs.upcoming) if k in held]
+    def _start_fetching(self, lane: _Lane, needs: Needs, *, starting: bool) -> None:
+        self._cache.prefetch(needs.current)
+        upcoming = _among(needs.upcoming, lane.held)
+        if starting and not all(map(self._cache.is_open, needs.current)):
+            # The reader is waiting for this window, so the next must not take its bandwidth.
+            lane.deferred = upcoming
+        else:
+            self._cache.prefetch(upcoming)
+
+    def _end(self, lane: _Lane, starting: Epoch) -> None:
+        """Gives up an ended lane's shards, but for those that it fetched for the next epoch."""
+        kept, key = lane.for_successor, lane.successor
+        if key and key[0] == starting.identity:
+            successor = self._lanes.setdefault(key, _Lane(self._clock()))
+            if not successor.held:
+                successor.held = kept
+                self._held.add(kept)
+        # Another plan, such as one for validation, may run in between, and may need the room.
+        cache = self._cache
+        self._release(
+            lane, lambda shard: (cache.release if shard in kept else cache.finished)(shard)
+        )
 
     def _unclaim(self, lane: _Lane) -> None:
         self._needed.remove(lane.needed)
         self._held.remove(lane.held)
         self._ending.discard(lane)
-        lane.needed = lane.held = ()
+        lane.needed = lane.held = lane.deferred = lane.for_successor = ()
+        lane.successor = None
         lane.quiet = range(0)
 
     def _release(self, lane: _Lane, tell: Callable[[int], None]) -> None:
@@ -226,36 +248,5 @@ class LanePrefetcher:
         return any(key[0] == identity and lane.needed for key, lane in self._lanes.items())
 
 
-def _needs_of(epoch: Epoch, lane: int, steps: range) -> _Needs:
-    length = epoch.lane_length(lane)
-    needs = _Needs(until=length, reach=8 * len(steps))
-    upcoming: list[tuple[int, Sequence[int]]] = []
-    for which, paces in epoch.blend.paces(lane).items():
-        pool, draw = epoch.pools[which], steps.start
-        for pace in paces:
-            draw = pace.taken_before(draw)
-        window = epoch.window(pool, lane, draw)
-        if window is None:
-            continue
-        start, stop = _step_of(paces, window.draws.start), _step_of(paces, window.draws[-1]) + 1
-        needs.current += window.shards
-        needs.reach = max(needs.reach, (stop - start) // 2)
-        if (last := epoch.window(pool, lane, window.draws.start - 1)) is not None:
-            if steps.start < (start + stop) // 2:
-                needs.previous += last.shards
-            if last.again:
-                needs.again.update(last.shards)
-        soon = steps.start + (stop - start) // _UPDATES_PER_WINDOW + 1
-        if (following := epoch.window(pool, lane, window.draws.stop)) is not None:
-            upcoming.append((stop, following.shards))
-        needs.until = min(needs.until, min(soon, stop) if following else soon)
-    needs.upcoming = [shard for _, shards in sorted(upcoming) for shard in shards]
-    if steps.stop + len(steps) >= length and not upcoming:
-        needs.until = length
-    return needs
-
-
-def _step_of(paces: Sequence[Pace], draw: int) -> int:
-    for pace in reversed(paces):
-        draw = pace.step_of(draw)
-    return draw
+def _among(shards: Iterable[int], others: Iterable[int]) -> list[int]:
+    return list(filter(set(others).__contains__, shards))

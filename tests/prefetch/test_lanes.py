@@ -16,9 +16,13 @@ class Cache:
         self.budget, self.counters = budget, Counters()
         self.held, self.done, self.awaited = {}, {}, set()
         self.downloads, self.misses = [], []
+        self.on_the_way = set()
 
     def room(self, shard):
         return 1
+
+    def is_open(self, shard):
+        return shard in self.held and shard not in self.on_the_way
 
     def prefetch(self, shards):
         for shard in shards:
@@ -167,3 +171,57 @@ def test_the_lanes_that_are_followed_are_bounded():
     node = Node(budget=10**6)
     node.read("seed=1,lanes=1500,window=1", [100] * 1500, turns=[0])
     assert len(node.cache.awaited) == MAX_FOLLOWED
+
+
+@pytest.mark.parametrize("turn", [0, 777])
+def test_the_first_window_is_asked_for_in_the_order_of_need_and_before_any_other(turn):
+    node = Node(budget=48)
+    node.cache.on_the_way = set(range(96))
+    node.read("seed=1,window=16", turns=[turn], size=1)
+    needed = Node(48).read("seed=1,window=16", turns=range(turn, turn + 256), size=1)
+    assert node.cache.downloads == needed and len(needed) == 16
+    node.read("seed=1,window=16", turns=[turn + 1], size=1)
+    assert len(node.cache.downloads) == 16
+
+    node.cache.on_the_way.clear()
+    node.read("seed=1,window=16", turns=[turn + 2], size=1)
+    assert len(node.cache.downloads) == 32
+
+
+@pytest.mark.parametrize("plan", ["window=8", "lanes=4,window=2", "window=4,repeat=1+0.5"])
+@pytest.mark.parametrize("validates", [False, True])
+def test_no_read_waits_at_the_turn_of_an_epoch(plan, validates):
+    node, sources = Node(budget=24), [SOURCE, [400] * 32] if "repeat" in plan else [SOURCE]
+    for epoch in range(2):
+        name = f"seed=1,epoch={epoch},{plan}"
+        cached = set(node.cache.held)
+        first = node.read(name, *sources, turns=range(2), size=80)
+        assert epoch == 0 or set(first) <= cached
+        length = epoch_of(name, *sources).lane_length(0)
+        node.read(name, *sources, turns=range(2, length // 80 - 1), size=80)
+        assert node.cache.misses == []
+        if validates:
+            node.read("seed=0,range=0:1600,window=2", *sources)
+            node.cache.misses.clear()
+    assert len(node.cache.downloads) <= 2 * (96 + 16 * (len(sources) - 1) + 4 * validates) + 8
+
+
+def test_a_plan_that_names_no_epoch_fetches_nothing_for_the_next():
+    counted, single = Node(budget=24), Node(budget=24)
+    counted.read("seed=1,epoch=0")
+    single.read("seed=1")
+    following = Node(budget=24).read("seed=1,epoch=1", turns=range(8))
+    assert len(single.cache.downloads) == 96
+    assert counted.cache.downloads[:96] == single.cache.downloads
+    assert set() < set(counted.cache.downloads[96:]) <= set(following)
+
+
+def test_a_lane_that_never_starts_its_next_epoch_gives_up_its_room():
+    node = Node(budget=24)
+    node.read("seed=1,epoch=0,lanes=2,window=4")
+    node.read("seed=1,epoch=1,lanes=2,window=4", lanes=[0], turns=range(2))
+    other = set(Node(24).read("seed=1,epoch=1,lanes=2,window=4", lanes=[1], turns=range(8)))
+    assert other <= node.cache.awaited
+    node.now += IDLE_SECONDS + 1
+    node.read("seed=1,epoch=1,lanes=2,window=4", lanes=[0], turns=range(2, 30))
+    assert not other & node.cache.awaited

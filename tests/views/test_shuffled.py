@@ -199,3 +199,18 @@ def test_a_large_batch_that_waits_holds_up_no_other_reader(mount, faulty, wide):
             assert not waiting.done()
         assert len(waiting.result()) > 8 << 20
     assert sorted(check_batch(load(waiting.result()), WIDE)) == list(range(6144))
+
+
+def test_the_next_epochs_first_window_is_fetched_before_it_is_read(mount, faulty, wide):
+    store = faulty(wide)
+    mounted = mount(store, cache_size=quarter_of(wide))
+    first, second = (mounted / f"shuffled/seed=5,window=4,epoch={epoch}" for epoch in (0, 1))
+    window = set((np.load(second / "order.npy")[:384] // 96).tolist())
+    for number in range(len(WIDE) // 16 - 72, len(WIDE) // 16):
+        at(first, "batches/16", number, "safetensors").read_bytes()
+    names = {f"shard.{k:05d}.mds.zstd" for k in window}
+    wait_until(lambda: names <= {r.name for r in store.gets()}, "the next epoch's window")
+    wait_until(lambda: mounted.status()["downloads"] == len(store.gets()), "its downloads")
+    with store.hold():
+        for number in range(24):
+            check_batch(load(at(second, "batches/16", number, "safetensors").read_bytes()), WIDE)
