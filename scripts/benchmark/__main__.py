@@ -26,6 +26,7 @@ SECTIONS = (
     "index",
     "derived",
     "views",
+    "load",
     "scan",
     "inspecting",
     "formats",

@@ -16,11 +16,12 @@ import zstandard
 from mdsfs.scan import file_format
 from scripts.benchmark.runs import time_command
 from tests.rig.command import run_mdsfs
-from tests.rig.corpus import Corpus
-from tests.rig.mds import read_index, write_index, write_mds
+from tests.rig.corpus import COLUMNS, Corpus
+from tests.rig.mds import read_index, write_index, write_mds, write_shard, write_mds
 from tests.rig.peers import PEERS_PYTHON
 
 SHARDS = 8
+LARGE_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -178,6 +179,37 @@ class Datasets:
         write_mds(
             folder, {"id": "str"}, samples, per_shard=self.corpus.per_shard, compression="zstd"
         )
+
+    @kept
+    def large_rows(self, folder):
+        """`LARGE_ROWS` samples of 16 MB as JSON, then one of 64 MB."""
+        draw, length = np.random.default_rng(0), 230 * self.corpus.per_shard
+        tokens = (draw.integers(0, 50_000, length * times) for times in [1] * LARGE_ROWS + [4])
+        write_mds(folder, COLUMNS, ({"id": "", "input_ids": ids} for ids in tokens), per_shard=1)
+
+    @kept
+    def with_large_rows(self, folder):
+        """The corpus, followed by `large_rows`."""
+        entries = []
+        for source in self.mds_raw(), self.large_rows():
+            for entry in read_index(source):
+                name = f"shard.{len(entries):05d}.mds"
+                os.link(source / entry["raw_data"]["basename"], folder / name)
+                entries.append(entry | {"raw_data": entry["raw_data"] | {"basename": name}})
+        write_index(folder, entries)
+
+    @kept
+    def wide(self, folder, count):
+        """One shard under `SHARDS` names. Its columns are numbers and short texts in turn."""
+        columns = {f"c{number:04d}": "str" if number % 2 else "int" for number in range(count)}
+        rows = range(self.corpus.per_shard // 6)
+        samples = [{name: row + number for number, name in enumerate(columns)} for row in rows]
+        entry = write_shard(folder, "0.mds", columns, samples)
+        names = [f"{number}.mds" for number in range(SHARDS)]
+        for name in names[1:]:
+            os.link(folder / "0.mds", folder / name)
+        raw = entry["raw_data"]
+        write_index(folder, [entry | {"raw_data": raw | {"basename": name}} for name in names])
 
     @kept
     def plain_files(self, folder):
