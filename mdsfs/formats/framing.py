@@ -9,6 +9,7 @@ All integers are little-endian, and nothing is aligned.
 import struct
 from collections.abc import Iterator, Sequence
 from copy import copy
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -26,8 +27,9 @@ _Dtypes = dict[int, NDArray[np.uint8]]
 _Kinds = dict[int, set[tuple[np.dtype[Any], int]]]
 
 BOUNDS = struct.Struct("<II")
+_AS_STORED = RawBytes.measure_many
 _BLOCK_BYTES = 4 << 20
-_BLOCK_ROWS = 1 << 15
+_BLOCK_VALUES = 1 << 16
 
 
 def header_size(samples: int) -> int:
@@ -70,6 +72,18 @@ class Framing:
         self._head = struct.Struct(f"<{len(self._variable)}I")
         self._min_sample_size = self._head.size + sum(self._fixed)
         self._shaped = {n: e for n, e in enumerate(encodings) if isinstance(e, ShapedArray)}
+        self._alike: dict[RawBytes, list[int]] = {}
+        for number, encoding in enumerate(encodings):
+            self._alike.setdefault(encoding, []).append(number)
+
+        # With many small values, a full table would be larger than its shard. So it has no array
+        # for sizes that are the same in all samples, or for file sizes that equal the value sizes.
+        count = len(encodings)
+        varying = [n for n in range(count) if not self._has_constant_sizes(n)]
+        converted = [n for n in varying if type(encodings[n]).measure_many is not _AS_STORED]
+        self._kept = [*range(count), *(count + n for n in varying)]
+        self._kept += [2 * count + n for n in converted]
+        """Which arrays a table keeps, of all starts, then all value sizes, then all file sizes."""
 
     def with_encodings(self, encodings: Sequence[RawBytes]) -> "Framing":
         """Returns the schema of the same shards, with their values read in another way."""
@@ -107,24 +121,25 @@ class Framing:
 
     def table(self, read: Read, shard: ShardEntry) -> ShardTable:
         offsets = self.offsets(read, shard).astype(np.int64)
-        # The first axis is a ColumnTable's starts, value sizes and file sizes.
-        table = np.zeros((3, len(self.columns), shard.samples), np.uint32)
-        table[1:] = MALFORMED
+        table = np.full((len(self._kept), shard.samples), MALFORMED, np.uint32)
+        table[: len(self.columns)] = 0
         untyped = [number for number, array in self._shaped.items() if array.dtype is None]
         dtypes = {number: np.zeros(shard.samples, np.uint8) for number in untyped}
         kinds: _Kinds = {number: set() for number in self._shaped}
-        for first, last in _row_blocks(offsets):
+        for first, last in _row_blocks(offsets, len(self.columns)):
             bounds = offsets[first : last + 1]
             self._fill_block(Block(read, bounds), first, bounds, table, dtypes, kinds)
         flat = {
             n: dtype for n, found in kinds.items() for dtype, _ in found if found == {(dtype, 1)}
         }
-        columns = {
-            column.name: ColumnTable(
-                table[0, n], table[1, n], table[2, n], dtypes.get(n), flat.get(n)
-            )
-            for n, column in enumerate(self.columns)
-        }
+        arrays, count, columns = dict(zip(self._kept, table, strict=True)), len(self.columns), {}
+        constant = cache(lambda size: np.full(shard.samples, size, np.uint32))
+        for n, column in enumerate(self.columns):
+            if (value_sizes := arrays.get(count + n)) is not None:
+                sizes = value_sizes, arrays.get(2 * count + n, value_sizes)
+            else:
+                sizes = constant(column.encoding.value_size), constant(column.encoding.file_size)
+            columns[column.name] = ColumnTable(arrays[n], *sizes, dtypes.get(n), flat.get(n))
         return ShardTable(columns)
 
     def value_sizes(self, block: Block, starts: Ints, lengths: Ints) -> Ints:
@@ -133,6 +148,11 @@ class Framing:
         sizes[:] = np.array(self._fixed)[:, None]
         sizes[self._variable] = block.gather(starts, "<u4", len(self._variable)).T
         return sizes
+
+    def _has_constant_sizes(self, number: int) -> bool:
+        encoding, size = self.encodings[number], self.sizes[number]
+        is_fixed = bool(size) and size == encoding.value_size and encoding.file_size is not None
+        return is_fixed and encoding.max_growth is not None and not self.allows_mismatched_samples
 
     def _fill_block(
         self, block: Block, first: int, bounds: Ints, table: _Table, dtypes: _Dtypes, kinds: _Kinds
@@ -150,8 +170,8 @@ class Framing:
         found[0] = sizes.cumsum(axis=0) - sizes + (bounds[rows] + self._head.size)
         found[1] = sizes
         stored = {number: found[:2, number].copy() for number in self._shaped}
-        for number, encoding in enumerate(self.encodings):
-            starts, value_sizes, file_sizes = column = found[:, number]
+        for encoding, numbers in self._alike.items():
+            starts, value_sizes, file_sizes = column = found[:, numbers].reshape(3, -1)
             skips, file_sizes[:] = encoding.measure_many(block, starts, value_sizes)
             undecided = np.flatnonzero(file_sizes == UNDECIDED)
             spans = column[:2, undecided].T.tolist()
@@ -160,7 +180,9 @@ class Framing:
             if spans:
                 entries = [_table_entry(encoding, block.read, *span) for span in spans]
                 column[:, undecided] = np.transpose(entries)
-        table[:, :, first + rows] = found
+            found[:, numbers] = column.reshape(3, len(numbers), len(rows))
+        places = slice(first, first + len(rows)) if len(rows) == len(lengths) else first + rows
+        table[:, places] = found.reshape(3 * len(self.columns), len(rows))[self._kept]
         for number, array in self._shaped.items():
             valid = found[1, number] != MALFORMED
             starts, value_sizes = stored[number][:, valid]
@@ -186,12 +208,12 @@ class SizedFraming(Framing):
         super().__init__(names, encodings, [None] * len(names))
 
 
-def _row_blocks(offsets: Ints) -> Iterator[tuple[int, int]]:
+def _row_blocks(offsets: Ints, columns: int) -> Iterator[tuple[int, int]]:
     """Yields ranges of rows that fit in one block. A larger row is a range of its own."""
     first = 0
     while first < len(offsets) - 1:
         fitting = int(offsets.searchsorted(offsets[first] + _BLOCK_BYTES, "right")) - 1
-        last = first + min(max(fitting - first, 1), _BLOCK_ROWS)
+        last = first + max(min(fitting - first, _BLOCK_VALUES // max(columns, 1)), 1)
         yield first, last
         first = last
 

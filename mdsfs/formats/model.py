@@ -96,7 +96,9 @@ class ShardTable:
 
     @property
     def nbytes(self) -> int:
-        return sum(3 * column.starts.nbytes for column in self.columns.values())
+        """An array that is shared counts once."""
+        arrays = (a for c in self.columns.values() for a in (c.starts, c.value_sizes, c.file_sizes))
+        return sum({id(array): array.nbytes for array in arrays}.values())
 
 
 class Schema(Protocol):

@@ -82,7 +82,11 @@ class Pieces:
         return self._bounds
 
     def shards(self) -> list[int]:
-        return [source for source in np.unique(self.table[:, SOURCE]).tolist() if source >= 0]
+        sources = self.table[:, SOURCE]
+        sources = sources[sources >= 0]
+        if not len(sources) or sources.min() == sources.max():
+            return list(sources[:1].tolist())
+        return list(np.unique(sources).tolist())
 
     def cut(self, start: int, stop: int) -> "Pieces":
         """Returns the pieces of the bytes `[start:stop]`."""
@@ -101,9 +105,10 @@ class Pieces:
 
     def pick(self, starts: Ints, stops: Ints) -> tuple[Ints, "Pieces"]:
         """Lays these ranges of the table end to end. Returns their new bounds, and the pieces."""
-        counts = stops - starts
+        counts, chosen = stops - starts, starts
         bounds = bounds_of(counts)
-        chosen = (starts - bounds[:-1]).repeat(counts) + np.arange(bounds[-1])
+        if (counts != 1).any():
+            chosen = (starts - bounds[:-1]).repeat(counts) + np.arange(bounds[-1])
         return bounds, Pieces(self.table.take(chosen, axis=0), self.literal)
 
     def without_unused_literal(self) -> "Pieces":
@@ -174,11 +179,13 @@ class FileTable:
     @staticmethod
     def side_by_side(tables: Sequence["FileTable"]) -> "FileTable":
         """File `n` of the result is every table's file `n`, end to end."""
-        numbers = np.arange(len(tables) * len(tables[0].sizes)).reshape(len(tables), -1)
-        mixed = FileTable.concatenate(tables).take(numbers.T.ravel())
         sizes = np.array([table.sizes for table in tables])
         totals = np.where(sizes.min(axis=0) == MISSING, MISSING, sizes.sum(axis=0))
-        return FileTable(totals, mixed.firsts[:: len(tables)].copy(), mixed.pieces)
+        bases = bounds_of(np.array([len(table.pieces.table) for table in tables]))[:-1]
+        firsts = np.stack([table.firsts for table in tables], axis=1) + bases
+        pieces = Pieces.concatenate([table.pieces for table in tables])
+        bounds, pieces = pieces.pick(firsts[:-1].ravel(), firsts[1:].ravel())
+        return FileTable(totals, bounds[:: len(tables)].copy(), pieces)
 
     def take(self, numbers: Ints) -> "FileTable":
         firsts, pieces = self.pieces.pick(self.firsts.take(numbers), self.firsts.take(numbers + 1))

@@ -17,7 +17,7 @@ from mdsfs.scan import file_format
 from scripts.benchmark.runs import time_command
 from tests.rig.command import run_mdsfs
 from tests.rig.corpus import COLUMNS, Corpus
-from tests.rig.mds import read_index, write_index, write_mds, write_shard, write_mds
+from tests.rig.mds import read_index, write_index, write_mds, write_shard
 from tests.rig.peers import PEERS_PYTHON
 
 SHARDS = 8

@@ -184,6 +184,7 @@ def test_a_batch_of_many_columns_takes_a_read_for_each_sample_at_most(tmp_path, 
     path = "shuffled/seed=1/batches/16/0"
 
     async def first_batch(tree):
+        assert (await tree.context.shards.table(0)).nbytes < 0.51 * 32 * 8000
         return await tree[path].open()
 
     batch = load(with_tree(first_batch, data, tmp_path / "cache", prefetch_shards=0))

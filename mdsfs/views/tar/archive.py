@@ -48,7 +48,9 @@ class Member:
         headers = copies_of(self._template, len(indexes))
         index, size = digits_of(indexes, 10, _INDEX_DIGITS), digits_of(files.sizes, 8, 11)
         # The template has zeros in both fields, so each digit adds its value to the checksum.
-        checksums = int(self._template[_CHECKSUM], 8) + index.sum(axis=1) + size.sum(axis=1)
+        # The digits add up to less than 256.
+        checksums = np.einsum("ij->i", np.hstack((index, size))).astype(np.int64)
+        checksums += int(self._template[_CHECKSUM], 8)
         for field, digits in (
             (_INDEX, index),
             (_SIZE, size),
