@@ -72,9 +72,6 @@ class Framing:
         self._head = struct.Struct(f"<{len(self._variable)}I")
         self._min_sample_size = self._head.size + sum(self._fixed)
         self._shaped = {n: e for n, e in enumerate(encodings) if isinstance(e, ShapedArray)}
-        self._alike: dict[RawBytes, list[int]] = {}
-        for number, encoding in enumerate(encodings):
-            self._alike.setdefault(encoding, []).append(number)
 
         # With many small values, a full table would be larger than its shard. So it has no array
         # for sizes that are the same in all samples, or for file sizes that equal the value sizes.
@@ -84,6 +81,9 @@ class Framing:
         self._kept = [*range(count), *(count + n for n in varying)]
         self._kept += [2 * count + n for n in converted]
         """Which arrays a table keeps, of all starts, then all value sizes, then all file sizes."""
+        self._to_measure: dict[RawBytes, list[int]] = {}
+        for number in converted:
+            self._to_measure.setdefault(encodings[number], []).append(number)
 
     def with_encodings(self, encodings: Sequence[RawBytes]) -> "Framing":
         """Returns the schema of the same shards, with their values read in another way."""
@@ -170,7 +170,7 @@ class Framing:
         found[0] = sizes.cumsum(axis=0) - sizes + (bounds[rows] + self._head.size)
         found[1] = sizes
         stored = {number: found[:2, number].copy() for number in self._shaped}
-        for encoding, numbers in self._alike.items():
+        for encoding, numbers in self._to_measure.items():
             starts, value_sizes, file_sizes = column = found[:, numbers].reshape(3, -1)
             skips, file_sizes[:] = encoding.measure_many(block, starts, value_sizes)
             undecided = np.flatnonzero(file_sizes == UNDECIDED)

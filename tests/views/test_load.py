@@ -13,6 +13,9 @@ from safetensors.numpy import load
 
 from mdsfs.errors import MalformedError, MissingError
 from mdsfs.formats.encodings import json_parts
+from mdsfs.formats.encodings.arrays import reader_of
+from mdsfs.formats.encodings.optional import PRESENT, Optional
+from mdsfs.formats.encodings.plain import Text
 from mdsfs.shards.shard import FileShard
 from mdsfs.views import layouts
 from mdsfs.views.batches import layout, maker
@@ -73,6 +76,14 @@ def test_any_range_of_a_large_row_is_its_json(tmp_path, monkeypatch, kept):
         await tree.check("rows/0", truth, edges=[0, len(truth)], reads=150)
 
     with_tree(check, data, tmp_path / "cache")
+
+
+def test_a_large_value_that_may_be_null_is_cut_into_parts_too():
+    text = "é" * 100_000
+    stored = PRESENT + text.encode()
+    parts = list(json_parts.json_parts(Optional(Text("str")), reader_of(stored), 0, len(stored)))
+    made = [p if isinstance(p, bytes) else p.convert(stored[p.start :][: p.size]) for p in parts]
+    assert json.loads(b"".join(made)) == text and max(map(len, made)) < 50_000
 
 
 def test_a_large_row_keeps_floats_that_json_lacks(tmp_path):

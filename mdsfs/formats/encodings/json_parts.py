@@ -16,6 +16,7 @@ import numpy as np
 
 from mdsfs.formats.encodings.arrays import Array, array_to_json
 from mdsfs.formats.encodings.images import ImageList
+from mdsfs.formats.encodings.optional import PRESENT, Optional
 from mdsfs.formats.encodings.plain import Json, RawBytes, Text
 from mdsfs.formats.model import Encoding, Read
 
@@ -48,6 +49,8 @@ def json_parts(encoding: Encoding, read: Read, start: int, size: int) -> Iterato
         yield b'"'
     elif size <= PART_ELEMENTS:
         yield JsonPart(start, size, encoding.to_json)
+    elif isinstance(encoding, Optional) and read(start, 1) == PRESENT:
+        yield from json_parts(encoding.present, read, start + 1, size - 1)
     elif to_json is Array.to_json and isinstance(encoding, Array):
         encoding.outline(read, start, size)
         dtype, shape, skip = encoding.parse_header(read, start, size)
