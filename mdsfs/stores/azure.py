@@ -5,7 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from urllib.parse import quote, unquote, urlencode
 from xml.etree import ElementTree
 
@@ -137,7 +137,7 @@ class _Account:
             return self._signature, {}
         if self._key:
             # The same clock skew that Azure allows for a request signed with the key itself.
-            now, skew = datetime.now(UTC), timedelta(minutes=15)
+            now, skew = datetime.now(timezone.utc), timedelta(minutes=15)
             return generate_container_sas(
                 self._name,
                 self.container,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +107,7 @@ class S3Store(BaseStore):
             return {"IfMatch": wanted.tag}
         if wanted.not_after is None:
             return {}
-        moment = datetime.fromtimestamp(wanted.not_after // SECOND, UTC)
+        moment = datetime.fromtimestamp(wanted.not_after // SECOND, timezone.utc)
         return {"IfUnmodifiedSince": moment}
 
     def _file_info(self, headers: Mapping[str, str]) -> FileInfo:

@@ -18,6 +18,9 @@ from platformdirs import user_log_path
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.watch.wording import printable, without_secrets
 
+if sys.version_info < (3, 11):
+    from exceptiongroup import BaseExceptionGroup
+
 MAX_LOG_BYTES = 8 << 20
 SUMMARY_SECONDS = 60
 DISTINCT_LINES = 10

@@ -39,7 +39,7 @@ def relay_of(command):
 def start(*args, **options):
     """In a process group of its own, as a shell starts a command."""
     command = [MDSFS, *arguments(*args, **options)]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0)
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=os.setpgrp)
 
 
 def test_a_background_mount_from_start_to_end(mdsfs, corpus, data, point):

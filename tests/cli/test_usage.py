@@ -7,6 +7,7 @@ import sys
 import click
 import pytest
 from click.testing import CliRunner
+from exceptiongroup import ExceptionGroup
 
 from mdsfs import __version__
 from mdsfs.cli.app import COMMANDS

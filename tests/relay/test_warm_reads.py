@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -77,7 +78,7 @@ def served_by_the_relay(m, read):
     """The result of `read`, once it gets by with the daemon stopped."""
     with ThreadPoolExecutor(1) as pool:
         for _ in range(20):
-            with daemon_stopped(m), contextlib.suppress(TimeoutError):
+            with daemon_stopped(m), contextlib.suppress(futures.TimeoutError):
                 return (reading := pool.submit(read)).result(0.5)
             reading.result()
             time.sleep(0.2)

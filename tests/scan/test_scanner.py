@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from exceptiongroup import ExceptionGroup
 
 from mdsfs.errors import ChangedError, DamagedError, DeniedError, MdsfsError, UsageError
 from tests.rig.command import MDSFS, arguments

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, parse_qsl, quote, unquote, urlsplit
 
@@ -30,7 +30,7 @@ class Hub(ThreadingHTTPServer):
         sha = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
         digests = {path: hashlib.sha256(data).hexdigest() for path, data in files.items()}
         self.blobs |= {digests[path]: data for path, data in files.items()}
-        self.commits[sha] = (datetime.now(UTC), before | digests)
+        self.commits[sha] = (datetime.now(timezone.utc), before | digests)
         self.refs[ref] = sha
         return sha
 
