@@ -18,7 +18,7 @@ from mdsfs.options import Options
 from mdsfs.stores.model import Precondition
 from mdsfs.stores.sources import reopen_source
 from tests.rig.corpus import Corpus
-from tests.rig.environment import SECRET_KEY, environment_with
+from tests.rig.environment import ACCESS_KEY, SECRET_KEY, environment_with
 from tests.stores.sites import SITES, read
 
 BIG = random.Random(0).randbytes(2_300_000)
@@ -276,6 +276,18 @@ def check_mount(site, mount, folder, **options):
     with open("/proc/self/mountinfo") as table:
         assert_no_secret("".join(line for line in table if str(mounted.path) in line))
     assert_no_secret(mounted.log)
+
+
+@only("minio")
+def test_a_mount_reads_googles_urls_with_hmac_keys(site, mount, tmp_path, monkeypatch):
+    """MinIO checks the signatures, as Google's S3 endpoint does."""
+    monkeypatch.setenv("GCS_KEY", ACCESS_KEY)
+    monkeypatch.setenv("GCS_SECRET", SECRET_KEY)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "for another store")
+    google = dataclasses.replace(
+        site, source=site.source.replace("s3:", "gs:"), options={"store_option": site.options}
+    )
+    check_mount(google, mount, tmp_path)
 
 
 @only("azure")

@@ -1,6 +1,7 @@
 """A server that asks us to wait."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
 
 import pytest
@@ -9,6 +10,8 @@ from mdsfs.errors import TryAgainError
 from mdsfs.options import Options
 from mdsfs.stores.model import Precondition
 from mdsfs.stores.sources import open_source
+from tests.rig.corpus import Corpus
+from tests.rig.environment import wait_until
 from tests.stores.sites import one_store, read
 
 
@@ -67,3 +70,34 @@ def test_requests_go_on_when_the_wait_is_over(serve):
     store = one_store(serve(lambda request: next(answers)).url)
     time.sleep(wait_asked(store))
     assert read(store, "file") == b"data"
+
+
+@pytest.mark.parametrize("kind", ["s3", "http"])
+def test_a_mounts_readers_sit_out_a_wait_that_is_longer_than_the_fetch_timeout(
+    serve, mount, tmp_path, kind
+):
+    corpus = Corpus(shards=2, per_shard=5, mean_tokens=20)
+    corpus.write(tmp_path)
+    shard_requests = []
+
+    def answer(request):
+        name = request.path.rpartition("/")[2]
+        if name.startswith("shard"):
+            shard_requests.append(time.monotonic())
+            if len(shard_requests) == 1:
+                return 429, {"RateLimit": '"resolvers";r=0;t=5'}, b""
+        if not (tmp_path / name).is_file():
+            return 404, {}, b""
+        return 200, {"ETag": '"1"'}, (tmp_path / name).read_bytes()
+
+    url = serve(answer).url
+    source = "s3://bucket" if kind == "s3" else url
+    mounted = mount(source, endpoint_url=url, fetch_timeout=3, prefetch_shards=0)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(mounted.value("input_ids", 0).read_bytes)
+        wait_until(lambda: "Waiting 5 s" in mounted.log, "the warning")
+        second = pool.submit(mounted.value("input_ids", 5).read_bytes)
+        assert [first.result(), second.result()] == [corpus.tokens(i).tobytes() for i in (0, 5)]
+    refused, *later = shard_requests
+    assert len(later) == 2
+    assert min(later) >= refused + 5
