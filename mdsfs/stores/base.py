@@ -48,7 +48,10 @@ class BaseStore(Store):
         return {"url": self.url, "endpoint": self.endpoint, "path": self.location.path}
 
     def restore(self, pinned: Mapping[str, str]) -> None:
-        """Takes back whatever a subclass added to `pinned`."""
+        """Takes back whatever a subclass added to `pinned`.
+
+        The store has worked before, so from now on a failure to log in is worth another try.
+        """
 
     def _empty_download(self, name: str, wanted: Precondition, span: range | None) -> Download:
         """For a span that is empty, or that the server said is past the file's end."""

@@ -69,6 +69,7 @@ class HubStore(WebStore):
         return {**super().pinned(), "commit": msgspec.json.encode(self._commit()).decode()}
 
     def restore(self, pinned: Mapping[str, str]) -> None:
+        super().restore(pinned)
         self._commits[:] = [msgspec.json.decode(pinned["commit"], type=_Commit)]
 
     def _list_folders(self, prefix: str) -> Iterator[str]:

@@ -74,6 +74,9 @@ class S3Store(BaseStore):
                 pass
         yield self._empty_download(name, wanted, span)
 
+    def restore(self, pinned: Mapping[str, str]) -> None:
+        self.session.buckets_reached.add(self.location.host)
+
     def _list_folders(self, prefix: str) -> list[str]:
         bucket, payer = _bucket(self.location), self.session.payer(self.location)
         with self.session.request(self.location) as client:

@@ -102,7 +102,7 @@ class Session:
         self._lock = threading.Lock()
         self._client: S3Client | None = None
         self._credentials: Credentials | None = None
-        self._buckets_reached: set[str] = set()
+        self.buckets_reached: set[str] = set()
         self._renewals = 0
         self._limits = RateLimits()
         self._endpoint_url = _endpoint_url(options)
@@ -129,7 +129,7 @@ class Session:
         except Exception as error:
             # Credential providers and the XML parser raise types outside botocore's own family.
             raise self._other_error(error, file, client) from None
-        self._buckets_reached.add(file.host)
+        self.buckets_reached.add(file.host)
 
     def _connect(self) -> "S3Client":
         """Makes the client at the first request, as finding credentials may need the network."""
@@ -174,7 +174,7 @@ class Session:
             return _sts_error(code, status, file)
         if error.operation_name == "HeadObject" and (
             status in (301, 400, 401, 403, 405)
-            or (status == 404 and file.host not in self._buckets_reached)
+            or (status == 404 and file.host not in self.buckets_reached)
         ):
             return AmbiguousHeadError(refused)
         if status == 416:
@@ -187,7 +187,7 @@ class Session:
             return DeniedError(f"there is no bucket {file.host!r} {where}: check its name; {hint}")
         if code in _EXPIRED:
             self._drop_client(client)
-            may_recover = self._buckets_reached or self._renewals <= _RENEWALS_AT_START
+            may_recover = self.buckets_reached or self._renewals <= _RENEWALS_AT_START
             kind = TryAgainError if may_recover else DeniedError
             return kind(f"{refused}: the credentials have expired, so renew them")
         if code in _BAD_KEYS and not self._options.no_sign_request:
@@ -238,7 +238,7 @@ class Session:
         if isinstance(error, exceptions.MissingDependencyException):
             return DeniedError(f"{file.url!r} needs AWS's C runtime: pip install 'boto3[crt]'")
         if isinstance(error, exceptions.ConnectionError | exceptions.HTTPClientError):
-            if self._buckets_reached:
+            if self.buckets_reached:
                 return connection_error(error, file.url)
             hint = (
                 f"check --endpoint-url {self.endpoint}; "
@@ -247,7 +247,7 @@ class Session:
             return connection_error(error, file.url, hint if self.endpoint else _ENDPOINT_HINT)
         # A provider that worked before, such as the instance's role, may be down for a moment.
         self._drop_client(client)
-        kind = TryAgainError if self._buckets_reached else DeniedError
+        kind = TryAgainError if self.buckets_reached else DeniedError
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
             return kind(
                 f"no credentials for {file.url!r}: set AWS_ACCESS_KEY_ID and "

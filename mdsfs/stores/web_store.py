@@ -66,6 +66,9 @@ class WebStore(BaseStore):
             ranged = has_ranges(response, span) and info.size is not None
             yield Download(info, chunks, ranged and self._has_exact_tag(response, info))
 
+    def restore(self, pinned: Mapping[str, str]) -> None:
+        self._client.has_succeeded = True
+
     def _send(self, method: str, file: Location, headers: Mapping[str, str]) -> BaseHTTPResponse:
         url, secrets = self._sign(self._file_url(file), file)
         return self._client.send(method, url, file.url, secrets, headers)

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mdsfs.errors import DeniedError, MissingError, UsageError
+from mdsfs.errors import DeniedError, MissingError, TryAgainError, UsageError
 from mdsfs.options import Options
-from mdsfs.stores.sources import open_file, open_source, upload
+from mdsfs.stores.sources import open_file, open_source, reopen_source, upload
 from mdsfs.stores.urls import public_name
+from tests.rig.environment import dead_endpoint
 from tests.stores.sites import one_store, read
 
 SPELLINGS = {
@@ -170,3 +171,19 @@ def test_a_reopened_source_imports_nothing_until_its_first_request(faulty, tmp_p
         print(store.stat("file", Precondition()).size, "botocore" in sys.modules)""")
     assert said.split() == [server.url, server.endpoint, "None", "False", "4", "True"]
     assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("source", ["s3://bucket/a", "gs://bucket/a"])
+def test_a_reopened_source_retries_a_login_that_a_new_one_gives_up_on(
+    isolated, source, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "absent.json"))
+    options = Options(store_option={"gs.endpoint_url": dead_endpoint()})
+    (store,) = open_source(source, options)
+    with pytest.raises(DeniedError, match="no credentials"):
+        read(store, "file")
+    (store,) = reopen_source(source, [store.pinned()], options)
+    with pytest.raises(TryAgainError, match="no credentials"):
+        read(store, "file")
