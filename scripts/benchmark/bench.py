@@ -127,7 +127,7 @@ class Bench(contextlib.ExitStack):
     @contextlib.contextmanager
     def mount(self, source, cache_dir: Path | None = None, **options) -> Iterator[Mount]:
         """A new daemon, on a warm cache or, by default, an empty one."""
-        options |= {"cache_size": CACHE_SIZE, "timeout": 600}
+        options = {"cache_size": CACHE_SIZE, "timeout": 600} | options
         if cache_dir:
             options["cache_dir"] = cache_dir
         sources = source if isinstance(source, list) else [source]

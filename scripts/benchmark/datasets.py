@@ -50,7 +50,7 @@ def kept(build):
         folder = self.folder / "-".join(map(str, [build.__name__, *args]))
         if not folder.exists():
             print(f"  building {folder.name}", file=sys.stderr)
-            partial = folder.with_suffix(".partial")
+            partial = folder.with_name(f"{folder.name}.partial")
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
             build(self, partial, *args)
@@ -123,10 +123,22 @@ class Datasets:
         for packed in self.mds_zstd(SHARDS).glob("*.zstd"):
             (folder / packed.stem).write_bytes(zstandard.decompress(packed.read_bytes()))
 
+    def large_corpus(self, times: float) -> Corpus:
+        """A single shard of `times` the usual size."""
+        return Corpus(shards=1, per_shard=int(self.corpus.per_shard * times))
+
     @kept
     def one_shard(self, folder, times):
-        """A single shard of `times` the usual size."""
-        Corpus(shards=1, per_shard=self.corpus.per_shard * times).write(folder)
+        self.large_corpus(times).write(folder)
+
+    @kept
+    def raw_copies(self, folder, times, shards):
+        """One large raw shard, under several names."""
+        (model,) = read_index(self.large_corpus(times).write(folder, compression=None))
+        files = [model["raw_data"] | {"basename": f"shard.{n:05d}.mds"} for n in range(shards)]
+        for file in files[1:]:
+            os.link(folder / files[0]["basename"], folder / file["basename"])
+        write_index(folder, [model | {"raw_data": file} for file in files])
 
     @kept
     def index_only(self, folder, shards):

@@ -110,6 +110,12 @@ def streaming_epoch(rank, world, folder, samples):
     return itertools.chain.from_iterable(iter(loader))
 
 
+def streaming_first(rank, world, remote, local, endpoint):
+    os.environ["S3_ENDPOINT_URL"] = endpoint
+    dataset = streaming.StreamingDataset(remote=remote, local=local, batch_size=1)
+    return (dataset[index]["input_ids"] for index in [0])
+
+
 def local_dataset(rank, world, folder, indexes):
     dataset = streaming.LocalDataset(folder)
     return (dataset[i]["input_ids"] for i in indexes[rank::world])

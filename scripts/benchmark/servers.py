@@ -1,6 +1,7 @@
-"""The stores, all on loopback: MinIO behind TLS, a relay that adds latency, and nginx."""
+"""The stores, all on loopback: MinIO behind TLS, a proxy that slows it down, and nginx."""
 
 import contextlib
+import math
 import select
 import socket
 import socketserver
@@ -13,6 +14,9 @@ from pathlib import Path
 from tests.rig.environment import ACCESS_KEY, SECRET_KEY, free_port
 from tests.rig.programs import listens, running
 from tests.rig.s3 import MINIO
+
+LIMITED = "limited store"
+"""30 ms a request, and 40 MB/s for each connection: see `limited`."""
 
 
 def make_certificate(folder: Path) -> Path:
@@ -56,8 +60,23 @@ def nginx(root: Path, folder: Path) -> Iterator[str]:
         yield f"http://127.0.0.1:{port}"
 
 
-def _relay(source: socket.socket, sink: socket.socket, seconds: float) -> None:
-    """Hold back each burst but the first, which opens the TLS handshake."""
+def _pass_answers(source: socket.socket, sink: socket.socket, rate: float) -> None:
+    """At `rate` bytes a second. After a pause, it catches up on 10 ms at most."""
+    due, block = 0.0, memoryview(bytearray(1 << 18))
+    with contextlib.suppress(OSError):
+        sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while size := source.recv_into(block):
+            due = max(due, time.monotonic() - 0.01) + size / rate
+            if (pause := due - time.monotonic()) > 0:
+                time.sleep(pause)
+            sink.sendall(block[:size])
+    for end in source, sink:
+        with contextlib.suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
+
+
+def _pass_requests(source: socket.socket, sink: socket.socket, seconds: float) -> None:
+    """Holds back each burst but the first, which opens the TLS handshake."""
     delay = 0.0
     with contextlib.suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -73,14 +92,15 @@ def _relay(source: socket.socket, sink: socket.socket, seconds: float) -> None:
 
 
 @contextlib.contextmanager
-def delayed(endpoint: str, seconds: float) -> Iterator[str]:
-    """Another endpoint of the same MinIO, at which each request arrives `seconds` late."""
+def delayed(endpoint: str, seconds: float, rate: float = math.inf) -> Iterator[str]:
+    """Another endpoint of the same MinIO, with a latency, and a rate for each connection."""
 
     def serve(client: socket.socket, *_) -> None:
         with socket.create_connection(("127.0.0.1", int(endpoint.rpartition(":")[2]))) as store:
-            answers = threading.Thread(target=_relay, args=(store, client, 0), daemon=True)
+            answers = threading.Thread(target=_pass_answers, args=(store, client, rate))
+            answers.daemon = True
             answers.start()
-            _relay(client, store, seconds)
+            _pass_requests(client, store, seconds)
             answers.join()
 
     class Server(socketserver.ThreadingTCPServer):
@@ -93,3 +113,7 @@ def delayed(endpoint: str, seconds: float) -> Iterator[str]:
             yield f"https://127.0.0.1:{server.server_address[1]}"
         finally:
             server.shutdown()
+
+
+def limited(endpoint: str) -> contextlib.AbstractContextManager[str]:
+    return delayed(endpoint, 0.03, 40e6)

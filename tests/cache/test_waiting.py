@@ -56,7 +56,7 @@ def test_a_mount_does_not_wait_behind_a_stopped_warm(faulty, client, cache_dir, 
     command = arguments("warm", store, shards="0:2", cache_dir=cache_dir, cache_size=limit)
     with store.hold(halfway=True):
         # In a group of its own, as a shell starts it. An orphaned group would ignore Ctrl-Z.
-        warm = subprocess.Popen([MDSFS, *command], process_group=0)
+        warm = subprocess.Popen([MDSFS, *command], preexec_fn=os.setpgrp)
         wait_until(lambda: len(store.gets()) == 2)
         warm.send_signal(signal.SIGTSTP)
         assert os.WIFSTOPPED(os.waitpid(warm.pid, os.WUNTRACED)[1])

@@ -1,36 +1,59 @@
-"""A cold shuffled epoch from S3, in batches."""
+"""A cold shuffled epoch from S3, in batches, and the first sample of a large shard."""
 
+import time
 from dataclasses import replace
 
 from scripts.benchmark import servers
+from scripts.benchmark.runs import Run, WrongData, memory_mib
 from scripts.benchmark.sections.fill import bare_loop
 from scripts.benchmark.sheet import COLD_EPOCH, fastest, speed_ratios
+from tests.rig.mds import read_index
 
-LATENCY = 0.05
+LARGE_SHARD = 4.36
+"""Times the usual size, which makes 256 MB."""
+ONE_CONNECTION = "mdsfs, --max-downloads 1"
 ALONE = "limit: download and decompression"
 LITDATA_FORMS = {"litdata zstd": "litdata-zstd", "litdata zstd, whole chunks": "litdata-zstd-whole"}
 
 
 def measure(bench, sheet):
     forms = LITDATA_FORMS
-    for readers in bench.readers:
-        runs, best = _compare(bench, readers, bench.endpoint, forms)
-        forms = {best: forms[best]}
-        sheet.table(COLD_EPOCH, "samples", runs, readers)
-        ratios = speed_ratios(runs["mdsfs batches"], runs[best])
-        if readers == 1:
-            sheet.figure("Cold epoch, rate against litdata zstd", ratios, "×", "≥", 1.5)
-            ratios = speed_ratios(runs["mdsfs batches"], runs[ALONE])
-            sheet.figure("Cold epoch, rate against download and decompression", ratios, "×")
-        else:
-            sheet.figure(f"Cold epoch, rate against litdata zstd, {readers} readers", ratios, "×")
+    with servers.limited(bench.endpoint) as limited:
+        for endpoint, where in (bench.endpoint, ""), (limited, f", {servers.LIMITED}"):
+            for readers in bench.readers:
+                runs, best = _compare(bench, readers, endpoint, forms)
+                forms = {best: forms[best]}
+                sheet.table(COLD_EPOCH + where, "samples", runs, readers)
+                ours, many = runs["mdsfs batches"], f", {readers} readers" * (readers > 1)
+                name = f"Cold epoch, rate against litdata zstd{many}{where}"
+                sheet.figure(name, speed_ratios(ours, runs[best]), "×", "≥", 1.1 if many else 1.5)
+                if ALONE in runs:
+                    ratios = speed_ratios(ours, runs[ALONE])
+                    sheet.figure("Cold epoch, rate against download and decompression", ratios, "×")
+        _first_sample(bench, sheet, limited)
 
-    with servers.delayed(bench.endpoint, LATENCY) as endpoint:
-        runs, best = _compare(bench, 1, endpoint, forms)
-    added = f"{LATENCY * 1000:.0f} ms a request"
-    sheet.table(f"{COLD_EPOCH}, {added}", "samples", runs, 1)
-    ratios = speed_ratios(runs["mdsfs batches"], runs[best])
-    sheet.figure(f"Cold epoch, rate against litdata zstd, {added}", ratios, "×", "≥", 1.5)
+
+def _first_sample(bench, sheet, endpoint):
+    """One connection and mosaicml-streaming are measured once, since the proxy fixes their time."""
+    folder = bench.data.raw_copies(LARGE_SHARD, 5)
+    source, expected = bench.in_store(folder), bench.data.large_corpus(LARGE_SHARD).tokens(0)
+
+    def ours(**options):
+        with bench.mount(source, endpoint_url=endpoint, **options) as mount:
+            start = time.monotonic()
+            if mount.value("input_ids", 0).read_bytes() != expected.tobytes():
+                raise WrongData("the first sample differs")
+            return Run(time.monotonic() - start, daemon_memory=memory_mib(mount.pid))
+
+    runs = bench.alternate({"mdsfs": ours})
+    runs[ONE_CONNECTION] = [ours(max_downloads=1)]
+    with bench.folder() as cache:
+        settings = {"remote": source, "local": cache / "cache", "endpoint": endpoint}
+        runs["mosaicml-streaming"] = [bench.read("streaming_first", [expected.sum()], **settings)]
+    size = f"{read_index(folder)[0]['raw_data']['bytes'] / 1e6:.0f} MB"
+    sheet.table(f"First sample of a raw shard of {size}, {servers.LIMITED}", "s", runs)
+    ratios = [run.seconds / runs[ONE_CONNECTION][0].seconds for run in runs["mdsfs"]]
+    sheet.figure(f"First sample of {size}, time against one connection", ratios, "×", "≤", 0.35)
 
 
 def _compare(bench, readers, endpoint, forms):

@@ -1,6 +1,7 @@
 """Filling an empty cache."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from tests.rig.mds import read_index
 SHARDS = 16
 LARGE_SHARD = 16
 """Times the usual size."""
+GIB_SHARD = 18.4
 THREADS = Options().max_downloads
 BARE = "limit: bare loop"
 
@@ -54,7 +56,7 @@ def measure(bench, sheet):
             runs = bench.alternate(contenders)
             sheet.table(f"Filling {SHARDS} shards over {store}", "s", runs)
             ratios = time_ratios(runs["mdsfs warm"], runs[BARE])
-            sheet.figure(f"Filling over {store}, time against a bare loop", ratios, "×", "≤", 1.3)
+            sheet.figure(f"Filling over {store}, time against a bare loop", ratios, "×", "≤", 1.2)
             peaks.append([run.memory for run in runs["mdsfs warm"]])
     sheet.figure("Peak memory while filling from S3", peaks[0], "MiB", "<", 300)
 
@@ -64,3 +66,18 @@ def measure(bench, sheet):
         mount.sample("input_ids", 0).read_bytes()
         peak = memory_mib(mount.pid)
     sheet.figure(f"Daemon's peak, fetching a shard of {size:.0f} MiB", [peak], "MiB", "<", 300)
+
+    # Raw shards are split into ranges. With two, each gets half of the downloads.
+    huge = bench.data.raw_copies(GIB_SHARD, 2)
+    size = read_index(huge)[0]["raw_data"]["bytes"] / 2**20
+    with (
+        bench.folder() as folder,
+        servers.nginx(huge.parent, folder) as web,
+        bench.mount(f"{web}/{huge.name}") as mount,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        firsts = [0, mount.describe()["num_samples"] // 2]
+        list(pool.map(lambda index: mount.sample("input_ids", index).read_bytes(), firsts))
+        peak = memory_mib(mount.pid)
+    name = f"Peak memory, fetching two raw shards of {size:,.0f} MiB"
+    sheet.figure(name, [peak], "MiB", "<", 400)
