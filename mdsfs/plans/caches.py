@@ -7,8 +7,7 @@ from cachetools import TTLCache
 
 from mdsfs.memory import MemoryCache
 
-_ENTRY_BYTES = 1024
-_RECENT_KEYS = 8192
+_RECENT_KEYS = 1024
 _RECENT_SECONDS = 120
 
 
@@ -27,13 +26,14 @@ class GrowingCache(MemoryCache[Hashable, V]):
     would then make every visit a miss.
     """
 
-    def __init__(self, usual_bytes: int) -> None:
-        super().__init__(usual_bytes, lambda value: value.nbytes + _ENTRY_BYTES)
-        self._recent: TTLCache[Hashable, None] = TTLCache(_RECENT_KEYS, _RECENT_SECONDS)
+    def __init__(self, usual_bytes: int, entry_bytes: int = 1024) -> None:
+        """`entry_bytes` is added to each entry's cost, which bounds the number of tiny ones."""
+        super().__init__(usual_bytes, lambda value: value.nbytes + entry_bytes)
+        self._recent: TTLCache[int, None] = TTLCache(_RECENT_KEYS, _RECENT_SECONDS)
 
     def put(self, key: Hashable, value: V) -> None:
         with self._lock:
             super().put(key, value)
-            if key in self._recent:
+            if hash(key) in self._recent:
                 self.hold(key)
-            self._recent[key] = None
+            self._recent[hash(key)] = None

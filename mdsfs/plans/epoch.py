@@ -26,8 +26,8 @@ class OrderCache:
     """Recently computed passes and blocks of positions, shared by all plans of a mount."""
 
     def __init__(self) -> None:
-        self.passes = GrowingCache[Pass](PASS_BYTES)
-        self.blocks = GrowingCache[Ints](BLOCK_BYTES)
+        self.passes = GrowingCache[Pass](PASS_BYTES, entry_bytes=48 << 10)
+        self.blocks = GrowingCache[Ints](BLOCK_BYTES, entry_bytes=16 << 10)
 
 
 @dataclass(frozen=True, slots=True)

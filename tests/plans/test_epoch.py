@@ -324,7 +324,7 @@ def test_a_billion_samples_need_no_table_and_many_plans_no_more_memory():
 
 
 def test_plans_that_are_read_in_turn_are_not_dealt_again_for_each_read(monkeypatch):
-    monkeypatch.setattr("mdsfs.plans.epoch.PASS_BYTES", 100_000)
+    monkeypatch.setattr("mdsfs.plans.epoch.PASS_BYTES", 400_000)
     dealt, cache = [], OrderCache()
     monkeypatch.setattr("mdsfs.plans.epoch.make_pass", lambda *a: dealt.append(1) or make_pass(*a))
     epochs = [epoch_of(f"seed={seed},lanes=8", [100] * 2000, cache=cache) for seed in range(40)]

@@ -4,7 +4,9 @@ import errno
 import json
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import accumulate, chain, pairwise
 
 import numpy as np
@@ -281,8 +283,9 @@ def test_lengths_npy_has_every_samples_tokens(joined):
         ),
     ],
 )
-def test_a_bad_name_is_not_there_and_the_log_says_why(joined, path, reason):
+def test_a_bad_name_is_not_there_and_the_log_and_status_say_why(joined, path, reason):
     assert reason in refusal(joined, path)
+    assert path in str(joined.status()["last_errors"])
 
 
 def test_the_steps_come_in_one_order(joined):
@@ -362,6 +365,37 @@ def test_fixed_shapes_need_no_scan_and_a_malformed_document_can_be_left_out(moun
     assert "sample 2 are malformed" in refusal(mounted, "packed/length=6,column=x")
     (batch,) = batches_of(mounted / "select/except=bad/packed/length=8,column=x", 9)
     assert batch["x"].tolist() == [[1, 3, 3, 3, 4, 4, 4, 4]]
+
+
+def test_sources_of_two_dtypes_are_packed_as_the_wider_one(mount, tmp_path):
+    sources = [
+        write_mds(tmp_path / dtype, {"x": f"ndarray:{dtype}:3"}, [{"x": [1, 2, top]}] * 2)
+        for dtype, top in (("uint16", 65_535), ("uint32", 70_000))
+    ]
+    (batch,) = batches_of(mount(*sources, column_dtype="x=uint32") / "packed/length=8,eos=80000", 2)
+    assert batch["x"].tolist() == [[1, 2, top, 80_000] * 2 for top in (65_535, 70_000)]
+
+
+@pytest.mark.parametrize("tree", ["batches/3", "samples/lengths", "values/Ids"])
+def test_the_relay_serves_a_chain_while_the_daemon_is_stopped(joined, tree):
+    above = joined / "select/slice=0:0.9,sources=0+1/packed/length=11,eos=0"
+    # The two names are one plan, in two folders that share no page in the kernel's cache.
+    first, second = (sorted((above / f"shuffled/seed={n}/{tree}").glob("*/*")) for n in ("6", "06"))
+    truth, daemon = [path.read_bytes() for path in first], joined.daemon_pid
+    second[0].read_bytes()
+    with ThreadPoolExecutor(1) as pool:
+        for path, content in zip(second[:0:-1], truth[:0:-1], strict=True):
+            os.kill(daemon, signal.SIGSTOP)
+            try:
+                reading = pool.submit(path.read_bytes)
+                answered = wait([reading], timeout=1).done
+            finally:
+                os.kill(daemon, signal.SIGCONT)
+            assert reading.result() == content
+            if answered:
+                return
+            time.sleep(0.2)  # Its table is still being made.
+    pytest.fail("every read went to the daemon")
 
 
 def test_a_node_fetches_only_its_lanes_shards_once_each(mount, mdsfs, faulty, wide, tmp_path):

@@ -20,7 +20,7 @@ from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView, Rows
 from mdsfs.views.derived.documents import Documents, TokenCounter
 from mdsfs.views.derived.step import Step, fingerprint_of
-from mdsfs.views.pieces import LENGTH, LITERAL, SOURCE, START, ZEROS, FileTable, Pieces
+from mdsfs.views.pieces import LENGTH, LITERAL, SOURCE, START, FileTable, Pieces
 
 _LENGTHS, _DOCUMENTS = "lengths", "documents"
 _SPAN_DTYPES: dict[str, np.dtype[Any]] = {_LENGTHS: np.dtype("<i4"), _DOCUMENTS: np.dtype("<i8")}
@@ -146,9 +146,9 @@ class PackedView(DatasetView):
         if rest and rows.max() == last_row:
             padding = length - rest
             pieces[spans.firsts[1:][rows == last_row] - 1, 1, LENGTH] += padding * self._width
-        all_zeros = not (self._packing.eos or self._packing.pad)
-        pieces[:, 1, SOURCE] = ZEROS if all_zeros else LITERAL
-        literal = b"" if all_zeros else self._end + self._pad * padding
+        # Even zeros are literal, since the relay is slower on a table that has `ZEROS` pieces.
+        pieces[:, 1, SOURCE] = LITERAL
+        literal = self._end + self._pad * padding
         sizes = np.full(len(rows), length * self._width)
         return FileTable(sizes, 2 * spans.firsts, Pieces(pieces.reshape(-1, 3), literal))
 

@@ -22,7 +22,7 @@ from mdsfs.views.derived.lists import Lists, SampleList
 from mdsfs.views.derived.step import Step, fingerprint_of
 from mdsfs.views.stored_view import StoredView
 
-_KEPT_ROWS_BYTES = 16 << 20
+_KEPT_ROWS_BYTES = 32 << 20
 
 
 class SelectedView(StoredView):
