@@ -15,6 +15,8 @@ def mount_helper() -> None:
 
 def _run(program: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    # We do no linear algebra, and the threads that numpy starts for it spin on every core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from mdsfs.cli.app import COMMANDS
     from mdsfs.cli.outcome import exit_status
 
