@@ -2,7 +2,8 @@
 
 import re
 
-_URL_USER = re.compile(r"(?<=://)[^/\s]+@")
+# Azure's CONTAINER@ACCOUNT and Oracle's BUCKET@NAMESPACE are not logins, and group 1 keeps them.
+_URL_USER = re.compile(r"(\b(?:az|abfss?|oci)://[\w.$-]+@)(?![^/\s]*@)|(?<=://)[^/\s]+@")
 _URL_QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]+", re.IGNORECASE)
 
 
@@ -25,4 +26,4 @@ def printable(text: str) -> str:
 
 def without_secrets(text: str) -> str:
     """Remove logins and query strings from URLs, which an argument or an exception may quote."""
-    return _URL_QUERY.sub(r"\1", _URL_USER.sub("", text))
+    return _URL_QUERY.sub(r"\1", _URL_USER.sub(r"\1", text))

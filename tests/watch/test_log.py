@@ -68,6 +68,11 @@ def test_a_url_in_a_traceback_loses_its_secrets(rig):
     assert rig.lines()[-1] == "  OSError: https://host/a is bad"
 
 
+def test_a_container_before_an_at_sign_is_kept_but_a_password_is_not(rig):
+    rig.logger.error("abfs://box@me/a oci://box@me az://me:hunter2@box az://a@hunter2@box s3://k@b")
+    assert rig.lines()[-1].endswith("abfs://box@me/a oci://box@me az://box az://box s3://b")
+
+
 def test_the_file_is_bounded(tmp_path, monkeypatch):
     monkeypatch.setattr(log_module, "MAX_LOG_BYTES", 1000)
     rig = Rig(tmp_path / "log")
