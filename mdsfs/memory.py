@@ -1,5 +1,6 @@
 """One memory budget, which every in-memory cache of the process draws from."""
 
+import math
 import threading
 import time
 from collections import OrderedDict
@@ -34,18 +35,26 @@ class MemoryCache(Generic[K, V]):
     Held entries may grow until the whole budget is used. With a fixed size, work whose entries
     do not fit together, such as a window of shards with millions of tiny samples, would build
     each of them again for every batch. The newest entry is always kept, however large.
+
+    An entry that has not been used for `idle_seconds` goes when the next one comes.
     """
 
     def __init__(
-        self, usual_bytes: int, cost: Callable[[V], int], budget: MemoryBudget = BUDGET
+        self,
+        usual_bytes: int,
+        cost: Callable[[V], int],
+        budget: MemoryBudget = BUDGET,
+        *,
+        idle_seconds: float = math.inf,
     ) -> None:
         self.used_bytes = 0
         self._usual_bytes = usual_bytes
+        self._idle_seconds = idle_seconds
         self._cost = cost
         self._budget = budget
         self._lock = budget.lock
         self._entries: dict[K, tuple[V, int]] = {}
-        self._idle = OrderedDict[K, None]()
+        self._idle = OrderedDict[K, float]()
         self._held_at = OrderedDict[K, float]()
         with self._lock:
             budget.caches.add(self)
@@ -58,6 +67,7 @@ class MemoryCache(Generic[K, V]):
     def get(self, key: K) -> V | None:
         with self._lock:
             if key in self._idle:
+                self._idle[key] = time.monotonic()
                 self._idle.move_to_end(key)
             return self.peek(key)
 
@@ -74,7 +84,7 @@ class MemoryCache(Generic[K, V]):
         """Ends a hold, and makes the entry the next one to be evicted."""
         with self._lock:
             if self._held_at.pop(key, None) is not None:
-                self._idle[key] = None
+                self._idle[key] = time.monotonic()
                 self._idle.move_to_end(key, last=False)
 
     def put(self, key: K, value: V) -> None:
@@ -84,7 +94,7 @@ class MemoryCache(Generic[K, V]):
             self.drop(key)
             self._make_room(cost)
             self._entries[key] = value, cost
-            self._idle[key] = None
+            self._idle[key] = time.monotonic()
             self.used_bytes += cost
             if was_held:
                 self.hold(key)
@@ -100,7 +110,10 @@ class MemoryCache(Generic[K, V]):
         expired = time.monotonic() - _HOLD_SECONDS
         while self._held_at and next(iter(self._held_at.values())) < expired:
             self.release(next(iter(self._held_at)))
-        while self._idle and self.used_bytes > self._usual_bytes:
+        unused = time.monotonic() - self._idle_seconds
+        while self._idle and (
+            self.used_bytes > self._usual_bytes or next(iter(self._idle.values())) < unused
+        ):
             self.drop(next(iter(self._idle)))
         while (used := self._budget.used_bytes()) and used + cost > self._budget.total_bytes:
             victim = max(

@@ -60,3 +60,16 @@ def test_a_cache_that_is_gone_gives_its_memory_back():
     cache_of(300, budget).put("a", bytes(200))
     gc.collect()
     assert budget.used_bytes() == 0
+
+
+def test_an_entry_that_nobody_uses_goes_when_another_comes(monkeypatch):
+    now = 0
+    monkeypatch.setattr(memory.time, "monotonic", lambda: now)
+    cache = MemoryCache(1000, len, MemoryBudget(1000), idle_seconds=60)
+    cache.put("used", b"1")
+    cache.put("unused", b"1")
+    now = 50
+    cache.get("used")
+    now = 70
+    cache.put("new", b"1")
+    assert kept(cache, ["used", "unused", "new"]) == ["used", "new"]

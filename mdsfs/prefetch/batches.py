@@ -26,7 +26,9 @@ class BatchPrefetcher(Generic[B]):
         """`make` returns None for a batch that is too large, or that needs a download."""
         self._make = make
         self._nursery = nursery
-        self._ready = MemoryCache[B, bytes](_READY_BYTES, lambda made: len(made) + _ENTRY_BYTES)
+        self._ready = MemoryCache[B, bytes](
+            _READY_BYTES, lambda made: len(made) + _ENTRY_BYTES, idle_seconds=_ABANDONED_SECONDS
+        )
         self._being_made: dict[B, trio.Event] = {}
         self._last_made = time.monotonic()
         self._opens = 0

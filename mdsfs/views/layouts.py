@@ -17,6 +17,7 @@ L = TypeVar("L", bound=Layout)
 
 _USUAL_BYTES = 48 << 20
 _ENTRY_BYTES = 1024
+_IDLE_SECONDS = 60.0
 _LARGE_BYTES = 4 << 20
 """A larger entry is held until it is released, so that a few readers do not evict each other's."""
 
@@ -26,7 +27,7 @@ class Layouts:
 
     def __init__(self) -> None:
         self._cache = MemoryCache[Hashable, Any](
-            _USUAL_BYTES, lambda layout: layout.nbytes + _ENTRY_BYTES
+            _USUAL_BYTES, lambda layout: layout.nbytes + _ENTRY_BYTES, idle_seconds=_IDLE_SECONDS
         )
         self._being_made: dict[Hashable, trio.Event] = {}
         self.get, self.release, self.drop = self._cache.get, self._cache.release, self._cache.drop
