@@ -29,7 +29,12 @@ def node(sheets: list[Sheet]) -> str:
             tokens = corpus["tokens_per_sample"] / cost
             lines.append([way, number(cost), number(1e6 / cost), number(tokens), *loads])
     head = ["Way of reading", "Daemon, µs a sample", "Samples/s a core", "Million tokens/s"]
-    return markdown([*head, *(f"Load, {name}" for name in MODELS)], lines)
+    return (
+        "## One node, on paper\n\n"
+        "A mount's CPU time a sample bounds its rate, whatever cores the readers have. The load "
+        f"is the share of a core that it needs to feed {GPUS} GPUs at {FLOPS / 1e12:.0f} TFLOP/s "
+        "each, for a model of so many parameters.\n\n"
+    ) + markdown([*head, *(f"Load, {name}" for name in MODELS)], lines)
 
 
 def cluster(sheets: list[Sheet]) -> str:
@@ -46,7 +51,7 @@ def cluster(sheets: list[Sheet]) -> str:
         for form in ("raw", "stored")
     )
     return (
-        f"{markdown(head, lines)}\n\n"
+        f"## {NODES:,} nodes, on paper\n\n{markdown(head, lines)}\n\n"
         f"The start is the peak. With a lane a GPU and `window={WINDOW}`, each node asks for "
         f"{shards} shards at once: {number(stored)} GB to download and {number(raw)} GB of cache. "
         f"That is {NODES * shards:,} GETs and {number(NODES * stored)} GB in all."

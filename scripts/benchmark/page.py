@@ -1,4 +1,4 @@
-"""Fills the marked blocks of the manual's performance page, and has its chart drawn."""
+"""Fills the marked blocks of the manual's performance page, and writes the full report."""
 
 import re
 import textwrap
@@ -55,20 +55,27 @@ def _faster_peers(sheets: list[Sheet]) -> str:
     return tables.markdown(["Work", "Readers", "Faster than mdsfs"], lines)
 
 
+def _report(sheets: list[Sheet], conditions: str) -> str:
+    parts = [
+        "# Every run",
+        conditions,
+        "## Where a peer is faster\n\nEach figure is the peer's median speed over ours.",
+        _faster_peers(sheets),
+        *(f"## `{sheet.section}`\n\n{sheet.title}\n\n{tables.runs(sheet)}" for sheet in sheets),
+        capacity.node(sheets),
+        capacity.cluster(sheets),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
 def write(sheets: list[Sheet], sections, results: Path, folder: Path) -> str:
     """Write the page and its chart into `folder`, and say so."""
     if not sheets:
         return "No results are kept yet."
-    blocks = {sheet.section: tables.runs(sheet) for sheet in sheets} | {
-        "conditions": _conditions(sheets, sections),
-        "targets": tables.targets(sheets),
-        "faster": _faster_peers(sheets),
-        "node": capacity.node(sheets),
-        "cluster": capacity.cluster(sheets),
-    }
+    blocks = {"conditions": _conditions(sheets, sections), "targets": tables.targets(sheets)}
+    report = results / "report.md"
+    report.write_text(_report(sheets, blocks["conditions"]))
     page, chart = folder / PAGE.name, folder / "performance.svg"
-    page.write_text(
-        _BLOCK.sub(lambda m: f"{m[1]}{blocks.get(m[2], 'Not measured.')}\n{m[3]}", PAGE.read_text())
-    )
+    page.write_text(_BLOCK.sub(lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}", PAGE.read_text()))
     time_command([PEERS_PYTHON, "-m", "scripts.benchmark.chart", results, chart])
-    return f"Wrote {page} and {chart}"
+    return f"Wrote {page}, {chart} and {report}"

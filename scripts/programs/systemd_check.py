@@ -126,9 +126,10 @@ class Check:
         with self.under_a_reader():
             before = self.status()
             self.run(f"systemctl set-property --runtime {UNIT} MemoryMax=30M MemorySwapMax=0")
-            # Under cgroup v1 a limit below the use is refused, so the daemon is started under one.
-            self.run(f"kill -9 {before['daemon_pid']} || true")
-            wait_until(lambda: "it ended: Killed" in self.journal("err"), "the OOM killer")
+            wait_until(
+                lambda: not self.run(f"ls /proc/{before['daemon_pid']} 2>/dev/null", check=False),
+                "the OOM killer",
+            )
             self.run(f"systemctl set-property --runtime {UNIT} MemoryMax=infinity")
             assert self.status()["pid"] == before["pid"]
         assert self.unit("NRestarts") == "0"

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shutil
-import sys
 import threading
 import time
 import urllib.request
@@ -18,7 +17,10 @@ from tests.rig.environment import ROOT, free_port
 
 TURNS = 10
 IDLE_SECONDS = 2
-_COUNTING = re.compile(r"^( +)[\w.]*counters\.(opens|served_bytes|hits) \+= .*$", re.MULTILINE)
+_COUNTING = re.compile(
+    r"^( +)[\w.]*(counters\.(served_bytes|hits)|counts\[(OPENS|SERVED_BYTES|HITS)\]) \+= .*$",
+    re.MULTILINE,
+)
 
 
 def _copy_of_mdsfs(folder: Path, *, counting: bool) -> dict:
@@ -27,7 +29,7 @@ def _copy_of_mdsfs(folder: Path, *, counting: bool) -> dict:
     if not counting:
         for path in folder.rglob("*.py"):
             path.write_text(_COUNTING.sub(r"\1pass", path.read_text()))
-    return {"program": [sys.executable, "-m", "mdsfs"], "env": {"PYTHONPATH": str(folder)}}
+    return {"env": {"PYTHONPATH": str(folder)}}
 
 
 @contextlib.contextmanager
