@@ -17,6 +17,7 @@ import signal
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from pathlib import Path
@@ -155,18 +156,20 @@ class Killer:
 
     def __init__(self, mount: Mount, seed: int):
         self.mount, self.dice, self.kills = mount, random.Random(seed), Counter()
-        self.next_kill = time.monotonic() + 5
+        self.stop = threading.Event()
 
-    def strike(self) -> None:
-        if time.monotonic() < self.next_kill:
-            return
+    def run(self) -> None:
+        """In a thread, since a wait for the next daemon must not make an outage last longer."""
+        while not self.stop.wait(self.dice.uniform(1, 40)):
+            self._strike()
+
+    def _strike(self) -> None:
         way = self.dice.choice(self.WAYS)
         if way == "restart":
             run_mdsfs("restart", self.mount, timeout=HANG)
         else:
             self.mount.kill_daemon(way)
         self.kills[getattr(way, "name", way)] += 1
-        self.next_kill = time.monotonic() + self.dice.uniform(1, 40)
 
 
 def growth(history: list[dict[str, float]], label: str) -> list[str]:
@@ -186,13 +189,14 @@ def watch(mounts, readers, weather: Weather, board: Board, limit: int, seconds: 
     watched = {"relay a": mounts[0].pid, "relay b": mounts[1].pid, "daemon b": mounts[1].daemon_pid}
     histories, fullest, problems = {name: [] for name in watched}, 0, []
     killer = Killer(mounts[0], weather.dice.random())
+    killing = threading.Thread(target=killer.run, daemon=True)
+    killing.start()
     began = reported = time.monotonic()
     board.last_done[:] = [began] * len(readers)
     board.start.set()
     while not problems and (now := time.monotonic()) < began + seconds:
         time.sleep(0.5)
         weather.change()
-        killer.strike()
         if any(mount.process.poll() is not None for mount in mounts):
             return ["a relay ended"]
         if watched["daemon b"] not in mounts[1].pids:
@@ -209,6 +213,11 @@ def watch(mounts, readers, weather: Weather, board: Board, limit: int, seconds: 
             last = histories["daemon b"][-1]
             figures = ", ".join(f"{value:.0f} {what}" for what, value in last.items())
             print(f"{(now - began) / 60:.0f} min: {sum(board.reads):,} reads; {figures}")
+    weather.clear()
+    if not killing.is_alive():
+        problems.append("a restart failed")
+    killer.stop.set()
+    killing.join()
     for name, history in histories.items():
         problems += growth(history, name)
     print("daemons ended by", ", ".join(f"{way}: {n}" for way, n in killer.kills.items()))
