@@ -24,12 +24,13 @@ fields that they do not know. Any other change needs a new VERSION, and a daemon
 speaking the older ones or refuse to start.
 """
 
+import ctypes
 import json
 import os
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from io import FileIO
+from io import BufferedWriter, FileIO
 from typing import Any
 
 from mdsfs.relay.wire import REPLY
@@ -58,6 +59,9 @@ BUCKET = 10_000
 LITERAL = -1
 """In a table, the source of a piece of its own bytes. Any lower number stands for zeros."""
 
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
 
 @dataclass(slots=True)
 class Message:
@@ -75,7 +79,10 @@ class Message:
 
 
 def memory_file(name: str) -> FileIO:
-    return FileIO(os.memfd_create(f"mdsfs-{name}"), "r+")
+    # Not os.memfd_create, which conda-forge's Python lacks: it is built for an older glibc.
+    if (fd := _libc.memfd_create(f"mdsfs-{name}".encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return FileIO(fd, "r+")
 
 
 def send(
@@ -90,7 +97,7 @@ def send(
     if not is_large:
         socket.send_fds(channel, [head, payload], descriptors)
         return
-    with open(os.memfd_create("mdsfs-payload"), "wb") as file:
+    with BufferedWriter(memory_file("payload")) as file:
         file.write(payload)
         file.flush()
         socket.send_fds(channel, [head], [*descriptors, file.fileno()])

@@ -11,6 +11,8 @@ from mdsfs.relay.table import LentShard, Table
 _FEW_PIECES = 32
 _SLOW_READ_SECONDS = 0.002
 _SLOW_DISK_SECONDS = 5.0
+_HAS_NOWAIT = hasattr(os, "RWF_NOWAIT")
+"""conda-forge's Python lacks it."""
 
 
 class SmallReads:
@@ -35,11 +37,11 @@ class SmallReads:
         """The bytes are checked, and last until the next call."""
         into = self._buffer[:size]
         try:
-            if shard.can_ask_not_to_wait:
+            if shard.can_ask_not_to_wait and _HAS_NOWAIT:
                 got = os.preadv(shard.fd, (into,), offset, os.RWF_NOWAIT)
             elif (began := time.monotonic()) < self._slow_until:
                 return None
-            else:  # On such a filesystem, as tmpfs or ZFS, only the clock tells of a slow disk.
+            else:  # Without the flag, as on tmpfs or ZFS, only the clock tells of a slow disk.
                 got = os.preadv(shard.fd, (into,), offset)
                 if time.monotonic() - began > _SLOW_READ_SECONDS:
                     self._slow_until = began + _SLOW_DISK_SECONDS
