@@ -1,7 +1,12 @@
-"""What scripts/demo shows: a dataset in S3, mounted, and read with numpy alone."""
+"""What scripts/demo shows: a dataset in S3, mounted, and read with numpy alone.
+
+It leaves a copy of the dataset in the folder that its argument names, for the reader to try.
+"""
 
 import json
 import re
+import shlex
+import shutil
 import signal
 import sys
 import tempfile
@@ -9,11 +14,22 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.rig.command import arguments, run_mdsfs
+from tests.rig.command import MDSFS, arguments, run_mdsfs
 from tests.rig.corpus import Corpus
 from tests.rig.environment import enter_safe_environment
 from tests.rig.mounts import unmount_lazily
 from tests.rig.s3 import moto_server
+
+CORPUS = Corpus(shards=8, per_shard=500)
+BATCH = "mount/packed/length=512,eos=0/shuffled/seed=7/batches/4/000000/0000000000.safetensors"
+TO_PASTE = f"""\
+cd {{folder}}
+PATH={{programs}}:$PATH
+mdsfs scan corpus
+mdsfs mount corpus mount
+python -c 'import sys, safetensors.numpy as st; print(st.load_file(sys.argv[1])["input_ids"])' \\
+  {BATCH}
+mdsfs unmount mount"""
 
 
 def mdsfs(*args, **options) -> None:
@@ -46,11 +62,19 @@ def read(mount: Path, corpus: Corpus, server_log: Path) -> None:
         show_fetches(server_log)
 
 
-def main() -> None:
+def invite(folder: Path) -> None:
+    print(
+        "\nYour turn. A copy of the dataset is kept, and these lines read a shuffled batch from it:"
+    )
+    print("four rows, each packed with 512 tokens. To look around, leave out the last line.\n")
+    print(TO_PASTE.format(folder=shlex.quote(str(folder)), programs=shlex.quote(str(MDSFS.parent))))
+
+
+def main(kept: Path) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory(prefix="mdsfs-demo-") as name:
-        folder, corpus = Path(name).resolve(), Corpus(shards=8, per_shard=500)
+        folder, corpus = Path(name).resolve(), CORPUS
         enter_safe_environment(folder / "home")
         print(f"Writing {len(corpus):,} samples as {corpus.shards} zstd shards, and uploading them")
         print("to an S3 server on loopback.")
@@ -65,8 +89,13 @@ def main() -> None:
                 mdsfs("unmount", mount)
             finally:
                 unmount_lazily(mount)
-    print("\nEvery sample read was right. The server, the mount and the files are gone.")
+        # An earlier run's copy has the same bytes, and may be mounted.
+        if not (kept / "mount").is_mount():
+            shutil.copytree(folder / "corpus", kept / "corpus", dirs_exist_ok=True)
+            (kept / "mount").mkdir(exist_ok=True)
+    print("\nEvery sample read was right. The server and the mount are gone.")
+    invite(kept)
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]).resolve())
