@@ -20,7 +20,7 @@ def _debootstrap() -> None:
     if PRISTINE.is_dir():
         return
     if sys.version_info[:2] not in SUITES:
-        sys.exit(f"systemd-check needs .venv to have one of these Pythons: {list(SUITES)}")
+        sys.exit(f"this needs .venv to have one of these Pythons: {list(SUITES)}")
     print(f"making a Debian root in {PRISTINE}", flush=True)
     draft = PRISTINE.with_suffix(".new")
     shutil.rmtree(draft, ignore_errors=True)
@@ -31,26 +31,23 @@ def _debootstrap() -> None:
 
 
 class Container:
-    """A copy of the pristine root, with the wheels of mdsfs and its dependencies in /wheels."""
+    """A copy of the pristine root, with the wheels of mdsfs and its dependencies in /wheels.
 
-    def __init__(self, folder: Path):
+    A `bare` one has neither the wheels nor Python.
+    """
+
+    def __init__(self, folder: Path, *, bare: bool = False):
         _debootstrap()
         self.root = folder / "root"
         self._console = folder / "console.log"
         self._nspawn = None
         subprocess.run(["cp", "-a", PRISTINE, self.root], check=True)
-        wheel = [
-            sys.executable,
-            "-m",
-            "pip",
-            "wheel",
-            "-qq",
-            "-w",
-            self.root / "wheels",
-            ROOT,
-            "pip",
-        ]
-        subprocess.run(wheel, env=USERS_ENVIRONMENT, check=True)
+        if bare:
+            purge = ["apt-get", "purge", "-qq", "python3*", "libpython3*"]
+            subprocess.run(["chroot", self.root, *purge], capture_output=True, check=True)
+        else:
+            wheel = [sys.executable, "-m", "pip", "wheel", "-qq", "-w", self.root / "wheels"]
+            subprocess.run([*wheel, ROOT, "pip"], env=USERS_ENVIRONMENT, check=True)
         # A node of its own, because systemd in there sets the device's mode.
         self._binds = []
         for name in ("fuse", "autofs"):
