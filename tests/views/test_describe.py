@@ -103,6 +103,36 @@ def test_described_series_equal_their_files(source, tmp_path, monkeypatch, order
     with_tree(check, source, tmp_path)
 
 
+@pytest.mark.parametrize("plan", [None, "seed=5,lanes=2"])
+@pytest.mark.parametrize(
+    ("steps", "columns"),
+    [
+        (["select/slice=0.2:0.9,columns=tokens+label"], ["tokens", "label"]),
+        (["packed/length=700,column=tokens,eos=7,seed=1"], ["tokens", "lengths"]),
+        (["select/slice=0:0.6", "packed/length=500,column=tokens"], ["tokens", "documents"]),
+    ],
+)
+def test_derived_datasets_are_described_as_they_are_read(source, tmp_path, steps, columns, plan):
+    scan(source, tmp_path)
+
+    async def check(tree):
+        folder = tree.root
+        for step in [*steps, *([f"shuffled/{plan}"] if plan else [])]:
+            kind, name = step.split("/")
+            folder = await folder.children[kind].make_child(name)
+        trees = folder.children
+        nodes = [trees[kind].children[c] for kind in ("samples", "values") for c in columns]
+        for series in (node.series for node in [*nodes, trees["batches"].on_demand("2")]):
+            assert series.count > 2
+            for number in range(series.count):
+                truth = await content(series.file(number))
+                run = await series.describe(number)
+                place = np.array([(number - run.first) // run.stride])
+                assert bytes_of(run.files.take(place).pieces, source) == truth
+
+    with_tree(check, source, tmp_path)
+
+
 @pytest.mark.parametrize("limit", [3, 1 << 15])
 def test_described_ranges_equal_their_files(source, tmp_path, monkeypatch, limit):
     monkeypatch.setattr(pieces_module, "MAX_DESCRIBED_PIECES", limit)

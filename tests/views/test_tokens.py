@@ -195,3 +195,22 @@ def test_litdata_has_tar_and_tokens(tmp_path):
         assert read == [array.tolist() for array in arrays]
 
     with_tree(check, data, tmp_path / "cache")
+
+
+def test_a_plain_ndarray_column_has_token_files_once_it_is_given_a_dtype(tmp_path):
+    arrays = [np.arange(size, dtype=np.uint16) for size in (3, 300, 1, 40)]
+    data = write_mds(tmp_path / "data", {"t": "ndarray"}, [{"t": a} for a in arrays], per_shard=2)
+    declared = {"column_dtype": {"t": "uint32"}}
+
+    async def without(tree):
+        assert not tree["tokens"].children
+        assert "--column-dtype" in json.loads(await tree.read("dataset.json"))["absent"]["tokens/t"]
+
+    async def with_dtype(tree):
+        assert "tokens/t" not in json.loads(await tree.read("dataset.json"))["absent"]
+        await tree.check("tokens/t/shards/1", joined(arrays[2:], "<u4"))
+        await tree.check("tokens/t/all.bin", joined(arrays, "<u4"))
+
+    with_tree(without, data, tmp_path / "cache")
+    scan(data, tmp_path / "cache", **declared)
+    with_tree(with_dtype, data, tmp_path / "cache", **declared)
