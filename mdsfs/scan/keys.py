@@ -8,6 +8,7 @@ It is a stored format with the layout of a scan file, and docs/scan.md describes
 """
 
 import hashlib
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -30,6 +31,8 @@ NO_KEY = bytes(HASH_BYTES)
 """The hash of a malformed value, which gets no entry."""
 
 _MAX_NAME_BYTES = 255
+_USUAL_KEY = re.compile(rb"(?!\.)[ -~]+")
+"""Such a key needs only two replacements, which are many times faster than `folder_name`."""
 _CHUNK_BYTES = 1 << 20
 _CHUNK_ROWS = 1 << 13
 
@@ -60,7 +63,11 @@ def key_name(encoding: Encoding, value: bytes) -> bytes:
     if encoding.dtype is not None:
         return b"%d" % int.from_bytes(value, "little", signed=encoding.dtype.kind == "i")
     if len(value) <= _MAX_NAME_BYTES:
-        name = folder_name(value.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        if _USUAL_KEY.fullmatch(value):
+            name = value.replace(b"%", b"%25").replace(b"/", b"%2F")
+        else:
+            text = value.decode(errors="surrogateescape")
+            name = folder_name(text).encode(errors="surrogateescape")
         if len(name) <= _MAX_NAME_BYTES:
             return name
     return b"%%" + hashlib.sha256(value).hexdigest().encode()

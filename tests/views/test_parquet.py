@@ -167,6 +167,18 @@ def test_complex_numbers_and_truth_values(tmp_path):
     ]
 
 
+def test_sources_that_store_tokens_differently_share_one_type(tmp_path):
+    stored = {"bytes": np.array([1, 70_000], "<u4").tobytes(), "ndarray:uint16": [2, 65_535]}
+    sources = [write_mds(tmp_path / e[:5], {"t": e}, [{"t": value}]) for e, value in stored.items()]
+
+    async def read(tree):
+        return [table_of(await tree.read(f"parquet/{shard}"))["t"] for shard in (0, 1)]
+
+    columns = with_parquet(read, sources, tmp_path / "cache", column_dtype={"t": "uint32"})
+    assert [column.to_pylist() for column in columns] == [[[1, 70_000]], [[2, 65_535]]]
+    assert {str(column.type.value_type) for column in columns} == {"uint32"}
+
+
 def test_a_value_that_cannot_be_shown_fails_its_file_alone(tmp_path):
     columns = {"any": "ndarray", "ids": "ndarray:int32", "text": "str"}
     good = {"any": np.array([2**53, -1]), "ids": [1], "text": "fine"}

@@ -23,13 +23,14 @@ print(json.dumps([time.monotonic() - start, sorted(counts)]))
 """
 
 
-def _count_by_length(bench, table: str) -> Run:
+def _count_by_length(bench, table: str, samples: int) -> Run:
     """In a new process, and without the time that DuckDB takes to import."""
     run, said = time_command([PEERS_PYTHON, "-c", _COUNT, table])
     seconds, counts = json.loads(said.splitlines()[-1])
-    if counts != np.transpose(np.unique(bench.data.corpus.lengths, return_counts=True)).tolist():
+    lengths = bench.data.corpus.lengths[:samples]
+    if counts != np.transpose(np.unique(lengths, return_counts=True)).tolist():
         raise WrongData(f"DuckDB counts other lengths in {table}")
-    return Run(seconds, cpu=run.cpu, memory=run.memory)
+    return Run(seconds, len(lengths), cpu=run.cpu, memory=run.memory)
 
 
 def _small_reads(bench, mount, samples, stop: threading.Event) -> float:
@@ -51,21 +52,21 @@ def _sql(bench, sheet) -> None:
         with bench.mount(source, folder / "cache") as mount:
             parquet = f"'{mount / 'parquet'}/*.parquet'"
             samples = iter(np.random.default_rng(0).permutation(len(bench.data.corpus)).tolist())
-            made = threading.Event()
+            made, every = threading.Event(), len(bench.data.corpus)
             with ThreadPoolExecutor(1) as pool:
                 small = pool.submit(_small_reads, bench, mount, samples, made)
                 try:
-                    first = _count_by_length(bench, parquet)
+                    first = _count_by_length(bench, parquet, every)
                 finally:
                     made.set()
             peak = memory_mib(mount.pid)
-            again = [_count_by_length(bench, parquet) for _ in range(bench.rounds)]
-            # This takes as long as all the rest, so it is run once.
-            columns = "columns={input_ids: 'UINTEGER[]'}"
-            rows = _count_by_length(bench, f"read_json('{mount / 'rows'}/*/*.json', {columns})")
+            again = [_count_by_length(bench, parquet, every) for _ in range(bench.rounds)]
+            # All of rows/ would take minutes, so its rate is measured on the first bucket.
+            files, columns = mount / "rows/000000/*.json", "columns={input_ids: 'UINTEGER[]'}"
+            rows = _count_by_length(bench, f"read_json('{files}', {columns})", 10_000)
     runs = {"mdsfs parquet/": again, "mdsfs parquet/, first use": [first], "mdsfs rows/": [rows]}
-    sheet.table(f"DuckDB counts {SHARDS} cached shards by length", "s", runs)
-    ratios = [rows.seconds / run.seconds for run in again]
+    sheet.table(f"DuckDB counts {SHARDS} cached shards by length", "samples", runs)
+    ratios = [run.rate / rows.rate for run in again]
     sheet.figure("Count by length, `parquet/` against `rows/`", ratios, "×", "≥", 20)
     sheet.figure("A small read while Parquet files are made", [small.result()], "ms", "<", 2)
     sheet.figure("Peak of a mount and its Parquet writers", [peak], "MiB")
