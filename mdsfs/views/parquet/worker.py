@@ -15,6 +15,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
+from pathlib import Path
 from typing import Any
 
 from mdsfs.errors import MdsfsError
@@ -23,6 +24,11 @@ from mdsfs.views.parquet.columns import Job
 _BLOCK = 1 << 20
 _POLL_SECONDS = 0.1
 _NICENESS = 5
+_BOOTSTRAP = (
+    f"import sys; sys.path = [*filter(None, sys.path), {str(Path(__file__).parents[3])!r}]\n"
+    f"import {__name__} as worker; worker.serve(int(sys.argv[1]))"
+)
+"""It finds mdsfs even where that is not installed, and imports nothing from the working folder."""
 
 
 class WorkerDiedError(MdsfsError):
@@ -70,7 +76,7 @@ def _start() -> tuple[subprocess.Popen[bytes], Connection]:
     ours, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(theirs.fileno())],
+            [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -127,7 +133,8 @@ def _run_job(job: Job, fd: int, connection: Connection) -> MdsfsError | None:
     return None
 
 
-def _serve(connection: Connection) -> None:
+def serve(socket_fd: int) -> None:
+    connection = Connection(socket_fd)
     os.nice(_NICENESS)
     with suppress(EOFError, OSError):  # The daemon has gone.
         while True:
@@ -136,7 +143,3 @@ def _serve(connection: Connection) -> None:
             os.close(fd)
             connection.send_bytes(b"")
             connection.send(error)
-
-
-if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
