@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 import trio
@@ -10,7 +11,7 @@ from mdsfs.errors import DatasetError, MissingError, UsageError
 from mdsfs.options import Options
 from mdsfs.shards.versions import read_dataset
 from mdsfs.views.summary import describe
-from tests.rig.mds import write_mds
+from tests.rig.mds import read_index, write_index, write_mds
 
 
 def read(*sources, **options):
@@ -40,6 +41,36 @@ def test_a_missing_index_names_the_datasets_below(tmp_path):
     (tmp_path / "logs").mkdir()
     with pytest.raises(MissingError, match=r"no index\.json.*below it: 'train'\."):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("below", ["a/b", "a/b/c/d"])
+def test_a_missing_index_gives_the_pattern_that_finds_nested_datasets(tmp_path, below):
+    for part in "xy":
+        numbers(tmp_path / f"data-{part}" / below, range(2))
+    for number in range(30):
+        (tmp_path / f"checkpoints/{number}/optimizer").mkdir(parents=True)
+    with pytest.raises(MissingError, match=f"'data-x/{below}', 'data-y/{below}'") as caught:
+        read(tmp_path)
+    assert read(re.search(r"or '(.*)' for all", str(caught.value))[1]).num_samples == 4
+
+
+def test_an_index_under_another_name(tmp_path, mount, mdsfs, faulty):
+    folder, cache = tmp_path / "data", {"cache_dir": tmp_path / "cache"}
+    entries = read_index(numbers(folder, [7, 8], per_shard=1))
+    (write_index(folder, entries[1:]) / "index.json").rename(folder / "val.json")
+    with pytest.raises(MissingError, match="--index-name if it has another name"):
+        read(folder)
+    with pytest.raises(MissingError, match=f"give {folder} and --index-name val.json"):
+        read(folder / "val.json")
+    store = faulty(write_index(folder, entries))
+    mdsfs("warm", store, index_name="./val.json", **cache)
+    mdsfs("warm", store, **cache)
+    served = mount(store, index_name="val.json", offline=True, **cache)
+    assert (served.describe()["num_samples"], int(served.sample("n", 0, "json").read_text())) == (
+        1,
+        8,
+    )
+    assert mdsfs("info", store, index_name="../val.json", check=False).returncode == 2
 
 
 def test_one_name_with_two_encodings_is_refused(tmp_path):

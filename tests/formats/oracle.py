@@ -102,10 +102,10 @@ def _check_table(column, row, read, served: Served) -> None:
         assert np.dtype(chr(column.dtypes[row])) == np.load(io.BytesIO(served.file)).dtype
 
 
-def try_index(data: bytes):
+def try_index(data: bytes, column_dtypes=None):
     """The index, or None if it is refused as it should be: in one line."""
     try:
-        index = parse_index(data, {}, lambda: SECRETS)
+        index = parse_index(data, column_dtypes or {}, lambda: SECRETS)
     except ProbeNeededError as needed:
         assert needed.probes
         return None

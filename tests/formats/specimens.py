@@ -1,7 +1,10 @@
 """Small datasets of every kind, put together byte by byte. They seed the tests that alter bytes."""
 
+import base64
 import bz2
+import functools
 import gzip
+import hashlib
 import json
 import struct
 from itertools import accumulate
@@ -10,9 +13,12 @@ import brotli
 import cramjam
 import numpy as np
 import pyarrow
+import pyarrow.parquet
 import zstandard
+from cryptography.fernet import Fernet
 
-from tests.rig.mds import write_mds
+from tests.formats.oracle import SECRETS
+from tests.rig.mds import write_index, write_mds
 
 COMPRESSORS = {
     "zstd": zstandard.compress,
@@ -121,6 +127,48 @@ def write_litdata(folder, tree, formats, stored: bytes, samples: int, **config):
     return folder
 
 
+def write_old_litdata(folder, formats, *samples: bytes):
+    """As before 0.2.17: the config has few keys, and the size leaves out the header."""
+    write_litdata(folder, [0] * len(formats), formats, chunk(*samples), len(samples))
+    index = json.loads((folder / "index.json").read_text())
+    index["chunks"][0]["chunk_bytes"] = sum(map(len, samples))
+    del index["config"]["encryption"], index["config"]["item_loader"]
+    (folder / "index.json").write_text(json.dumps(index))
+    return folder
+
+
+def write_parquet(folder, *tables, **settings):
+    folder.mkdir(parents=True, exist_ok=True)
+    chunks = []
+    for number, table in enumerate(tables):
+        path = folder / f"{number}.parquet"
+        pyarrow.parquet.write_table(table, path, **settings)
+        chunks.append((path.name, len(table), path.stat().st_size))
+    index = litdata_index(0, [], chunks, item_loader="ParquetLoader", data_spec=None)
+    (folder / "index.json").write_text(json.dumps(index))
+    return folder
+
+
+def write_text_shard(folder, format, columns, text: str, samples: int, **entry):
+    """A dataset of one shard in the format `json`, `csv` or `tsv`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    raw_data = {"basename": "shard", "bytes": (folder / "shard").write_bytes(text.encode())}
+    entry |= {"format": format, "samples": samples, "raw_data": raw_data}
+    named = {"column_names": list(columns), "column_encodings": list(columns.values())}
+    return write_index(folder, [entry | ({"columns": columns} if format == "json" else named)])
+
+
+@functools.cache
+def _fernet():
+    salt = base64.urlsafe_b64decode(json.loads(SECRETS[0])["salt"])
+    key = hashlib.pbkdf2_hmac("sha256", SECRETS[1].encode(), salt, 480_000)
+    return Fernet(base64.urlsafe_b64encode(key))
+
+
+def encrypt(data: bytes) -> bytes:
+    return _fernet().encrypt(data)
+
+
 def write_specimens(root) -> list:
     """Folders of one shard each."""
     columns = {f"c{number}": encoding for number, encoding in enumerate(MDS_VALUES)}
@@ -132,6 +180,8 @@ def write_specimens(root) -> list:
     types = {"id": "int", "text": {"type": "str", "optional": True}}
     table = arrow_chunk({"id": 1, "text": "a"}, {"id": 2, "text": None})
     tokens = chunk(np.arange(3, dtype="<u2").tobytes(), b"", b"\1\0")
+    text_columns = {"n": "int", "s": "str", "x": "float"}
+    parquet = pyarrow.table({"n": [1], "s": [{"a": "é"}], "ids": [[1, 2]], "tags": [["a"]]})
     return [
         write_mds(root / "mds", columns, [sample] * 2),
         write_mds(root / "zstd", columns, [sample] * 2, compression="zstd", hashes=["sha1"]),
@@ -152,6 +202,26 @@ def write_specimens(root) -> list:
             root / "records", record, kinds, chunk(pytree(bytes(8), b"a")), 1, types=types
         ),
         write_litdata(root / "arrow", record, kinds, table, 2, types=types),
+        write_old_litdata(
+            root / "old", ["int", "numpy"], pytree(b"12", u32(12, 2, 1, 1) + bytes(8))
+        ),
+        write_text_shard(root / "csv", "csv", text_columns, "n,s,x\n1,é,0.5\n-2,,inf\n", 2),
+        write_text_shard(root / "json", "json", text_columns, '{"n":1,"s":"a","x":0.5}\n', 1),
+        write_parquet(root / "parquet", parquet, compression="none", store_schema=False),
+        *(
+            write_litdata(
+                root / f"fernet-{level}",
+                0,
+                ["str"],
+                stored,
+                1,
+                encryption={"algorithm": "fernet", "level": level},
+            )
+            for level, stored in [
+                ("sample", chunk(encrypt(pytree(b"a")))),
+                ("chunk", encrypt(chunk(pytree(b"a")))),
+            ]
+        ),
     ]
 
 
@@ -159,6 +229,7 @@ _ODD_VALUES = [
     *(None, True, 0, -1, 1, 2, 8, 1.5, 2**32 - 1, 2**32, 2**63, -(2**70), 10**400),
     *("", ".", "..", "/", "a/../b", "\0", "a\nb", "\ud800", "x" * 5000, "zstd:99", "md5"),
     *("ndarray:uint8:0", "ndarray:int8:9999999999,9999999999", "file:../x", "TokensLoader"),
+    *("ParquetLoader", "csv", "xsv", " ", 4.0, "rsa", "chunk"),
     *([], {}, [None], [[]], {"": None}, {"optional": True}, {"fields": {"a": {"optional": 1}}}),
     *MDS_VALUES,
     *LITDATA_VALUES,

@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import struct
 import sys
 
@@ -11,6 +12,7 @@ import zstandard
 
 from mdsfs.errors import DamagedError, DatasetError
 from mdsfs.formats.index import parse_index
+from tests.formats.mounted import assert_eio, assert_npy, content
 from tests.formats.oracle import Served, read_folder
 from tests.formats.specimens import (
     arrow_chunk,
@@ -20,7 +22,9 @@ from tests.formats.specimens import (
     pytree,
     u32,
     write_litdata,
+    write_old_litdata,
 )
+from tests.formats.test_releases import STORED
 
 
 def parsed(*args, **config):
@@ -146,3 +150,67 @@ def test_frames_that_hold_more_than_their_offsets_say_are_damaged(tmp_path):
     config = {"compression": "zstd", "compression_level": "batch"}
     with pytest.raises(DamagedError, match="more than"):
         read_folder(write_litdata(tmp_path / "d", 0, ["str"], stored, 1, **config))
+
+
+def test_a_column_of_real_pickles_is_not_loaded_to_make_json(tmp_path):
+    stored = chunk(pytree(bytes(8), pickle.dumps("a")))
+    folder = write_litdata(tmp_path / "d", RECORD[0], ["int", "pickle"], stored, 1, types=TYPES)
+    (row,) = read_folder(folder, {"text": "json"})
+    assert (row["id"].json, row["text"].file, row["text"].json) == (b"0", None, None)
+
+
+def test_a_scan_of_pickles_is_not_used_for_their_json(tmp_path, mount, mdsfs):
+    folder, cache = STORED / "litdata-0.2.78/none_first", tmp_path / "cache"
+    mdsfs("scan", folder, cache_dir=cache)
+    assert pickle.loads(content(mount(folder, cache_dir=cache).sample("text", 3, "pkl"))) == " x "
+    served = mount(folder, cache_dir=cache, column_dtype="text=json")
+    assert content(served.sample("text", 3, "json")) == b'" x "'
+
+
+@pytest.mark.parametrize(
+    ("id", "dtype"),
+    [(12, "c8"), (13, "c16"), (15, "?"), (11, "c8"), (12, "c16"), (13, "?")],
+)
+def test_an_old_dtype_id_is_told_by_the_size_or_else_left_as_bytes(tmp_path, id, dtype):
+    """The first three ids are those of Linux, and the others those of Windows and Apple's chips."""
+    array = np.array([[1, 0]], dtype)
+    sample = pytree(u32(id, 2, 1, 2) + array.tobytes(), array.tobytes())
+    folder = write_old_litdata(tmp_path / "d", ["numpy", f"no_header_numpy:{id}"], sample)
+    (row,) = read_folder(folder)
+    assert_npy(row["0"].file, array)
+    assert id == 15 or row["1"].file == array.tobytes()
+    assert_npy(read_folder(folder, {"1": array.dtype.name})[0]["1"].file, array[0])
+
+
+@pytest.mark.parametrize(
+    ("stored", "numbers"),
+    [
+        ([b"12345678", b"-1", b"9" * 19], [12345678, -1, None]),
+        ([b"12345678", bytes(8)], [int.from_bytes(b"12345678", "little"), 0]),
+    ],
+)
+def test_a_whole_old_chunk_decides_whether_its_ints_are_text(tmp_path, stored, numbers):
+    rows = read_folder(write_old_litdata(tmp_path / "d", ["int"], *map(pytree, stored)))
+    assert [row["0"].json and int(row["0"].json) for row in rows] == numbers
+
+
+def test_chunks_with_either_size_are_read_in_place_by_ranges_and_offline(tmp_path, mount, faulty):
+    """Appending to a dataset with a newer release leaves both kinds in one index."""
+    stored, folder = chunk(pytree(b"text")), tmp_path / "data"
+    folder.mkdir()
+    sizes = {"old.bin": 8, "new.bin": len(stored), "neither.bin": 9}
+    for name in sizes:
+        (folder / name).write_bytes(stored)
+    index = litdata_index(0, ["str"], [(name, 1, size) for name, size in sizes.items()])
+    (folder / "index.json").write_text(json.dumps(index))
+    store, cache = faulty(folder), {"cache_dir": tmp_path / "cache"}
+    for source, options, cached in [
+        (folder, {}, 0),
+        (store, {"range_reads": True}, 0),
+        (store, cache, 2),
+        (store, cache | {"offline": True}, 2),
+    ]:
+        with mount(source, **options) as served:
+            assert [content(served.sample("value", n, "txt")) for n in (0, 1)] == [b"text"] * 2
+            assert_eio(served.sample("value", 2, "txt"))
+            assert len(list(served.cache_dir.rglob("*.shard"))) == cached

@@ -1,0 +1,96 @@
+"""What the real litdata encrypted opens with its password, and with nothing else."""
+
+import base64
+import hashlib
+import json
+import shutil
+import sys
+
+import pytest
+
+from mdsfs.errors import DamagedError, DatasetError, UsageError
+from mdsfs.formats.index import parse_index
+from tests.formats.mounted import assert_eio, row_of
+from tests.formats.oracle import SECRETS, read_folder
+from tests.formats.releases import samples
+from tests.formats.specimens import chunk, encrypt, pytree, write_litdata
+from tests.formats.test_releases import PASSWORD, STORED
+
+RELEASE = STORED / "litdata-0.2.78"
+KEY_FILE = RELEASE / "key.json"
+VARIABLE = "MDSFS_DECRYPTION_PASSWORD"
+
+
+@pytest.mark.parametrize("name", ["secret-sample", "secret-chunk-zstd"])
+def test_a_wrong_password_stops_the_mount(name, mdsfs, point, tmp_path):
+    options = {"decryption_key_file": KEY_FILE, "cache_dir": tmp_path / "cache", "check": False}
+    done = mdsfs("mount", RELEASE / name, point, env={VARIABLE: "hunter2"}, **options)
+    assert done.returncode == 1 and f"the password in {VARIABLE} is wrong" in done.stderr
+    assert "hunter2" not in done.stdout + done.stderr and not list(point.iterdir())
+
+
+def test_a_restart_and_offline_need_no_store_and_no_secret_is_shown(mount, mdsfs, faulty, tmp_path):
+    store = faulty(shutil.copytree(RELEASE / "secret-chunk-zstd", tmp_path / "data"))
+    options = {"decryption_key_file": KEY_FILE, "cache_dir": tmp_path / "cache"}
+    said = [mdsfs(command, store, env=PASSWORD, **options) for command in ("verify", "scan")]
+    trace, with_cr = tmp_path / "trace.json", {VARIABLE: samples.PASSWORD + "\r"}
+    served = mount(store, env=with_cr, log_level="debug", trace=trace, **options)
+    assert row_of(served, 2)["text"] == samples.text(2)
+    store.requests.clear()
+    served.kill_daemon()
+    assert row_of(served, 1)["id"] == samples.integer(1)
+    assert row_of(mount(store, env=PASSWORD, offline=True, **options), 0)["id"] == 7
+    fetched = {request.name for request in store.requests if request.method == "GET"}
+    assert fetched <= {"chunk-0-1.zstd.bin"}
+    wrong = mdsfs("info", store, env={VARIABLE: "x"}, offline=True, check=False, **options)
+    assert wrong.returncode == 1 and "is wrong" in wrong.stderr
+
+    said.append(mdsfs("status", served))
+    texts = [served.log, json.dumps(served.status()), *(d.stdout + d.stderr for d in said)]
+    served.close()
+    files = [trace, *(path for path in served.cache_dir.rglob("*") if path.is_file())]
+    shown = b"".join([*map(str.encode, texts), *(path.read_bytes() for path in files)])
+    salt = json.loads(KEY_FILE.read_text())["salt"]
+    key = hashlib.pbkdf2_hmac(
+        "sha256", samples.PASSWORD.encode(), base64.urlsafe_b64decode(salt), 480_000
+    )
+    for secret in (b"correct horse", salt.encode(), key, base64.urlsafe_b64encode(key)):
+        assert secret not in shown
+
+
+def test_a_changed_byte_fails_only_its_shard(mount, tmp_path):
+    folder = shutil.copytree(RELEASE / "secret-sample", tmp_path / "data")
+    stored = bytearray((folder / "chunk-0-1.bin").read_bytes())
+    stored[-30] ^= 2
+    (folder / "chunk-0-1.bin").write_bytes(stored)
+    served = mount(folder, env=PASSWORD, decryption_key_file=KEY_FILE)
+    assert_eio(served.sample("text", 4, "txt"))
+    assert "cannot be decrypted" in served.log and row_of(served, 0)["text"] == "plain"
+
+
+@pytest.mark.parametrize(
+    ("name", "secrets", "error", "cause"),
+    [
+        ("secret-sample", (b"", "pw"), DatasetError, "no key file was given"),
+        ("secret-sample", (SECRETS[0], ""), DatasetError, f"{VARIABLE} is not set"),
+        ("secret-sample", (b'{"password": "pw"}', "pw"), UsageError, "this is another file$"),
+        ("secret-sample", (b"\xff pw", "pw"), UsageError, "this is another file$"),
+        ("record-rsa", SECRETS, DatasetError, "encrypted with RSA"),
+    ],
+)
+def test_a_refusal_names_what_is_missing(name, secrets, error, cause):
+    with pytest.raises(error, match=cause):
+        parse_index((RELEASE / name / "index.json").read_bytes(), {}, lambda: secrets)
+
+
+def test_a_chunk_that_is_not_encrypted_as_its_index_says_is_damaged(tmp_path):
+    config = {"encryption": {"algorithm": "fernet", "level": "sample"}}
+    stored = chunk(encrypt(pytree(b"a")), pytree(b"in the clear"))
+    with pytest.raises(DamagedError, match="cannot be decrypted"):
+        read_folder(write_litdata(tmp_path / "d", 0, ["str"], stored, 2, **config))
+
+
+def test_encryption_without_cryptography_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    with pytest.raises(DatasetError, match=r"mdsfs\[encryption\]"):
+        parse_index((RELEASE / "secret-sample/index.json").read_bytes(), {}, lambda: SECRETS)

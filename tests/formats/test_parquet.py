@@ -1,0 +1,147 @@
+"""LitData's Parquet datasets: a mount shows what pyarrow was given."""
+
+import datetime
+import json
+import os
+import sys
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from mdsfs.errors import DamagedError, DatasetError
+from mdsfs.formats import conversion
+from tests.formats.mounted import assert_eio, assert_npy, assert_views_agree, content, row_of
+from tests.formats.oracle import read_folder
+from tests.formats.releases.samples import NUMBERS
+from tests.formats.specimens import write_parquet
+
+DAY = datetime.date(2020, 1, 2)
+
+
+def rows_of(folder, **dtypes):
+    rows = read_folder(folder, dtypes)
+    return [{name: json.loads(served.json) for name, served in row.items()} for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("type", "given", "shown", "first_file"),
+    [
+        *((pa.from_numpy_dtype(d), np.array([1, 2], d), [1, 2], None) for d in NUMBERS),
+        (pa.bool_(), [True, False], None, b"true \n"),
+        (pa.string(), ["é", ""], None, "é".encode()),
+        (pa.large_string(), ["a", "b"], None, b"a"),
+        (pa.string_view(), ["a", "b"], None, b"a"),
+        (pa.dictionary(pa.int8(), pa.string()), ["a", "a"], None, b"a"),
+        (pa.binary(), [b"\xff", b""], ["/w==", ""], b"\xff"),
+        (pa.binary(1), [b"a", b"b"], ["YQ==", "Yg=="], b"a"),
+        (pa.uuid(), [bytes(16)], ["A" * 22 + "=="], bytes(16)),
+        (pa.date32(), [DAY], ["2020-01-02"], b"2020-01-02"),
+        (pa.timestamp("ns"), [1], ["1970-01-01 00:00:00.000000001"], None),
+        (pa.timestamp("ms", "UTC"), [1], ["1970-01-01 00:00:00.001Z"], None),
+        (pa.decimal128(30, 2), [Decimal("1" * 28 + ".10")], ["1" * 28 + ".10"], None),
+        (pa.list_(pa.int16()), [[1, 2], []], None, None),
+        (pa.large_list(pa.bool_()), [[True], [False, True]], None, None),
+        (pa.list_(pa.float32(), 2), [[1, 2], [3, 4]], None, None),
+        (pa.list_(pa.string()), [["a", None], []], None, b'["a",null]'),
+        (pa.list_(pa.list_(pa.int8())), [[[1], []]], None, b"[[1],[]]"),
+        (pa.list_(pa.struct({"on": pa.date32()})), [[{"on": DAY}]], [[{"on": "2020-01-02"}]], None),
+        (pa.map_(pa.string(), pa.binary()), [[("k", b"a")]], [[["k", "YQ=="]]], None),
+        (pa.int64(), [None, 2**63 - 1], None, b"null"),
+        (pa.null(), [None], None, b"null"),
+    ],
+    ids=lambda value: str(value) if isinstance(value, pa.DataType) else "",
+)
+def test_every_type(tmp_path, type, given, shown, first_file):
+    write_parquet(tmp_path, pa.table({"x": pa.array(given, type)}))
+    assert rows_of(tmp_path) == rows_of(tmp_path, x="json") == [{"x": x} for x in shown or given]
+    assert first_file in (None, read_folder(tmp_path)[0]["x"].file)
+
+
+def documents(first, count):
+    rows = range(first, first + count)
+    return pa.table(
+        {
+            "id": [f"doc {n}" for n in rows],
+            "n": list(rows),
+            "ids": pa.array([[n] * (n % 3) for n in rows], pa.list_(pa.uint16())),
+            "vector": pa.array([[n, 0.5] for n in rows], pa.list_(pa.float32(), 2)),
+            "image": [{"bytes": bytes([n]), "path": None} for n in rows],
+        }
+    )
+
+
+def test_every_view_and_command_and_no_store_after_the_first_mount(tmp_path, mount, mdsfs, faulty):
+    store = faulty(
+        write_parquet(tmp_path / "data", documents(0, 5), documents(5, 0), documents(5, 3))
+    )
+    options = {"cache_dir": tmp_path / "cache", "column_dtype": "ids=int32"}
+    assert "image.bytes" in mdsfs("info", store).stdout
+    assert [request.name for request in store.requests] == ["index.json", "0.parquet"]
+    mdsfs("verify", store, **options)
+    mdsfs("scan", store, "--key=id", "--key=n", **options)
+    served = mount(store, **options)
+    assert_views_agree(served)
+    for n in range(8):
+        assert content(served.sample("image.bytes", n, "bin")) == bytes([n])
+        assert_npy(content(served.sample("vector", n)), np.array([n, 0.5], np.float32))
+        for link in (f"keys/id/doc {n}", f"keys/n/{n}"):
+            assert json.loads((served / link).read_bytes())["n"] == n
+    everything = np.array([n for n in range(8) for _ in range(n % 3)], np.int32)
+    assert content(served / "tokens/ids/all.bin") == everything.tobytes()
+    assert "litdata" in served.describe()["absent"]["mds"]
+
+    store.requests.clear()
+    served.kill_daemon()
+    assert served.describe()["columns"]["vector"]["shape"] == [2]
+    assert row_of(mount(store, offline=True, **options), 7)["id"] == "doc 7"
+    assert not [request for request in store.requests if request.method == "GET"]
+
+
+def test_a_null_in_a_later_file_fails_alone_and_names_the_remedy(tmp_path, mount, mdsfs):
+    later = pa.table({"text": [None, "c"], "ids": [[1, None], [2]]})
+    folder = write_parquet(tmp_path / "data", pa.table({"text": ["a"], "ids": [[0]]}), later)
+    cache = tmp_path / "cache"
+    mdsfs("scan", folder, cache_dir=cache, column_dtype="text=json")
+    served = mount(folder, cache_dir=cache)
+    assert_eio(served.sample("text", 1, "txt"))
+    assert_eio(served.sample("ids", 1))
+    assert "it is null; --column-dtype NAME=json" in served.log and "a null in it" in served.log
+    assert content(served.sample("text", 2, "txt")) == b"c"
+    as_json = mount(folder, "--column-dtype=text=json", "--column-dtype=ids=json", cache_dir=cache)
+    assert content(as_json.sample("text", 2, "json")) == b'"c"'
+    assert row_of(as_json, 1) == {"text": None, "ids": [1, None]}
+
+
+def test_the_columns_come_from_the_next_file_if_the_first_is_unreadable(tmp_path, mdsfs):
+    write_parquet(tmp_path, documents(0, 1), documents(1, 1))
+    (tmp_path / "0.parquet").unlink()
+    assert "vector" in mdsfs("info", tmp_path).stdout
+    os.truncate(tmp_path / "1.parquet", 99)
+    failed = mdsfs("info", tmp_path, check=False)
+    assert failed.returncode == 1 and "to learn its columns, but '0.parquet'" in failed.stderr
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [({"y": [1]}, "only some of the files have the column 'x'"), ({"x": [0.5]}, "is float64")],
+)
+def test_a_file_with_other_columns_is_damaged(tmp_path, second, cause):
+    with pytest.raises(DamagedError, match=cause):
+        read_folder(write_parquet(tmp_path, pa.table({"x": [1]}), pa.table(second)))
+
+
+def test_a_long_footer_and_a_shard_too_large_to_hold(tmp_path, monkeypatch):
+    monkeypatch.setattr(conversion, "_MAX_HELD_BYTES", 1 << 20)
+    texts = [str(n) * 1000 for n in range(1000)]
+    write_parquet(tmp_path, pa.table({"text": texts}), row_group_size=10)
+    assert int.from_bytes((tmp_path / "0.parquet").read_bytes()[-8:-4], "little") > 64 << 10
+    assert rows_of(tmp_path) == [{"text": text} for text in texts]
+
+
+def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
+    write_parquet(tmp_path, documents(0, 1))
+    monkeypatch.setitem(sys.modules, "pyarrow.ipc", None)
+    with pytest.raises(DatasetError, match=r"mdsfs\[arrow\]"):
+        read_folder(tmp_path)
