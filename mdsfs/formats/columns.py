@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mdsfs.errors import DatasetError
-from mdsfs.formats.encodings.arrays import MixedArrays
+from mdsfs.formats.encodings.arrays import MixedArrays, can_widen
 from mdsfs.formats.limits import MAX_COLUMN_NAME_BYTES, MAX_COLUMNS
 from mdsfs.formats.model import Encoding
 
@@ -56,11 +56,14 @@ def common_encoding(first: Encoding, second: Encoding) -> Encoding | None:
 
 def conflict_remedy(column: str, first: Encoding, second: Encoding) -> str:
     """Returns the option that makes one column of two encodings, if there is one."""
+    option = f"Mount them apart, or give --column-dtype {column!r:.80}="
     if all(e.is_array or e.extension == "bin" for e in (first, second)):
-        known = [e.dtype for e in (first, second) if e.dtype is not None]
-        dtype = np.result_type(*known).name if known else "DTYPE"
-    elif "json" in (first.name, second.name) or "pickle" in (first.name, second.name):
-        dtype = "json"
-    else:
-        return "Mount them apart."
-    return f"Mount them apart, or see if --column-dtype {column!r:.80}={dtype} suits them."
+        # No dtype is suggested for bytes, since a wrong one would go unnoticed.
+        if first.dtype is None or second.dtype is None:
+            return option + "DTYPE, which for bytes must be the dtype that they are stored in."
+        wider = np.result_type(first.dtype, second.dtype)
+        if can_widen(first.dtype, wider) and can_widen(second.dtype, wider):
+            return f"{option}{wider.name}."
+    elif {"json", "pickle"} & {first.name, second.name}:
+        return option + "json if they are Arrow tables, Parquet or text shards."
+    return "Mount them apart."

@@ -33,7 +33,8 @@ def test_every_way_to_store_tokens_joins_in_every_view(tmp_path, mount, mdsfs, f
     source = faulty(tmp_path) / "*"
     options = {"column_dtype": "tokens=uint32", "cache_dir": tmp_path / ".cache"}
     refused = mdsfs("info", source, check=False)
-    assert refused.returncode == 1 and "--column-dtype 'tokens'=uint32" in refused.stderr
+    assert refused.returncode == 1 and "--column-dtype 'tokens'=DTYPE" in refused.stderr
+    assert "'tokens'=uint32" in mdsfs("info", tmp_path / "b", tmp_path / "c", check=False).stderr
     for command in ("verify", "scan"):
         mdsfs(command, source, **options)
     served, everything = mount(source, **options), np.array(IDS * 5, np.uint32)

@@ -139,7 +139,7 @@ def test_a_table_that_contradicts_the_index_is_damaged(tmp_path):
 def test_tables_without_pyarrow_name_the_extra(tmp_path, monkeypatch):
     folder = write_litdata(tmp_path / "d", *RECORD, arrow_chunk({"id": 1}), 1, types=TYPES)
     monkeypatch.setitem(sys.modules, "pyarrow.ipc", None)
-    with pytest.raises(DatasetError, match=r"pip install 'mdsfs\[arrow\]'"):
+    with pytest.raises(DatasetError, match=r"mdsfs\[arrow\].*pip install pyarrow"):
         read_folder(folder)
     with pytest.raises(DatasetError, match=r"mdsfs\[arrow\]"):
         parsed(*RECORD, types=TYPES, ipc_compression="zstd")

@@ -50,7 +50,7 @@ def import_arrow() -> Any:
         import pyarrow.ipc  # type: ignore[import-not-found,import-untyped,unused-ignore]
     except ImportError:
         raise DatasetError(
-            "this dataset is stored as Arrow or Parquet; run `pip install 'mdsfs[arrow]'`"
+            "this dataset needs the extra mdsfs[arrow]: run `pip install pyarrow`"
         ) from None
     return pyarrow
 

@@ -118,7 +118,7 @@ def _import_fernet() -> Any:
         from cryptography import fernet
     except ImportError:
         raise DatasetError(
-            "this dataset is encrypted; run `pip install 'mdsfs[encryption]'`"
+            "this dataset needs the extra mdsfs[encryption]: run `pip install cryptography`"
         ) from None
     return fernet
 
