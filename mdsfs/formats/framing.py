@@ -93,8 +93,8 @@ class Framing:
 
     def offsets(self, read: Read, shard: ShardEntry) -> NDArray[np.uint32]:
         header = header_size(shard.samples)
-        least = 0 if self.allows_mismatched_samples else self._min_sample_size
-        if header + shard.samples * least > shard.raw_size:
+        whole_samples = min(shard.samples, 1) if self.allows_mismatched_samples else shard.samples
+        if header + whole_samples * self._min_sample_size > shard.raw_size:
             raise DamagedError(f"{shard.raw_size} bytes cannot hold {shard.samples} samples")
         offsets = parse_offsets(read(0, header), shard.samples)
         check_first_offset(offsets, has_preamble=self.has_preamble)
