@@ -12,7 +12,7 @@ import click
 from mdsfs.cli.flags import command, command_log, load_options, with_options
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.mounts import Mount
-from mdsfs.options import DECLARED, Options, from_lists
+from mdsfs.options import DECLARED, INDEX_NAME, Options, from_lists
 from mdsfs.relay import mountpoint
 from mdsfs.relay.runtime import MountLock, mount_pin
 from mdsfs.stores.urls import public_name
@@ -147,6 +147,8 @@ def _check_same(mount: Mount, sources: Sequence[str], options: Options) -> None:
     ):
         theirs = ", ".join(status["endpoints"]) or "the store's default one"
         raise MdsfsError(f"{busy} from another endpoint, {theirs}; {remedy}")
+    if (index_name := status.get("index_name", INDEX_NAME)) != options.index_name:
+        raise MdsfsError(f"{busy} by another index, {index_name}; {remedy}")
     if options.expect_fingerprint not in (None, status["fingerprint"]):
         raise MdsfsError(
             f"{path} serves the version with fingerprint {status['fingerprint']}, not "

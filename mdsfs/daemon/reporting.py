@@ -47,6 +47,7 @@ class Reporter:
         facts = {
             "sources": [public_name(source) for source in start.sources],
             "endpoints": json.loads(journal.items()[_ENDPOINTS]),
+            "index_name": start.options.index_name,
             "fingerprint": dataset.fingerprint,
             "pid": start.relay_pid,
             "daemon_pid": os.getpid(),

@@ -65,11 +65,17 @@ def test_an_index_under_another_name(tmp_path, mount, mdsfs, faulty):
     store = faulty(write_index(folder, entries))
     mdsfs("warm", store, index_name="./val.json", **cache)
     mdsfs("warm", store, **cache)
-    served = mount(store, index_name="val.json", offline=True, **cache)
+    assert (
+        '"num_samples": 1,'
+        in mdsfs("info", store, "--json", index_name="val.json", offline=True, **cache).stdout
+    )
+    served = mount(store, index_name="val.json", **cache)
     assert (served.describe()["num_samples"], int(served.sample("n", 0, "json").read_text())) == (
         1,
         8,
     )
+    again = mdsfs("mount", store, served, check=False, **cache)
+    assert again.returncode == 1 and "by another index, val.json" in again.stderr
     assert mdsfs("info", store, index_name="../val.json", check=False).returncode == 2
 
 

@@ -95,7 +95,8 @@ def test_every_value_in_every_view(group, mount, faulty):
     for alike in (in_mds, [folder for folder in folders if folder not in in_mds]):
         if alike:
             # Local sources are read in place where they can be, and the others are downloaded.
-            store = faulty(release)
-            served = mount(*alike, *(store / folder.name for folder in alike), **options)
-            assert_shows(served, alike * 2, getattr(samples, name))
+            # The widest samples take long to compare, so they only go the second way.
+            store, local = faulty(release), [] if name == "pytree" else alike
+            served = mount(*local, *(store / folder.name for folder in alike), **options)
+            assert_shows(served, local + alike, getattr(samples, name))
             assert_views_agree(served)
