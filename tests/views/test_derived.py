@@ -13,11 +13,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load
 
+from mdsfs.views.derived.packed import Packer
+from mdsfs.views.derived.selected import Selector
 from tests.formats.specimens import chunk, litdata_index
 from tests.plans import reference
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.mds import read_index, write_index, write_mds, write_shard
+from tests.views.flat import with_context
 
 SOURCES = [[13, 0, 21, 1, 9], [6, 17], [4]]
 FIRSTS = [0, *accumulate(chain(*SOURCES))]
@@ -316,6 +319,50 @@ def test_a_packing_waits_for_a_scan_and_outlives_the_daemon(mount, mdsfs, folder
     assert rows == reference.packing([[(i, tokens_of(i)) for i in shard] for shard in kept], 9, 0)
     assert facts_of(mounted / f"{path},version=1")["fingerprint"] == fingerprint
     assert mounted.status()["restarts"] == 1
+
+
+def test_other_folders_open_while_a_list_is_being_read(mount, folders, tmp_path):
+    (tmp_path / "slow.txt").write_text("5")
+    patch = f'''
+        import pathlib, time
+        from mdsfs.views.derived import lists
+
+        def load(*args, load=lists._load, gate=pathlib.Path("{tmp_path}/gate")):
+            gate.touch()
+            while gate.exists():
+                time.sleep(0.01)
+            return load(*args)
+
+        lists._load = load
+    '''
+    mounted = mount(folders[0], lists_dir=tmp_path, patch=patch)
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(np.load, mounted / "select/list=slow/order.npy")
+        try:
+            wait_until((tmp_path / "gate").exists, "the list to be read")
+            assert at(mounted / "select/columns=n", "rows", 3, "json").read_text() == '{"n":3}\n'
+            assert not opening.done()
+        finally:
+            (tmp_path / "gate").unlink()
+        assert opening.result().tolist() == [5]
+
+
+def test_fingerprints_never_change_and_follow_a_lists_content(tmp_path):
+    source = write_mds(tmp_path / "data", {"x": "ndarray:uint8:2"}, [{"x": [1, 2]}] * 4)
+    for name, content in {"a": "1\n2", "b": "2\n1\n1", "c": "3"}.items():
+        (tmp_path / f"{name}.txt").write_text(content)
+
+    async def fingerprints(context):
+        context.dataset.fingerprint = "0" * 32
+        selector = Selector(context)
+        steps = [await selector.open(f"slice=0:0.9,except={name}") for name in "abc"]
+        steps.append(await Packer(context).open(steps[0], "length=3,eos=0"))
+        context.nursery.cancel_scope.cancel()
+        return [step.fingerprint for step in steps]
+
+    a, b, c, packed = with_context(fingerprints, source, tmp_path / "cache", lists_dir=tmp_path)
+    assert a == b != c
+    assert (a, packed) == ("fd32815a4732473bf193c581582968a5", "223c833c4270079f2363fe2ad9408899")
 
 
 def test_litdata_tokens_are_packed_with_no_scan_and_a_wrong_count_is_eio(mount, tmp_path):
