@@ -4,6 +4,7 @@ A reader is called before the clock starts, with its rank and the number of read
 something lazy that gives one array a sample, and the clock covers going through that.
 """
 
+import fcntl
 import itertools
 import os
 from pathlib import Path
@@ -82,7 +83,9 @@ def litdata_epoch(rank, world, source, **settings):
         # litdata 0.2.76 splits such a download into ranges by the chunk's uncompressed size. Its S3
         # client panics on those past the end, which costs a second download or hangs the epoch.
         litdata.streaming.downloader._PARALLEL_GET_MIN_BYTES = float("inf")
-    dataset = litdata.StreamingDataset(source, shuffle=True, drop_last=False, **settings)
+    with open(__file__) as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # Readers that fetch its index at once trip each other up.
+        dataset = litdata.StreamingDataset(source, shuffle=True, drop_last=False, **settings)
     # As its threaded loader deals out the chunks. A DataLoader would add its queues to the cost.
     dataset._forced_worker_env = _WorkerEnv(world, rank)
 
