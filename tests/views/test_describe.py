@@ -207,8 +207,8 @@ def test_describing_uses_cached_shards_and_never_fetches(tmp_path, faulty):
         ("batches/8", lambda node: node.series.opened([0, 1]), 2),
         ("tar", lambda node: node.series.opened([0]), 2),
         ("mds/0", lambda file: file.was_read(0, 100), 2),
-        ("shuffled/seed=1,window=2/values/id", lambda node: node.series.opened([0]), 4),
-        ("shuffled/seed=1,window=2/batches/4", lambda node: node.series.opened([0]), 4),
+        ("shuffled/seed=1,window=2/values/id", lambda node: node.series.opened([0]), 2),
+        ("shuffled/seed=1,window=2/batches/4", lambda node: node.series.opened([0]), 2),
     ],
 )
 def test_reads_by_the_relay_start_the_same_prefetch(tmp_path, faulty, path, tell, fetched):
