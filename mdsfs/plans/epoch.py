@@ -84,7 +84,7 @@ class Epoch:
             step, lane = divmod(positions.start, self.lanes)
             block, row = divmod(step, _BLOCK)
             if 0 < len(positions) <= _BLOCK - row:
-                return self._block(lane, 1, block)[row : row + len(positions)].copy()
+                return np.array(self._block(lane, 1, block)[row : row + len(positions)])
         return self._compute(np.arange(positions.start, positions.stop, positions.step))
 
     def shards_at(self, positions: range) -> list[int]:

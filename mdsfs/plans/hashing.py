@@ -56,7 +56,8 @@ def argsort(keys: Hashes | Ints) -> Ints:
     """A stable argsort of 40-bit keys. Sorting key and index as one number is much faster."""
     packed = keys.view(np.uint64) << np.uint64(_INDEX_BITS) | np.arange(len(keys), dtype=np.uint64)
     packed.sort()
-    return packed.view(np.int64) & ((1 << _INDEX_BITS) - 1)
+    indexes: Ints = packed.view(np.int64) & ((1 << _INDEX_BITS) - 1)
+    return indexes
 
 
 def permute(keys: Hashes, sizes: Ints, numbers: Ints) -> Ints:
