@@ -75,11 +75,19 @@ def _leave_terminal_signals_to_the_relay() -> None:
 
 
 def _set_up(start: Start, own_log: Log) -> None:
-    with suppress(OSError):
-        os.chdir(start.folder)
-    own_log.configure(start.options.log_level, start.log_file)
+    if start.folder != start.mount_point:  # A daemon must never be inside its own mount.
+        with suppress(OSError):
+            os.chdir(start.folder)
+    stacks = 2
+    try:
+        own_log.configure(start.options.log_level, start.log_file)
+        if start.log_file:
+            stacks = os.open(start.log_file, os.O_WRONLY | os.O_APPEND)
+    except (MdsfsError, OSError) as error:
+        if not start.restarts:
+            raise
+        log.warning("%s", error)  # That is no reason to keep a job waiting.
     if start.restarts:
         own_log.use_daemon_format()
-    stacks = os.open(start.log_file, os.O_WRONLY | os.O_APPEND) if start.log_file else 2
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)

@@ -68,6 +68,8 @@ class Reporter:
             return
         from mdsfs.watch.metrics import Metrics, serve_metrics
 
+        if self._start.trial:  # The old daemon still has the port.
+            return
         try:
             serve_metrics(Metrics(self._counters, self._totals, self._start.restarts), *address)
         except MdsfsError as error:

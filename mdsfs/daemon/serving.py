@@ -1,6 +1,7 @@
 """Builds the daemon from its parts, and serves the relay's requests."""
 
 import json
+import logging
 import os
 import socket
 import time
@@ -16,10 +17,11 @@ from mdsfs.daemon.journal import RelayJournal, TrialJournal
 from mdsfs.daemon.reporting import Reporter
 from mdsfs.daemon.start import Start
 from mdsfs.dataset.joined import Dataset
+from mdsfs.errors import MdsfsError
 from mdsfs.fuse.inodes import Inodes
 from mdsfs.fuse.operations import Operations
 from mdsfs.fuse.publishing import Publisher
-from mdsfs.fuse.session import answer_requests
+from mdsfs.fuse.session import answer_requests, attach
 from mdsfs.journal import Journal
 from mdsfs.relay import protocol
 from mdsfs.relay.background import detach_from_terminal
@@ -34,6 +36,8 @@ from mdsfs.watch.log import Log
 from mdsfs.watch.trace import Trace
 from mdsfs.watch.wording import counted
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class _Parts:
@@ -45,8 +49,9 @@ class _Parts:
 
 async def try_starting(start: Start, requests: socket.socket, own_log: Log) -> None:
     """Does all that `serve` does before it is ready, and changes nothing."""
-    async with _open(start, requests, own_log, TrialJournal(start.kept), Trace(None)):
-        pass
+    async with _open(start, requests, own_log, TrialJournal(start.kept), Trace(None)) as parts:
+        parts.reporter.serve_metrics()
+        attach(parts.operations, requests)
 
 
 async def serve(
@@ -56,10 +61,10 @@ async def serve(
         protocol.send(requests, "keep", {"key": key}, descriptors=[fd])
 
     journal = RelayJournal(start.kept, keep)
-    trace = Trace(start.options.trace, keep_last=bool(start.restarts))
-    async with _open(start, requests, own_log, journal, trace) as parts:
+    async with _open(start, requests, own_log, journal, _open_trace(start)) as parts:
         dataset = parts.opened.dataset
         parts.reporter.serve_metrics()
+        attach(parts.operations, requests)
         # After this, a shard that is replaced will look newer than the mount to its store.
         await trio.sleep(max(0, dataset.settled - time.monotonic()))
         own_log.use_daemon_format()
@@ -71,7 +76,7 @@ async def serve(
             nursery.start_soon(parts.reporter.watch_for_a_newer_version)
             nursery.start_soon(parts.publisher.follow, messages)
             nursery.start_soon(trim_for_ever)
-            await answer_requests(parts.operations, requests)
+            await answer_requests()
             nursery.cancel_scope.cancel()
 
 
@@ -106,6 +111,16 @@ async def _open(
             )
             yield _Parts(opened, operations, publisher, reporter)
             nursery.cancel_scope.cancel()
+
+
+def _open_trace(start: Start) -> Trace:
+    try:
+        return Trace(start.options.trace, keep_last=bool(start.restarts))
+    except MdsfsError as error:
+        if not start.restarts:
+            raise
+        log.warning("%s", error)
+        return Trace(None)
 
 
 def _appearance(start: Start, dataset: Dataset) -> Appearance:

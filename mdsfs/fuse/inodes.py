@@ -93,7 +93,8 @@ class Inodes:
         """Finds a named node, and counts one lookup of it."""
         slot = parent.children.get(name)
         node = (slot and slot.node) or await _child_node(parent, name)
-        if node is None:
+        # If the reader was killed during that wait, the kernel may have forgotten the parent.
+        if node is None or parent.number not in self.slots:
             return None
         if (slot := parent.children.get(name)) is None:
             self._last += 1

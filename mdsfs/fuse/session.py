@@ -11,7 +11,10 @@ _MAX_TASKS = 1 << 16
 """Each waiting reader has a task, and one more than this would stall all the others."""
 
 
-async def answer_requests(operations: Operations, requests: socket.socket) -> None:
+def attach(operations: Operations, requests: socket.socket) -> None:
     # libfuse takes such a path for a descriptor that someone else has mounted.
     pyfuse3.init(operations, f"/dev/fd/{requests.fileno()}", set())
+
+
+async def answer_requests() -> None:
     await pyfuse3.main(_SPARE_TASKS, _MAX_TASKS)

@@ -1,6 +1,7 @@
 """One daemon process, as the relay sees it."""
 
 import os
+import re
 import select
 import signal
 import socket
@@ -37,6 +38,7 @@ class Child:
         self.silent_seconds = 0.0
         self._poller = poller
         self._is_full = False
+        self._oom_kills = _oom_kills()
         self._requests, their_requests = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._messages, their_messages = socket.socketpair(type=socket.SOCK_SEQPACKET)
         theirs = [their_requests.fileno(), their_messages.fileno()]
@@ -95,6 +97,10 @@ class Child:
     def has_ended(self) -> bool:
         return self.has_closed or self._process.poll() is not None
 
+    def has_seen_an_oom_kill(self) -> bool:
+        """Of any process on this node, since it started."""
+        return _oom_kills() != self._oom_kills
+
     def is_suspended(self) -> bool:
         with suppress(OSError):
             return Path(f"/proc/{self.pid}/stat").read_text().rpartition(") ")[2][0] in "Tt"
@@ -114,3 +120,9 @@ class Child:
         self._poller.unregister(self._requests)
         self._requests.close()
         self._messages.close()
+
+
+def _oom_kills() -> list[bytes]:
+    with suppress(OSError):
+        return re.findall(rb"oom_kill (\d+)", Path("/proc/vmstat").read_bytes())
+    return []

@@ -3,6 +3,7 @@
 import errno
 import logging
 import time
+from collections import ChainMap
 from collections.abc import Callable
 
 from mdsfs.relay import wire
@@ -10,7 +11,7 @@ from mdsfs.relay.interrupts import is_being_ended
 from mdsfs.relay.mounting import ASYNC_READ, READDIRPLUS
 from mdsfs.relay.page_cache import PageCache
 from mdsfs.relay.pending import Pending, Request
-from mdsfs.relay.protocol import FAILED_REQUESTS, FILE_KIND, KIND_MASK, Message
+from mdsfs.relay.protocol import FAILED_REQUESTS, FILE_KIND, INLINE_BYTES, KIND_MASK, Message
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Forwarder:
         self._pending = Pending()
         self._send: Callable[[bytes], bool] | None = None
         self._alone_since = clock()
+        self._held: dict[int, Request] = {}
         self._interrupted: list[Request] = []
 
     def connect(self, send: Callable[[bytes], bool]) -> None:
@@ -54,12 +56,28 @@ class Forwarder:
             )
 
     def forward(self, data: bytes) -> None:
-        _, opcode, unique, inode, _, _, pid = wire.REQUEST.unpack_from(data)
-        request = Request(unique, opcode, inode, pid, data, self._clock())
+        request = self._request(data)
+        self._held.pop(request.unique, None)
+        if request.opcode == wire.READDIRPLUS:  # Newer kernels ask for more than a datagram holds.
+            handle, offset, room = wire.READ_IN.unpack_from(data, wire.BODY)
+            asked = wire.READ_IN.pack(handle, offset, min(room, INLINE_BYTES))
+            request.data = data[: wire.BODY] + asked + data[wire.BODY + len(asked) :]
         if self._pending.add(request):
             self.flush()
         else:
             self._fail(request)
+
+    def hold(self, data: bytes) -> None:
+        """Notes a request that waits in the relay, so that its reader can be killed."""
+        request = self._request(data)
+        self._held[request.unique] = request
+
+    def let_go(self, unique: int) -> None:
+        self._held.pop(unique, None)
+
+    def _request(self, data: bytes) -> Request:
+        _, opcode, unique, inode, _, _, pid = wire.REQUEST.unpack_from(data)
+        return Request(unique, opcode, inode, pid, data, self._clock())
 
     def tell(self, data: bytes) -> None:
         """For a request that has no reply, and whose loss costs only a little memory."""
@@ -99,7 +117,7 @@ class Forwarder:
         self.flush()
 
     def interrupt(self, unique: int) -> None:
-        if request := self._pending.requests.get(unique):
+        if request := self._pending.requests.get(unique) or self._held.get(unique):
             self._interrupted.append(request)
             self._release_killed_readers()
 
@@ -114,12 +132,15 @@ class Forwarder:
         self._pending.next_to_send()  # Lets go of those.
 
     def _release_killed_readers(self) -> None:
-        waiting = self._pending.requests
+        if not self._interrupted:
+            return
+        waiting = ChainMap(self._pending.requests, self._held)
         for request in self._interrupted:
             # A read may be a page fault, where an error is SIGBUS.
             not_a_read = request.opcode != wire.READ
             if request.unique in waiting and is_being_ended(request.pid, ctrl_c_counts=not_a_read):
-                del waiting[request.unique]
+                for requests in waiting.maps:
+                    requests.pop(request.unique, None)
                 self._device.fail(request.unique, errno.EINTR)
         self._interrupted = [request for request in self._interrupted if request.unique in waiting]
 

@@ -57,7 +57,7 @@ class Router:
             self._pages,
             self._ahead,
             file,
-            self._forwarder.forward,
+            self._forwarder,
         )
         self._daemon: Child | None = None
         self._report_at = 0.0

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 SILENCE_SECONDS = 15.0
 _MAX_BACKOFF_SECONDS = 10.0
 _STABLE_SECONDS = 10.0
+_FREE_OOM_KILLS = 3
 
 
 class Listener(Protocol):
@@ -63,7 +64,7 @@ class Supervisor:
         self._asked: list[Callable[[str], None]] = []
         """The requests for a restart that no candidate has been started for yet."""
         self._waiting: list[Callable[[str], None]] = []
-        self._failures = 0
+        self._failures = self._starved = 0
         self._began = self._last_step = self._start_at = self._ready_at = time.monotonic()
         self._first_start_seconds: float | None = None
 
@@ -167,6 +168,11 @@ class Supervisor:
             while child.is_serving and self._listen(child):  # Its last replies still count.
                 pass
             crashed = status not in (0, -signal.SIGKILL, -signal.SIGTERM)
+            # A kill counts against no request, unless daemon after daemon runs out of memory.
+            is_young = time.monotonic() - self._ready_at < _STABLE_SECONDS
+            starved = status == -signal.SIGKILL and child.has_seen_an_oom_kill() and is_young
+            self._starved = self._starved + 1 if starved else 0
+            crashed |= self._starved > _FREE_OOM_KILLS
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             self._on_end(child, f"it ended: {how}", status, crashed=crashed)
         elif child.silent_seconds > self._allowed_silence(child):

@@ -8,11 +8,11 @@ is for the workers. Nearly every request comes this way, so it is written for sp
 import json
 import threading
 from array import array
-from collections.abc import Callable
 from functools import partial
 
 from mdsfs.relay import wire
 from mdsfs.relay.ahead import ReadAhead
+from mdsfs.relay.forwarding import Forwarder
 from mdsfs.relay.page_cache import LARGE, PUSH_LIMIT, PageCache
 from mdsfs.relay.protocol import (
     BUCKET,
@@ -47,7 +47,7 @@ class WarmReads:
         pages: PageCache,
         ahead: ReadAhead,
         attributes: bytes,
-        forward: Callable[[bytes], None],
+        forwarder: Forwarder,
     ) -> None:
         self._device = device
         self._counts = counts
@@ -55,7 +55,8 @@ class WarmReads:
         self._pages = pages
         self._ahead = ahead
         self._attributes = attributes
-        self._forward = forward
+        self._forwarder = forwarder
+        self._forward = forwarder.forward
         self._disk = Workers(lock, _DISK_THREADS)
         self._small = SmallReads()
         self._looked_up: dict[int, tuple[Table, int, bytes]] = {}
@@ -113,7 +114,8 @@ class WarmReads:
     def open(self, data: bytes, unique: int, inode: int) -> None:
         pages = self._pages
         if inode in pages.busy:
-            return pages.busy[inode].append(partial(self.open, data, unique, inode))
+            self._forwarder.hold(data)
+            return pages.busy[inode].append(partial(self._open_again, data, unique, inode))
         if (prepared := self._looked_up.pop(inode, None)) and inode not in pages.handles:
             table, index, push = prepared
             self._push(table, index, push)
@@ -155,6 +157,7 @@ class WarmReads:
         def done(was_sent: bool | None) -> None:
             if not was_sent:
                 return self._forward(data)
+            self._forwarder.let_go(unique)
             self._counts[SERVED_BYTES] += size
             self._counts[HITS] += 1
             return None
@@ -162,7 +165,12 @@ class WarmReads:
         if size <= LARGE and len(parts) == 1 and (content := self._small.of_table(*parts[0])):
             self._device.reply(unique, content)
             return done(True)
+        self._forwarder.hold(data)
         return (self._disk if size <= LARGE else self._pages.workers).run(send, done)
+
+    def _open_again(self, data: bytes, unique: int, inode: int) -> None:
+        self._forwarder.let_go(unique)
+        self.open(data, unique, inode)
 
     def _answer_open(self, unique: int, inode: int) -> None:
         self._pages.open(unique, inode)
@@ -172,6 +180,7 @@ class WarmReads:
     def _open_slowly(self, data: bytes, unique: int, inode: int, table: Table, index: int) -> None:
         def done(is_ready: bool) -> None:
             if is_ready:
+                self._forwarder.let_go(unique)
                 self._answer_open(unique, inode)
             else:
                 self._forward(data)
@@ -181,6 +190,7 @@ class WarmReads:
         if size == 0 or size > PUSH_LIMIT or self._pages.holds(inode):
             done(size > 0)
         else:
+            self._forwarder.hold(data)
             workers = self._disk if size <= LARGE else self._pages.workers
             self._pages.push_from_table(inode, table, index, workers, done)
         if size > LARGE:

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ class Workers:
         self._unstarted = most
         self._idle = 0
         self._jobs = SimpleQueue[tuple[Callable[[], Any], Callable[[Any], object]]]()
+        self._start_thread()
 
     def run(self, work: Callable[[], T], done: Callable[[T | None], object]) -> None:
         """Call it with the lock held. `work` runs without, and `done` with it.
@@ -24,11 +26,15 @@ class Workers:
         `done` gets None if `work` raised.
         """
         if self._idle <= 0 and self._unstarted:
-            threading.Thread(target=self._serve, daemon=True).start()
-            self._unstarted -= 1
-            self._idle += 1
+            with suppress(RuntimeError):  # At a limit on threads, the job waits for its turn.
+                self._start_thread()
         self._idle -= 1
         self._jobs.put((work, done))
+
+    def _start_thread(self) -> None:
+        threading.Thread(target=self._serve, daemon=True).start()
+        self._unstarted -= 1
+        self._idle += 1
 
     def _serve(self) -> None:
         while True:

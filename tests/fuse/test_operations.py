@@ -103,6 +103,19 @@ def test_an_inode_lasts_while_the_kernel_holds_it_and_is_never_used_again():
     assert call(inodes.child, inodes.slots[0], "b").inode != first.inode
 
 
+def test_no_slot_is_made_below_one_that_was_forgotten_during_the_lookup():
+    async def slow_folder(name):
+        inodes.forget(parent.inode, 1)
+        return Folder()
+
+    journal = MemoryJournal()
+    root = Folder({"parent": Folder(on_demand=slow_folder)})
+    inodes = Inodes(root, journal)
+    parent = call(inodes.child, inodes.slots[0], "parent")
+    assert call(inodes.child, parent, "child") is None
+    assert list(Inodes(root, journal).slots) == [0]
+
+
 def test_the_folder_longest_unused_is_dropped_and_made_again_when_it_is_needed():
     async def scenario():
         inodes = Inodes(endless_folder(), MemoryJournal())

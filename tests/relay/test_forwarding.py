@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from mdsfs.relay import protocol, wire
+from mdsfs.relay import forwarding, protocol, wire
 from mdsfs.relay.forwarding import Forwarder
 from mdsfs.relay.page_cache import PageCache
 from tests.relay.kernel import FakeDevice, ManualWorkers, new_counts, reply_to, request, unique_of
@@ -118,6 +118,20 @@ def test_with_no_daemon_a_reader_waits_for_the_fetch_timeout(rig):
     assert rig.device.answers() == {unique_of(early): -errno.EIO}
     rig.start_daemon()
     assert rig.inbox == [late]
+
+
+def test_a_reader_that_waits_in_the_relay_can_be_killed_also_once_it_is_forwarded(rig, monkeypatch):
+    killed = set()
+    monkeypatch.setattr(forwarding, "is_being_ended", lambda pid, **_: pid in killed)
+    held, moved = request(wire.OPEN, 5, pid=1), request(wire.OPEN, 6, pid=2)
+    for data in (held, moved):
+        rig.forwarder.hold(data)
+        rig.forwarder.interrupt(unique_of(data))
+    rig.forwarder.forward(moved)
+    assert not rig.device.sent
+    killed |= {1, 2}
+    rig.second_passes()
+    assert rig.device.answers() == {unique_of(data): -errno.EINTR for data in (held, moved)}
 
 
 def test_a_large_answer_travels_beside_the_socket_and_answers_its_read(rig):

@@ -80,6 +80,17 @@ def test_killing_readers_never_disturbs_others(mount, tmp_path):
     assert m.status()["restarts"] == 0
 
 
+def test_a_listing_into_a_large_buffer_is_answered(mount, tmp_path):
+    m = mount(Corpus(shards=1, per_shard=5000, mean_tokens=2).write(tmp_path / "data"))
+    script = """import ctypes, os, sys
+fd, buffer, total = os.open(sys.argv[1], os.O_RDONLY), ctypes.create_string_buffer(1 << 20), 0
+while (size := ctypes.CDLL(None).getdents64(fd, buffer, len(buffer))) > 0:
+    total += buffer.raw[:size].count(b".json")
+print(total)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, m / "rows/000000"]) == b"5000\n"
+
+
 @pytest.mark.parametrize("feature", ["PARALLEL_DIROPS", "MAX_PAGES", "CACHE_SYMLINKS"])
 def test_it_serves_without_a_feature_that_the_kernel_may_lack(mount, tmp_path, feature):
     program = tmp_path / "mdsfs"

@@ -189,6 +189,19 @@ def test_restart_moves_to_new_code_or_leaves_the_old_daemon_serving(mount, mdsfs
     assert m.value("input_ids", 500).read_bytes() == tokens(500)
 
 
+def test_a_log_or_a_trace_that_cannot_be_written_stops_no_later_daemon(
+    mount, mdsfs, store, tmp_path
+):
+    folder = tmp_path / "watching"
+    folder.mkdir()
+    m = mount(store, log_file=folder / "log", trace=folder / "trace", fetch_timeout=20)
+    shutil.rmtree(folder)
+    folder.touch()
+    mdsfs("restart", m)
+    assert m.value("input_ids", 3).read_bytes() == tokens(3)
+    assert "cannot write the trace" in json.dumps(m.status()["last_errors"])
+
+
 def test_the_daemon_ends_with_its_relay(mount, store):
     m = mount(store)
     daemon = m.daemon_pid
