@@ -8,6 +8,7 @@ import os
 import resource
 import select
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -31,6 +32,8 @@ from mdsfs.watch.totals import busy_seconds
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.05
+_SWITCH_SECONDS = 0.0003
+"""The longest that a worker may keep the GIL from the thread that answers small reads."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class Relay:
         """Returns after an unmount or a signal to stop. Raises if nothing could be mounted."""
         for signum in stop_signals():
             signal.signal(signum, self._on_signal)
+        sys.setswitchinterval(_SWITCH_SECONDS)
         # It holds a descriptor for each shard that it reads.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
