@@ -17,7 +17,7 @@ _MAPPINGS = ("builtins.dict", "collections.OrderedDict", "collections.defaultdic
 class _Node(msgspec.Struct, gc=False):
     type: str | None
     context: Any
-    children_spec: list["_Node"]
+    children_spec: "list[_Node]"
 
 
 def leaf_paths(data_spec: str) -> list[Path]:
