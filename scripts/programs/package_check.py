@@ -108,6 +108,7 @@ rmdir data
         self.node.write(f"/home/alice/.local/lib/{library.name}/site-packages/trio.py", "1 / 0")
         self.run("chown -R alice /home/alice")
         assert_right(self.run(self.job("/opt/mdsfs"), "alice"))
+        self.run("rm -r /home/alice/.local/lib")
 
     def it_runs_as_a_service(self):
         self.run("/opt/mdsfs/bin/mdsfs install")
