@@ -79,9 +79,10 @@ def unmount(target: str, lazy: bool) -> None:
 @command("restart", "mdsfs restart ~/corpus")
 @click.argument("target", metavar="MOUNTPOINT", type=click.Path(readable=False))
 def restart(target: str) -> None:
-    """Replace a mount's daemon with one from the code that is now installed.
+    """Replace a mount's daemon, as after an upgrade.
 
-    Readers only pause. If the new daemon cannot start, the old one goes on serving.
+    The new daemon runs the code that is now installed, and readers only pause. If it cannot
+    start, the old one goes on serving.
     """
     path = mountpoint.locate(target)
     mountpoint.our_mount_on(path)

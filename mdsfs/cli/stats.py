@@ -25,7 +25,7 @@ _Figures = Mapping[str, Any]
 @json_flag
 @with_options()
 def stats(sources: Sequence[str], as_json: bool, options: Options) -> None:
-    """Count the samples, bytes and tokens, and show how long the values are.
+    """Count the samples, bytes and tokens, and show the lengths.
 
     The figures come from the scan, and no shard is fetched. Without a scan, it shows what the
     index knows.

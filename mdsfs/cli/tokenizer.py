@@ -17,7 +17,9 @@ def load_decoder(name: str, *, offline: bool) -> Callable[[list[int]], str]:
     try:
         from tokenizers import Tokenizer
     except ImportError:
-        raise MdsfsError("--tokenizer needs a package: pip install 'mdsfs[tokenizers]'") from None
+        raise MdsfsError(
+            "--tokenizer needs the extra mdsfs[tokenizers]: run `pip install tokenizers`"
+        ) from None
 
     path = _find(name, offline)
     try:

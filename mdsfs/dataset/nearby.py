@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from mdsfs.errors import MissingError, StoreError
+from mdsfs.mounts import FSTYPE, mount_on
 from mdsfs.stores.model import Precondition, Store
 
 _FOLDERS_AT_EACH_DEPTH = 20
@@ -22,11 +23,16 @@ def explain_missing_index(
     parent, _, last = store.url.rpartition("/")
     if last.lower().endswith(".json"):
         return MissingError(f"{cause}. If that is an index, give {parent} and --index-name {last}.")
+    index = store.local_path(index_name)
+    if index and (mount := mount_on(index.parent.resolve())) and mount.fstype == FSTYPE:
+        return MissingError(
+            f"{store.url} is an mdsfs mount point. Give its sources, which `mdsfs status` shows."
+        )
     deadline = time.monotonic() + seconds
     try:
         folders = _below("", store)[:_FOLDERS_AT_EACH_DEPTH]
     except MissingError:
-        if store.local_path(index_name) is None:
+        if index is None:
             return cause
         return MissingError(f"{cause}. Give a folder, or a URL such as s3://bucket/corpus.")
     except StoreError:

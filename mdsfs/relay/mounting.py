@@ -8,9 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from mdsfs.errors import MdsfsError
-from mdsfs.mounts import Mount
+from mdsfs.mounts import FSTYPE, Mount
 from mdsfs.relay import wire
-from mdsfs.relay.mountpoint import FSTYPE
 
 REQUEST_BYTES = 16 << 10
 """Room for any request to a read-only filesystem."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mdsfs.errors import MdsfsError, UsageError
-from mdsfs.mounts import Mount, mount_on, mount_table
+from mdsfs.mounts import FSTYPE, Mount, mount_on, mount_table
 from mdsfs.options import Options
 from mdsfs.relay import commands
 
@@ -20,7 +20,6 @@ T = TypeVar("T")
 
 ANSWER_SECONDS = 25
 """Longer than it takes to replace a daemon that hangs."""
-FSTYPE = "fuse.mdsfs"
 _DEAD = (errno.ENOTCONN, errno.ECONNABORTED)
 
 

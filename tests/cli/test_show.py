@@ -151,7 +151,7 @@ def test_a_wrong_tokenizer_is_named(folder, monkeypatch):
     with pytest.raises(MdsfsError, match=r"index.json' is not a tokenizer\.json"):
         load_decoder(str(folder / "a/index.json"), offline=True)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(MdsfsError, match=r"pip install 'mdsfs\[tokenizers\]'"):
+    with pytest.raises(MdsfsError, match=r"mdsfs\[tokenizers\].*pip install tokenizers"):
         load_decoder(str(folder), offline=True)
 
 

@@ -33,6 +33,18 @@ def test_each_help_has_an_example(command):
     assert "Example:" in CliRunner().invoke(command, ["--help"]).output
 
 
+def test_the_list_of_commands_cuts_no_summary_short(mdsfs):
+    listed = mdsfs("--help").stdout.partition("Commands:")[2]
+    assert "restart" in listed
+    assert "..." not in listed
+
+
+def test_a_mount_point_given_as_a_source_is_explained(mdsfs, mount, data):
+    done = mdsfs("show", mount(data), sample=0, check=False)
+    assert done.returncode == 1
+    assert "is an mdsfs mount point. Give its sources" in done.stderr
+
+
 def test_the_manual_has_every_command_and_flag():
     page = (ROOT / "docs/commands.md").read_text()
     flags = {flag for command in ALL for parameter in command.params for flag in parameter.opts}

@@ -322,7 +322,7 @@ def test_without_pyarrow_the_message_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "hidden"))
 
     async def check(tree):
-        with pytest.raises(MdsfsError, match=r"pip install 'mdsfs\[arrow\]'"):
+        with pytest.raises(MdsfsError, match=r"mdsfs\[arrow\].*pip install pyarrow"):
             await tree.read("parquet/0")
 
     with_parquet(check, CORPUS.write(tmp_path / "data"), tmp_path / "cache")

@@ -122,7 +122,9 @@ def _run_job(job: Job, fd: int, connection: Connection) -> MdsfsError | None:
     try:
         from mdsfs.views.parquet.table import write_parquet
     except ImportError as error:
-        return MdsfsError(f"parquet/ needs pyarrow: pip install 'mdsfs[arrow]' ({error})")
+        return MdsfsError(
+            f"parquet/ needs the extra mdsfs[arrow]: run `pip install pyarrow` ({error})"
+        )
     try:
         with io.BufferedWriter(_Sender(connection), _BLOCK) as output:
             write_parquet(job, partial(_read, fd), output)
