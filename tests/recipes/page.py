@@ -40,6 +40,8 @@ with open("results.json", "w") as file:
 
 def recipe(heading, language, mount):
     (code,) = code_blocks("docs/frameworks.md", language, heading)
+    if language == "python":
+        code = code_blocks("docs/frameworks.md", language, "Recipes")[0] + code
     return code.replace("/mnt/corpus", str(mount))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.recipes.page import CORPUS, FLAT, QUIET, RUNNER, TOKENS, mount_corpus, recipe
+from tests.rig.environment import ROOT
 from tests.rig.needs import need
 
 IN_ORDER = [
@@ -85,7 +86,8 @@ def test_gnu_tar_unpacks_every_value(corpus, tmp_path):
 
 
 def compiled(mount, folder):
-    (folder / "ids.c").write_text(recipe("C", "c", mount))
+    code = (ROOT / "tests/recipes/ids.c").read_text()
+    (folder / "ids.c").write_text(code.replace("/mnt/corpus", str(mount)))
     subprocess.run(["gcc", "-Wall", "-Werror", "ids.c", "-o", "ids"], cwd=folder, check=True)
     return folder / "ids"
 

@@ -10,7 +10,7 @@ import pytest
 from mdsfs.errors import MalformedError
 from mdsfs.views.tokens.folder import describe_tokens
 from tests.rig.corpus import Corpus
-from tests.rig.docs import code_blocks
+from tests.rig.environment import ROOT
 from tests.rig.mds import write_index, write_mds, write_shard
 from tests.views.flat import megatron_index, scan, with_tree
 
@@ -129,12 +129,22 @@ def test_ids_are_never_narrowed_unless_they_fit(tmp_path):
     with_tree(check, data, tmp_path / "cache")
 
 
-def test_dataset_json_is_as_the_manual_shows(tmp_path):
+def test_dataset_json_says_why_a_file_is_absent(tmp_path):
     rows = [{"input_ids": [0, 128_255, 4]}]
     data = write_mds(tmp_path / "data", {"input_ids": "ndarray:uint32"}, rows)
     scan(data, tmp_path / "cache")
-    shown = json.loads(code_blocks("docs/frameworks.md", "json")[0])
-    assert with_tree(described, data, tmp_path / "cache") == shown["tokens"]
+    expected = {
+        "path": "tokens/input_ids",
+        "dtype": "uint32",
+        "count": 3,
+        "smallest": 0,
+        "largest": 128_255,
+        "idx_dtype": "int32",
+        "absent": {"all.uint16.bin": "the ids run from 0 to 128255, which uint16 cannot hold"},
+    }
+    assert with_tree(described, data, tmp_path / "cache") == {"input_ids": expected}
+    page = (ROOT / "docs/tree.md").read_text()
+    assert [key for key in expected if f"`{key}`" not in page] == []
 
 
 def test_a_malformed_value_is_not_left_out(tmp_path):
