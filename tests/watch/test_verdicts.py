@@ -25,7 +25,8 @@ def test_keeping_up_and_what_the_metrics_and_the_trace_say(mount, mdsfs, faulty,
     store.inject("503")
     trace = tmp_path / "trace.json"
     mounted = mount(store, metrics_addr=f"127.0.0.1:{port}", trace=trace, prefetch_shards=0)
-    read = sum(len(mounted.value("input_ids", i).read_bytes()) for i in range(50, 150))
+    # Backwards, since bytes that are read ahead count as served too.
+    read = sum(len(mounted.value("input_ids", i).read_bytes()) for i in range(149, 49, -1))
     wait_until(lambda: mounted.status()["verdict"] == "keeping up")
 
     assert mdsfs("status", mounted).stdout.startswith("keeping up: ")
