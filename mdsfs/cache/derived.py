@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import xxhash
 
-from mdsfs.cache.files import open_private
+from mdsfs.cache.files import FileIdentity, identity_of, open_private, settled_identity
 from mdsfs.cache.folder import CacheFolder
 from mdsfs.cache.partial import claim
 from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
@@ -39,14 +39,14 @@ class DerivedFile:
     name: str
     size: int
     xxh3: str
-    identity: tuple[int, int, int]
+    identity: FileIdentity
 
     def read(self, offset: int, size: int) -> bytes | None:
         """Returns None if the file has been evicted or altered."""
         path = self.cache.shard_path(self.name)
         with suppress(OSError), open_private(path, os.O_RDONLY) as file:
             data = os.pread(file.fileno(), size, offset)
-            if len(data) == size and _identity(file.fileno()) == self.identity:
+            if len(data) == size and identity_of(os.fstat(file.fileno())) == self.identity:
                 return data
         return None
 
@@ -59,7 +59,7 @@ class DerivedFile:
 def find_derived(cache: CacheFolder, name: str, origin: str) -> DerivedFile | None:
     """Returns the cached file if it is undamaged, and was made from this version of its shard."""
     with suppress(OSError), open_private(cache.shard_path(name), os.O_RDONLY) as file:
-        identity = _identity(file.fileno())
+        identity = settled_identity(file.fileno())
         size = identity[1] - TRAILER_SIZE
         trailer = read_trailer(file.fileno(), size) if size > 0 else None
         if trailer and (trailer.name, trailer.tag) == (name, origin):
@@ -86,13 +86,8 @@ def write_derived(
             digest.update(block)
             size += len(block)
             partial.show_progress(size)
-        partial.publish(Trailer(name, _NO_FORM, origin, digest.hexdigest()))
-        return DerivedFile(cache, name, size, digest.hexdigest(), _identity(partial.file.fileno()))
+        identity = partial.publish(Trailer(name, _NO_FORM, origin, digest.hexdigest()))
+        return DerivedFile(cache, name, size, digest.hexdigest(), identity)
     finally:
         partial.discard()
         partial.file.close()
-
-
-def _identity(fd: int) -> tuple[int, int, int]:
-    status = os.fstat(fd)
-    return status.st_ino, status.st_size, status.st_mtime_ns

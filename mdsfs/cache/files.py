@@ -1,9 +1,13 @@
-"""Opens and locks the files of the cache."""
+"""Opens, locks and identifies the files of the cache."""
 
 import fcntl
 import os
+from contextlib import suppress
 from io import FileIO
 from pathlib import Path
+
+FileIdentity = tuple[int, int, int]
+"""The inode, the size and the mtime. While they stay the same, so do the bytes."""
 
 
 class AutoClosingFile(FileIO):
@@ -25,3 +29,19 @@ def try_lock(file: AutoClosingFile | int, kind: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def identity_of(status: os.stat_result) -> FileIdentity:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def settled_identity(fd: int) -> FileIdentity:
+    """For a file that is about to be checked. It blocks.
+
+    A write sets the mtime first and copies its bytes afterwards, so it could land after the check
+    and leave no sign. `SEEK_DATA` takes the inode's lock, and thus waits for such a write.
+    """
+    identity = identity_of(os.fstat(fd))
+    with suppress(OSError):  # The file is empty.
+        os.lseek(fd, 0, os.SEEK_DATA)
+    return identity

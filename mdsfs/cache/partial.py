@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Container
 from contextlib import suppress
 
-from mdsfs.cache.files import AutoClosingFile, open_private, try_lock
+from mdsfs.cache.files import AutoClosingFile, FileIdentity, identity_of, open_private, try_lock
 from mdsfs.cache.folder import CacheFolder
 from mdsfs.cache.ledger import Ledger
 from mdsfs.cache.space import footprint, on_disk
@@ -87,7 +87,7 @@ class PartialFile:
             self._check_live()
             write_progress(self.file.fileno(), self._raw_size, received)
 
-    def publish(self, trailer: Trailer) -> None:
+    def publish(self, trailer: Trailer) -> FileIdentity:
         """Gives the file its final name, and leaves it pinned.
 
         A local disk gets no fsync. Every process checks the trailer's hash before it uses the file,
@@ -98,9 +98,11 @@ class PartialFile:
         with self._lock, self._folder.ledger() as ledger:
             self._check_live()
             write_trailer(self.file.fileno(), self._raw_size, trailer)
-            _rename(self._folder, ledger, self.file, partial_name(self._name), self._name)
+            old = partial_name(self._name)
+            identity = _rename(self._folder, ledger, self.file, old, self._name)
             fcntl.flock(self.file, fcntl.LOCK_SH)
             self._ended.set()
+        return identity
 
     def discard(self) -> None:
         """Frees the room and the name, unless the file has been published.
@@ -136,23 +138,28 @@ def rename_shard(
     name: str,
     trailer: Trailer,
     confirm: Callable[[], None],
-) -> None:
+) -> FileIdentity:
     """Gives a published shard the name in `trailer`, unless `confirm` raises."""
     with folder.ledger() as ledger:
         confirm()
         write_trailer(file.fileno(), os.fstat(file.fileno()).st_size - TRAILER_SIZE, trailer)
         os.fchmod(file.fileno(), 0o600)
-        _rename(folder, ledger, file, name, trailer.name)
+        return _rename(folder, ledger, file, name, trailer.name)
 
 
-def _rename(folder: CacheFolder, ledger: Ledger, file: AutoClosingFile, old: str, new: str) -> None:
+def _rename(
+    folder: CacheFolder, ledger: Ledger, file: AutoClosingFile, old: str, new: str
+) -> FileIdentity:
+    """The identity is from before the rename, so it shows whatever is done under the new name."""
     source, target = folder.shard_path(old), folder.shard_path(new)
+    status = os.fstat(file.fileno())
     # On NFS a removed file keeps a hidden name, so its count of links proves nothing.
-    if not os.path.samestat(os.fstat(file.fileno()), source.stat()):
+    if not os.path.samestat(status, source.stat()):
         raise TryAgainError(_REMOVED)
     with suppress(FileNotFoundError), open_private(target, os.O_RDWR) as outdated:
         folder.remove(ledger, outdated, new)
     source.rename(target)
+    return identity_of(status)
 
 
 def partial_name(name: str) -> str:

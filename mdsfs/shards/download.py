@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+from mdsfs.cache.files import identity_of
 from mdsfs.cache.folder import DISK_FULL
 from mdsfs.cache.partial import PartialFile, claim, partial_name, progress_of
 from mdsfs.cache.space import footprint
@@ -24,7 +25,7 @@ from mdsfs.formats.compression import decompress
 from mdsfs.formats.hashes import Digests
 from mdsfs.formats.model import Incoming, ShardTable
 from mdsfs.shards.restart import ServedVersion
-from mdsfs.shards.shard import FileShard, StaleError, identity_of
+from mdsfs.shards.shard import FileShard, StaleError
 from mdsfs.shards.stream import stream_file
 from mdsfs.shards.wanted import WantedShard
 from mdsfs.watch.counters import Transfer
@@ -141,11 +142,10 @@ class Download:
             raise kind(f"{wanted.url(form)!r} differs from the copy that this mount has served")
         wanted.context.marks.mark_confirmed(wanted.name)
         wanted.context.marks.mark_unconfirmed(wanted.source.version, before=fetched.uploaded)
-        partial.publish(Trailer(wanted.name, form, fetched.tag, fetched.xxh3))
-        shard = wanted.open(partial.file, fetched.tag, cached=True)
-        wanted.remember(ServedVersion(form, fetched.tag, fetched.xxh3, shard.identity))
+        identity = partial.publish(Trailer(wanted.name, form, fetched.tag, fetched.xxh3))
+        wanted.remember(ServedVersion(form, fetched.tag, fetched.xxh3, identity))
         wanted.context.tables.put(wanted.number, fetched.table)
-        return shard
+        return wanted.open_published(partial.file, identity, fetched.tag)
 
     def fetch(self, partial: PartialFile, form: int) -> Fetched:
         """Writes one form of the shard to the file, decompressed, and checks it."""

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 
 import msgspec
 
+from mdsfs.cache.files import FileIdentity
 from mdsfs.cache.saved_sources import SavedFolder, SavedSource
 from mdsfs.dataset.joined import Dataset
 from mdsfs.dataset.parsing import parse_source_index
 from mdsfs.dataset.source import Source
 from mdsfs.journal import Journal
 from mdsfs.options import Options
-from mdsfs.shards.shard import FileIdentity
 from mdsfs.stores.sources import reopen_source
 
 

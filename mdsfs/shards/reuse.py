@@ -101,8 +101,8 @@ def reuse_earlier(wanted: WantedShard) -> FileShard | None:
     renamed = Trailer(wanted.name, trailer.form, trailer.tag, xxh3)
     with suppress(StaleError, TryAgainError, FileNotFoundError):
         if not (shard := _copy(wanted, old, renamed)):
-            rename_shard(wanted.cache, old.file, name, renamed, old.confirm)
-            shard = wanted.open(old.file, trailer.tag, cached=True)
+            identity = rename_shard(wanted.cache, old.file, name, renamed, old.confirm)
+            shard = wanted.open_published(old.file, identity, trailer.tag)
         wanted.context.marks.mark_confirmed(wanted.name)
         wanted.remember(ServedVersion(trailer.form, trailer.tag, xxh3, shard.identity))
         wanted.context.tables.put(wanted.number, table)
@@ -127,7 +127,6 @@ def _copy(wanted: WantedShard, old: FileShard, trailer: Trailer) -> FileShard | 
             partial.write(old.read(offset, min(BLOCK, size - offset)), offset)
             wanted.note_checked(offset, offset + BLOCK)
         old.confirm()
-        partial.publish(trailer)
-        return wanted.open(partial.file, trailer.tag, cached=True)
+        return wanted.open_published(partial.file, partial.publish(trailer), trailer.tag)
     finally:
         partial.discard()

@@ -8,19 +8,14 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import TypeVar
 
-from mdsfs.cache.files import AutoClosingFile, try_lock
+from mdsfs.cache.files import AutoClosingFile, FileIdentity, identity_of, try_lock
 from mdsfs.formats.model import ShardEntry, ShardTable
 from mdsfs.memory import MemoryCache
 
 T = TypeVar("T")
 Tables = MemoryCache[int, ShardTable]
-FileIdentity = tuple[int, int, int]
 
 _LARGEST_PREAD = 1 << 30
-
-
-def identity_of(status: os.stat_result) -> FileIdentity:
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +89,7 @@ class FileShard(OpenShard):
         tag: str,
         tables: Tables,
         file: AutoClosingFile,
+        identity: FileIdentity,
         *,
         cached: bool,
         local: bool,
@@ -106,7 +102,7 @@ class FileShard(OpenShard):
         # Closed with its last reference, since an abandoned thread may still be reading.
         self.file = file
         self._fd = file.fileno()
-        self.identity = identity_of(os.fstat(self._fd))
+        self.identity = identity
 
     def fileno(self) -> int:
         return self._fd

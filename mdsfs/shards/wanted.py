@@ -12,7 +12,13 @@ from typing import Protocol, TypeVar
 import trio
 import xxhash
 
-from mdsfs.cache.files import AutoClosingFile, open_private, try_lock
+from mdsfs.cache.files import (
+    AutoClosingFile,
+    FileIdentity,
+    open_private,
+    settled_identity,
+    try_lock,
+)
 from mdsfs.cache.folder import CacheFolder, shard_name
 from mdsfs.cache.marks import UnconfirmedMarks
 from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
@@ -24,7 +30,7 @@ from mdsfs.memory import MemoryCache
 from mdsfs.options import Options
 from mdsfs.shards.restart import ServedVersion, ServedVersions
 from mdsfs.shards.retry import FetchDeadline, retry_in_thread
-from mdsfs.shards.shard import FileIdentity, FileShard, OpenShard, StaleError, Tables
+from mdsfs.shards.shard import FileShard, OpenShard, StaleError, Tables
 from mdsfs.shards.slots import DownloadSlots, Ticket
 from mdsfs.shards.uses import Uses
 from mdsfs.stores.model import FileInfo, Precondition, Store
@@ -216,8 +222,21 @@ class WantedShard:
     def open(
         self, file: AutoClosingFile, tag: str, *, cached: bool, local: bool = True
     ) -> FileShard:
-        tables, local = self.context.tables, self.cache.is_local if cached else local
-        return FileShard(self.number, self.entry, tag, tables, file, cached=cached, local=local)
+        """For a file that will be checked before it is used."""
+        identity = settled_identity(file.fileno())
+        return self._shard(file, identity, tag, cached, self.cache.is_local if cached else local)
+
+    def open_published(self, file: AutoClosingFile, identity: FileIdentity, tag: str) -> FileShard:
+        """For a file that was checked before it got its name, when it had this `identity`."""
+        return self._shard(file, identity, tag, True, self.cache.is_local)
+
+    def _shard(
+        self, file: AutoClosingFile, identity: FileIdentity, tag: str, cached: bool, local: bool
+    ) -> FileShard:
+        tables = self.context.tables
+        return FileShard(
+            self.number, self.entry, tag, tables, file, identity, cached=cached, local=local
+        )
 
 
 def naming_shard(dataset: Dataset, number: int, error: Exception) -> MdsfsError:

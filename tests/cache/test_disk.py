@@ -6,7 +6,9 @@ import os
 import random
 import shutil
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +16,7 @@ from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.needs import need
 from tests.rig.usage import disk_use
-from tests.shards.client import Data, cached, litter
+from tests.shards.client import Data, cached, fetched, litter
 
 
 @pytest.fixture
@@ -125,3 +127,20 @@ def test_warm_fills_exactly_the_room_that_it_asks_for(data, store, mdsfs, cache_
     enough = refused.stderr.split("--cache-size ")[1].split()[0]
     mdsfs("warm", store, cache_dir=cache_dir, cache_size=enough)
     assert len(cached(cache_dir)) == len(store.gets()) == 16
+
+
+def test_a_file_altered_just_after_it_was_published_is_not_trusted(
+    data, store, client, monkeypatch
+):
+    rename, altered = Path.rename, []
+
+    def rename_and_alter(source, target):
+        rename(source, target)
+        if target.suffix == ".shard" and not altered:
+            time.sleep(0.02)  # Older kernels date a file by a clock that ticks every 10 ms.
+            with target.open("r+b") as file:
+                altered.append(file.write(bytes(50_000)))
+
+    monkeypatch.setattr(Path, "rename", rename_and_alter)
+    assert client(store).read(3) == data.raw[3]
+    assert fetched(store) == [3, 3]
