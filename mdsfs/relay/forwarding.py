@@ -75,6 +75,9 @@ class Forwarder:
     def let_go(self, unique: int) -> None:
         self._held.pop(unique, None)
 
+    def has_requests(self) -> bool:
+        return bool(self._pending.requests or self._held)
+
     def _request(self, data: bytes) -> Request:
         _, opcode, unique, inode, _, _, pid = wire.REQUEST.unpack_from(data)
         return Request(unique, opcode, inode, pid, data, self._clock())

@@ -21,7 +21,7 @@ from mdsfs.options import Options
 from mdsfs.relay import commands, mounting, mountpoint, protocol, wire
 from mdsfs.relay.child import Child
 from mdsfs.relay.protocol import Message
-from mdsfs.relay.router import REPORT_SECONDS, Router
+from mdsfs.relay.router import TICK_SECONDS, Router
 from mdsfs.relay.service import Service
 from mdsfs.relay.signals import stop_signals
 from mdsfs.relay.supervisor import Supervisor
@@ -31,7 +31,6 @@ from mdsfs.watch.totals import busy_seconds
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.05
 _SWITCH_SECONDS = 0.0003
 """The longest that a worker may keep the GIL from the thread that answers small reads."""
 
@@ -67,6 +66,8 @@ class Relay:
         self._folder = os.path.realpath("/proc/self/cwd")
         self._lock = threading.Lock()
         self._poller = select.epoll()
+        self._wake_up = os.eventfd(0)
+        self._poller.register(self._wake_up, select.EPOLLIN | select.EPOLLET)
         self._counts_file = protocol.memory_file("counts")
         self._counts_file.truncate(protocol.COUNTS_BYTES)
         self._counts = memoryview(mmap.mmap(self._counts_file.fileno(), 0)).cast("Q")
@@ -91,9 +92,7 @@ class Relay:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
         try:
             while not self._stop_reason:
-                self._step()
-                is_busy = self._router and self._router.is_being_read()
-                self._poller.poll(REPORT_SECONDS if is_busy else _TICK_SECONDS)
+                self._poller.poll(self._step())
             self._service.notify("STOPPING=1")
             log.info("stopping, because %s", self._stop_reason)
         except Exception:
@@ -164,7 +163,9 @@ class Relay:
                 commands.answerer(device, unique)("only the mount's owner or root can restart it")
 
         appearance = wire.Appearance(*facts["appearance"])
-        return Router(device, self._lock, self._counts, appearance, path, options, on_command)
+        return Router(
+            device, self._lock, self._counts, appearance, path, options, on_command, self._wake
+        )
 
     def _serve_kernel(self) -> None:
         assert self._router is not None
@@ -172,18 +173,25 @@ class Relay:
             self._router.serve()
         finally:
             self._stop_reason = self._stop_reason or "it was unmounted"
+            self._wake()
 
-    def _step(self) -> None:
+    def _wake(self) -> None:
+        os.eventfd_write(self._wake_up, 1)
+
+    def _step(self) -> float:
+        """Returns the longest pause before the next step."""
+        pause = TICK_SECONDS
         try:
             self._supervisor.step()
             if self._router:
                 with self._lock:
-                    self._router.tick()
+                    pause = self._router.tick()
                 self._report()
         except Exception:
             if self._router is None:
                 raise
             log.exception("The relay met an unforeseen error, and goes on.")
+        return pause
 
     def _report(self) -> None:
         now, watchdog = time.monotonic(), self._service.watchdog_seconds
@@ -201,6 +209,7 @@ class Relay:
 
     def _on_signal(self, signum: int, frame: object) -> None:
         self._stop_reason = self._stop_reason or f"it got signal {signum}"
+        self._wake()
 
     def _stop(self) -> None:
         """Readers that still wait get an error when this process ends."""

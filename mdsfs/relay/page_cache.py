@@ -18,12 +18,11 @@ from functools import partial
 from mdsfs.relay import wire
 from mdsfs.relay.protocol import OPENS, SERVED_BYTES
 from mdsfs.relay.table import Buffers, Table
-from mdsfs.relay.workers import Workers
+from mdsfs.relay.workers import STALL_SECONDS, Workers
 
 LARGE = 64 << 10
 PUSH_LIMIT = 8 << 20
 _REMEMBERED = 1 << 16
-_TURN_SECONDS = 0.005
 
 
 class _State(Enum):
@@ -95,7 +94,7 @@ class PageCache:
 
         Two threads that make many short system calls spend their time handing each other the GIL.
         """
-        has_turn = self._turn.acquire(timeout=_TURN_SECONDS)
+        has_turn = self._turn.acquire(timeout=STALL_SECONDS)
         try:
             return read()
         finally:

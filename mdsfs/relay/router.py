@@ -23,7 +23,10 @@ from mdsfs.relay.workers import Workers
 log = logging.getLogger(__name__)
 
 _COPYING_THREADS = 8
-REPORT_SECONDS = 0.01
+_REPORT_SECONDS = 0.01
+_ACTIVE_SECONDS = 0.2
+TICK_SECONDS = 0.05
+_IDLE_TICK_SECONDS = 0.25
 
 Handler = Callable[[bytes, int, int], object]
 """Takes a request, with its id and its inode."""
@@ -41,10 +44,13 @@ class Router:
         mount_point: Path,
         options: Options,
         on_command: Callable[[int, int, int], None],
+        wake: Callable[[], None],
     ) -> None:
         self._device = device
         self._lock = lock
-        self._pages = PageCache(device, Workers(lock, _COPYING_THREADS), counts)
+        # With cores to spare, one thread reads a file while another hands the last to the kernel.
+        copiers = Workers(lock, _COPYING_THREADS, 2 if len(os.sched_getaffinity(0)) > 3 else 1)
+        self._pages = PageCache(device, copiers, counts)
         self._forwarder = Forwarder(device, self._pages, counts, options.fetch_timeout)
         self._tables = Tables()
         file = appearance.fixed_attributes(folder=False)
@@ -60,7 +66,9 @@ class Router:
             self._forwarder,
         )
         self._daemon: Child | None = None
-        self._report_at = 0.0
+        self._report_at = self._active_until = 0.0
+        self._is_idle = False
+        self._wake = wake
         self._on_command = on_command
         folder = appearance.fixed_attributes(folder=True)
         self._root = wire.ATTRIBUTES.pack(wire.FOR_EVER, wire.ROOT, 0, 0, folder)
@@ -95,15 +103,19 @@ class Router:
     def flush(self) -> None:
         self._forwarder.flush()
 
-    def tick(self) -> None:
+    def tick(self) -> float:
+        """Returns how soon it must be called again, unless `wake` is called first."""
         self._forwarder.tick()
+        self._pages.workers.dispatch()
         if (now := time.monotonic()) >= self._report_at and (report := self._warm.take_report()):
-            self._report_at = now + REPORT_SECONDS
+            self._report_at, self._active_until = now + _REPORT_SECONDS, now + _ACTIVE_SECONDS
             if self._daemon:
                 self._daemon.send("served", {}, report)
-
-    def is_being_read(self) -> bool:
-        return time.monotonic() < self._report_at + 1
+        self._is_idle = False
+        if now < self._active_until or self._pages.busy:
+            return _REPORT_SECONDS
+        self._is_idle = not self._forwarder.has_requests()
+        return _IDLE_TICK_SECONDS if self._is_idle else TICK_SECONDS
 
     def on_message(self, item: Message | bytes) -> None:
         if isinstance(item, bytes):
@@ -141,6 +153,9 @@ class Router:
                 return
             _, opcode, unique, inode, _, _, _ = unpack(data)
             with lock:
+                if self._is_idle:
+                    self._is_idle, self._active_until = False, time.monotonic() + _ACTIVE_SECONDS
+                    self._wake()
                 try:
                     handlers.get(opcode, forward)(data, unique, inode)
                 except Exception:

@@ -116,7 +116,8 @@ class Table:
                     else os.pread(fds[source], size, at)
                     for source, at, size in pieces
                 ]
-            return self._checked(buffers, stop - start, {source for source, _, _ in pieces})
+            sources = {0} if len(fds) == 1 else {source for source, _, _ in pieces}
+            return self._checked(buffers, stop - start, sources)
         except OSError:
             return None
 

@@ -57,7 +57,7 @@ class WarmReads:
         self._attributes = attributes
         self._forwarder = forwarder
         self._forward = forwarder.forward
-        self._disk = Workers(lock, _DISK_THREADS)
+        self._disk = Workers(lock, _DISK_THREADS, _DISK_THREADS)
         self._small = SmallReads()
         self._looked_up: dict[int, tuple[Table, int, bytes]] = {}
         """Small files that will be opened in a moment, each with the message that pushes it."""

@@ -2,6 +2,8 @@
 
 import logging
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
@@ -10,45 +12,68 @@ from typing import Any, TypeVar
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+STALL_SECONDS = 0.008
+"""A job that takes longer than this is probably waiting for the disk."""
+
+_Job = tuple[Callable[[], Any], Callable[[Any], object]]
+_Inbox = SimpleQueue[_Job]
 
 
 class Workers:
-    def __init__(self, lock: threading.Lock, most: int) -> None:
+    """Runs `at_once` jobs at a time. Stalled jobs do not count, up to `most` threads.
+
+    More threads would only hand each other the GIL. Call every method with the lock held.
+    """
+
+    def __init__(self, lock: threading.Lock, most: int, at_once: int) -> None:
         self._lock = lock
-        self._unstarted = most
-        self._idle = 0
-        self._jobs = SimpleQueue[tuple[Callable[[], Any], Callable[[Any], object]]]()
+        self._most = most
+        self._at_once = at_once
+        self._jobs = deque[_Job]()
+        self._idle: list[_Inbox] = []
+        self._began: dict[_Inbox, float] = {}
         self._start_thread()
 
     def run(self, work: Callable[[], T], done: Callable[[T | None], object]) -> None:
-        """Call it with the lock held. `work` runs without, and `done` with it.
+        """`work` runs without the lock, and `done` with it. `done` gets None if `work` raised."""
+        self._jobs.append((work, done))
+        self.dispatch()
 
-        `done` gets None if `work` raised.
-        """
-        if self._idle <= 0 and self._unstarted:
-            with suppress(RuntimeError):  # At a limit on threads, the job waits for its turn.
-                self._start_thread()
-        self._idle -= 1
-        self._jobs.put((work, done))
+    def dispatch(self) -> None:
+        """Call it now and then, so that no job stays behind a stalled one."""
+        while self._jobs:
+            now = time.monotonic()
+            if sum(now - began < STALL_SECONDS for began in self._began.values()) >= self._at_once:
+                return
+            if not self._idle and len(self._began) < self._most:
+                with suppress(RuntimeError):  # At a limit on threads, the job waits for its turn.
+                    self._start_thread()
+            if not self._idle:
+                return
+            inbox = self._idle.pop()  # The last to have worked has the warmest CPU caches.
+            self._began[inbox] = now
+            inbox.put(self._jobs.popleft())
 
     def _start_thread(self) -> None:
-        threading.Thread(target=self._serve, daemon=True).start()
-        self._unstarted -= 1
-        self._idle += 1
+        inbox = _Inbox()
+        threading.Thread(target=self._serve, args=(inbox,), daemon=True).start()
+        self._idle.append(inbox)
 
-    def _serve(self) -> None:
+    def _serve(self, inbox: _Inbox) -> None:
         while True:
-            self._do(*self._jobs.get())
+            self._do(inbox, *inbox.get())
 
-    def _do(self, work: Callable[[], T], done: Callable[[T | None], object]) -> None:
+    def _do(self, inbox: _Inbox, work: Callable[[], T], done: Callable[[T | None], object]) -> None:
         result = None
         try:
             result = work()
         except Exception:
             log.exception("A job of the relay failed unforeseen.")
         with self._lock:
-            self._idle += 1
+            del self._began[inbox]
+            self._idle.append(inbox)
             try:
                 done(result)
             except Exception:
                 log.exception("A job of the relay failed unforeseen.")
+            self.dispatch()
