@@ -16,7 +16,6 @@ from pathlib import Path
 from mdsfs.errors import DeniedError, MissingError, UsageError
 from mdsfs.options import Options
 from mdsfs.stores.base import BaseStore
-from mdsfs.stores.gcs_settings import GcsSettings
 from mdsfs.stores.lazy import LazyStore
 from mdsfs.stores.model import Store
 from mdsfs.stores.urls import Location, locate, locate_source
@@ -125,8 +124,11 @@ def _open(location: Location, options: Options) -> BaseStore:
     if location.scheme == "hf" and location.host == "buckets":
         raise UsageError(_how_to_reach_hub_bucket(location))
     module_name, _, class_name = _STORES[location.scheme].partition(".")
-    if location.scheme == "gs" and GcsSettings.of(location, options).uses_hmac_keys:
-        module_name, class_name = "gcs_hmac", "GcsHmacStore"
+    if location.scheme == "gs":
+        from mdsfs.stores.gcs_settings import GcsSettings
+
+        if GcsSettings.of(location, options).uses_hmac_keys:
+            module_name, class_name = "gcs_hmac", "GcsHmacStore"
     try:
         module = import_module(f"mdsfs.stores.{module_name}")
     except ImportError:
