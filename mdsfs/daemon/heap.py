@@ -9,7 +9,8 @@ import ctypes
 
 import trio
 
-_M_ARENA_MAX = -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_LARGEST_REUSED = 12 << 20
 _TRIM_EVERY = 5.0
 
 _libc = ctypes.CDLL(None)
@@ -20,6 +21,9 @@ def use_one_heap() -> None:
     """Call it before any thread starts."""
     if _IS_GLIBC:
         _libc.mallopt(_M_ARENA_MAX, 1)
+        # Otherwise a buffer that is freed goes back to the kernel, and the next one faults it in.
+        _libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 4 * _LARGEST_REUSED)
 
 
 async def trim_for_ever() -> None:

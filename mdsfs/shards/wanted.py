@@ -4,7 +4,8 @@ import fcntl
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol, TypeVar
@@ -41,6 +42,9 @@ T = TypeVar("T")
 BLOCK = 1 << 20
 _checks_at_once = threading.Semaphore(4)
 """Each check holds a few megabytes, and hundreds of readers can ask for one."""
+_quick_checks = threading.Semaphore(2)
+"""Two checks at once are fastest. More would spend their time handing each other the GIL."""
+_QUICK_SECONDS = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,7 +195,7 @@ class WantedShard:
                 hashed = offset + size
             return data
 
-        with _checks_at_once, self.trace.span("check", "cache", shard=self.number):
+        with _turn_to_check(), self.trace.span("check", "cache", shard=self.number):
             table = self.entry.schema.table(read, self.entry)
             read(self.entry.raw_size, 0)
         return table, digest.hexdigest()
@@ -237,6 +241,15 @@ class WantedShard:
         return FileShard(
             self.number, self.entry, tag, tables, file, identity, cached=cached, local=local
         )
+
+
+@contextmanager
+def _turn_to_check() -> Iterator[None]:
+    """A huge shard or a slow disk holds up other checks only for a moment."""
+    with _checks_at_once, ExitStack() as stack:
+        if _quick_checks.acquire(timeout=_QUICK_SECONDS):
+            stack.callback(_quick_checks.release)
+        yield
 
 
 def naming_shard(dataset: Dataset, number: int, error: Exception) -> MdsfsError:

@@ -129,11 +129,13 @@ class ShapedArray(Array):
         self, block: Block, starts: Ints
     ) -> Iterator[tuple[tuple[np.dtype[Any], str, int], NDArray[np.bool_]]]:
         """Yields each valid prefix, parsed, with a mask of the values that have it."""
-        prefixes = block.gather(starts, f"u{self._prefix_size}", 1)[:, 0]
-        same = (prefixes == prefixes[:1]).all()
-        for prefix in prefixes[:1] if same else np.unique(prefixes):
+        prefixes = block.gather(starts, f"<u{self._prefix_size}", 1)[:, 0]
+        for prefix in set(prefixes.tolist()):
             with suppress(MalformedError):
-                yield self.parse_prefix(prefix.tobytes()), prefixes == prefix
+                yield (
+                    self.parse_prefix(prefix.to_bytes(self._prefix_size, "little")),
+                    prefixes == prefix,
+                )
 
 
 class BareArray(Array):
