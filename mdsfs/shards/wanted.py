@@ -42,9 +42,9 @@ T = TypeVar("T")
 BLOCK = 1 << 20
 _checks_at_once = threading.Semaphore(4)
 """Each check holds a few megabytes, and hundreds of readers can ask for one."""
-_quick_checks = threading.Semaphore(2)
-"""Two checks at once are fastest. More would spend their time handing each other the GIL."""
-_QUICK_SECONDS = 0.25
+_reader_checks, _prefetch_checks = threading.Semaphore(2), threading.Semaphore(1)
+"""More checks at once would spend their time handing each other the GIL."""
+_TURN_SECONDS = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,7 +195,7 @@ class WantedShard:
                 hashed = offset + size
             return data
 
-        with _turn_to_check(), self.trace.span("check", "cache", shard=self.number):
+        with _turn_to_check(self.ticket.urgent), self.trace.span("check", "cache", shard=self.number):
             table = self.entry.schema.table(read, self.entry)
             read(self.entry.raw_size, 0)
         return table, digest.hexdigest()
@@ -244,12 +244,14 @@ class WantedShard:
 
 
 @contextmanager
-def _turn_to_check() -> Iterator[None]:
+def _turn_to_check(urgent: bool) -> Iterator[None]:
     """A huge shard or a slow disk holds up other checks only for a moment."""
-    with _checks_at_once, ExitStack() as stack:
-        if _quick_checks.acquire(timeout=_QUICK_SECONDS):
-            stack.callback(_quick_checks.release)
-        yield
+    turns = _reader_checks if urgent else _prefetch_checks
+    with ExitStack() as stack:
+        if turns.acquire(timeout=_TURN_SECONDS):
+            stack.callback(turns.release)
+        with _checks_at_once:
+            yield
 
 
 def naming_shard(dataset: Dataset, number: int, error: Exception) -> MdsfsError:
