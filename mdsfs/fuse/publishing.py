@@ -134,8 +134,8 @@ class Publisher:
         last = self._holding(key, table.span.start - step)
         if last and (passed := self._holding(key, last.span.start - step)):
             self._withdraw(passed)
-        if (following := self._first_gap(key, at)) < min(end, at + ahead + step):
-            self._start(key, following)
+        if (following := self._first_gap(key, at)) < (until := min(end, at + ahead + step)):
+            self._start(key, following, until)
 
     def _missed(self, key: _Key, at: int) -> None:
         now = time.monotonic()
@@ -163,14 +163,15 @@ class Publisher:
     def _holding(self, key: _Key, at: int) -> _Published | None:
         return next((t for t in reversed(self._by_key.get(key, ())) if at in t.span), None)
 
-    def _start(self, key: _Key, at: int) -> bool:
+    def _start(self, key: _Key, at: int, until: int = 0) -> bool:
+        """Has the table for `at` made, and then those that begin before `until`."""
         if key in self._being_made or time.monotonic() < self._retry_at.get(key, 0):
             return False
         self._being_made.add(key)
-        self._nursery.start_soon(self._make, key, at)
+        self._nursery.start_soon(self._make, key, at, until)
         return True
 
-    async def _make(self, key: _Key, at: int) -> None:
+    async def _make(self, key: _Key, at: int, until: int) -> None:
         was_made = False
         try:
             async with self._limiter:
@@ -186,6 +187,8 @@ class Publisher:
             self._retry_at[key] = time.monotonic() + _RETRY_SECONDS
             if len(self._retry_at) > MAX_TABLES:
                 self._retry_at.popitem(last=False)
+        elif at < (following := self._first_gap(key, at)) < until:
+            self._start(key, following, until)
 
     async def _make_run(self, key: _Key, number: int) -> bool:
         slot = self._inodes.slots.get(key[0])

@@ -16,7 +16,7 @@ from mdsfs.views.pieces import ZEROS, Extent, FileTable, Pieces
 from mdsfs.views.shard_series import ShardSeries
 from mdsfs.views.tar.archive import END_MARK, Member, sample_bounds, size_bound
 
-EXTENT_BYTES = 8 << 20
+EXTENT_BYTES = 16 << 20
 """An extent has the samples that start within one such range of the archive."""
 _CACHED_MEMBERS = 1 << 14
 
