@@ -28,8 +28,10 @@ def run(work: Callable[[], Awaitable[T]]) -> T:
     """Like `trio.run`, but Ctrl-C ends the process promptly and without a traceback."""
     import trio
 
+    from mdsfs.daemon.heap import use_one_heap
     from mdsfs.daemon.stopping import after_grace, until_signal
 
+    use_one_heap()
     results: list[T] = []
     signals: list[int] = []
 
