@@ -1,5 +1,6 @@
 """Every release opens the caches that earlier ones wrote. Never write those folders again."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -8,13 +9,33 @@ import numpy as np
 import pytest
 
 from mdsfs.errors import MissingError
+from tests.formats.mounted import row_of
+from tests.formats.releases.samples import PASSWORD, ROWS
 from tests.rig.faulty import FaultyStore
 
 STORED = Path(__file__).parent / "stored"
-RELEASES = ["0.1.0"]
+RELEASES = ["0.1.0", "0.2.0"]
 # These two went into the names of the cached files.
 ADDRESS = "127.0.10.1", 19000
 UPLOADED = 1_700_000_000
+WRITERS = Path(__file__).parents[1] / "formats/releases/stored"
+CONVERTED = {
+    "record-csv": WRITERS / "mosaicml-streaming-0.13.0",
+    "table": WRITERS / "litdata-0.2.78",
+    "secret-chunk-zstd": WRITERS / "litdata-0.2.78",
+}
+
+
+def stage_converted(folder):
+    for name, parent in {**CONVERTED, "tiny": STORED / "source"}.items():
+        for path in shutil.copytree(parent / name, folder / name).iterdir():
+            os.utime(path, (UPLOADED, UPLOADED))
+    return folder
+
+
+def unlock(name):
+    key = {"decryption_key_file": CONVERTED[name] / "key.json"}
+    return {"env": {"MDSFS_DECRYPTION_PASSWORD": PASSWORD}, **key} if "secret" in name else {}
 
 
 @pytest.mark.parametrize("index", ["offline", "unchanged", "rewritten"])
@@ -37,6 +58,20 @@ def test_an_earlier_releases_cache_is_used(release, index, mount, tmp_path):
             assert np.load(mounted.sample("tokens", number)).tolist() == list(range(number + 1))
         assert store.gets() == []
         assert bool(store.requests) != offline
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_converted_shards_in_an_earlier_releases_cache_are_used(name, mount, mdsfs, tmp_path):
+    """`mdsfs warm` wrote them, and `mdsfs scan` the scan of record-csv."""
+    cache = shutil.copytree(STORED / "0.2.0", tmp_path / "cache", copy_function=shutil.copyfile)
+    endpoint = "http://{}:{}".format(*ADDRESS)
+    offline = {"cache_dir": cache, "endpoint_url": endpoint, "offline": True, **unlock(name)}
+    stored = mount(f"s3://bucket/{name}", **offline)
+    fresh = mount(CONVERTED[name] / name, **unlock(name))
+    assert stored.describe()["num_samples"] == ROWS
+    assert [row_of(stored, n) for n in range(ROWS)] == [row_of(fresh, n) for n in range(ROWS)]
+    stats = mdsfs("stats", f"s3://bucket/{name}", json=True, **offline)
+    assert json.loads(stats.stdout)["scanned"] == (name == "record-csv")
 
 
 @pytest.mark.parametrize("marked", ["*-000001.shard", "*"])
