@@ -6,6 +6,7 @@ import json
 import tarfile
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 
@@ -62,3 +63,22 @@ def assert_views_agree(mount) -> None:
     plan = mount / "shuffled/seed=1"
     for position, index in enumerate(np.load(plan / "order.npy").tolist()):
         assert row_of(plan, position) == row_of(mount, index)
+
+
+def assert_derived_views_agree(mount) -> None:
+    """A selection holds the mount's own rows, and `parquet/` its text."""
+    described = mount.describe()
+    count, columns = described["num_samples"], described["columns"]
+    rows, last = [row_of(mount, index) for index in range(count)], list(columns)[-1]
+    taken = []
+    for bounds in ("0:0.5", "0.5:1"):
+        part = mount / f"select/slice={bounds},columns={last}"
+        for position, index in enumerate(np.load(part / "order.npy").tolist()):
+            assert row_of(part, position) == {last: rows[index][last]}
+            taken.append(index)
+    assert sorted(taken) == list(range(count))
+    files = (io.BytesIO(content(path)) for path in sorted((mount / "parquet").iterdir()))
+    table = [row for file in files for row in pyarrow.parquet.read_table(file).to_pylist()]
+    assert [row["__index__"] for row in table] == list(range(count))
+    for column in (name for name in columns if columns[name]["path"].endswith(".txt")):
+        assert [row[column] for row in table] == [row[column] for row in rows], column

@@ -16,7 +16,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.formats.mounted import assert_npy, assert_views_agree, content, row_of, sample_path
+from tests.formats.mounted import (
+    assert_derived_views_agree,
+    assert_npy,
+    assert_views_agree,
+    content,
+    row_of,
+    sample_path,
+)
 from tests.formats.releases import samples
 
 STORED = Path(__file__).parent / "releases/stored"
@@ -100,3 +107,30 @@ def test_every_value_in_every_view(group, mount, faulty):
             served = mount(*local, *(store / folder.name for folder in alike), **options)
             assert_shows(served, local + alike, getattr(samples, name))
             assert_views_agree(served)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "lightning-2.1.0/labelled",
+        "litdata-0.2.17/secret-sample",
+        "litdata-0.2.78/secret-chunk-zstd",
+        "litdata-0.2.78/table",
+        "mosaicml-streaming-0.13.0/record-csv",
+        "mosaicml-streaming-0.13.0/record-json",
+    ],
+)
+def test_selections_parquet_stats_and_show_take_each_kind_of_shard(name, mount, mdsfs):
+    source, options = STORED / name, {"env": PASSWORD}
+    if "secret" in name:
+        options["decryption_key_file"] = source.with_name("key.json")
+    served = mount(source, **options)
+    assert_derived_views_agree(served)
+    mdsfs("scan", source, **options)
+    (stats,) = json.loads(mdsfs("stats", source, json=True, **options).stdout)["sources"]
+    assert {column: figures["bytes"] for column, figures in stats["columns"].items()} == {
+        column: sum(served.value(column, index).stat().st_size for index in range(samples.ROWS))
+        for column in served.describe()["columns"]
+    }
+    shown = json.loads(mdsfs("show", source, sample=1, json=True, **options).stdout)
+    assert shown["values"] == row_of(served, 1)
