@@ -195,7 +195,10 @@ class WantedShard:
                 hashed = offset + size
             return data
 
-        with _turn_to_check(self.ticket.urgent), self.trace.span("check", "cache", shard=self.number):
+        with (
+            _turn_to_check(self.ticket.urgent),
+            self.trace.span("check", "cache", shard=self.number),
+        ):
             table = self.entry.schema.table(read, self.entry)
             read(self.entry.raw_size, 0)
         return table, digest.hexdigest()

@@ -201,6 +201,11 @@ def test_batching_by_length_takes_each_document_once_and_pads_little(job):
     assert sum(map(len, documents)) > 0.7 * sum(map(len, rows))
 
 
+def test_batching_by_length_resumes_where_it_stopped(job):
+    for rank in job.ranks:
+        assert rank["by length resumed"] == rank["by length"]["steps"][STOP_AFTER:] != []
+
+
 def test_one_class_reads_every_path_of_the_table_to_its_end(job):
     assert len(job.ranks[0]["paths"]) == 8
     for path, sizes in job.ranks[0]["paths"].items():

@@ -128,8 +128,19 @@ report["leaks"] = leak_between_documents()
 
 by_length = report["by length"] = {"steps": []}
 opened.write_text("")
-run("Batching by length", train_step=lambda tokens: by_length["steps"].append(tokens.tolist()))
+run(
+    "Batching by length",
+    steps_done=0,
+    train_step=lambda tokens: by_length["steps"].append(tokens.tolist()),
+)
 by_length["opened"] = [int(number) for number in opened.read_text().split()]
+
+resumed = report["by length resumed"] = []
+run(
+    "Batching by length",
+    steps_done=job["stop_after"],
+    train_step=lambda tokens: resumed.append(tokens.tolist()),
+)
 
 train("A torchrun loop", "before shrinking", "shrunk", stop_after=job["stop_after"])
 if rank == 0:
