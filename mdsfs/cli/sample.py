@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import MalformedError
+from mdsfs.formats.encodings.optional import NULL, PRESENT, Optional
 from mdsfs.formats.model import Encoding
 from mdsfs.shards.shard import OpenShard
 from mdsfs.watch.wording import counted
@@ -35,8 +36,15 @@ class Value:
 
     def as_text(self) -> tuple[str, str]:
         """Returns a description and the content. Only arrays and raw bytes are shortened."""
+        if isinstance(self.encoding, Optional):
+            if self.stored == NULL:
+                return self.encoding.name, "null"
+            if self.stored.startswith(PRESENT):
+                return Value(self.column, self.encoding.present, self.stored[1:]).as_text()
         encoding, size = self.encoding, counted(len(self.stored), "byte")
         try:
+            if isinstance(encoding, Optional):
+                encoding.render(self.stored)  # It raises, and says why there is no value.
             if encoding.extension == "npy":
                 array = self.array()
                 text = np.array2string(array, _WIDTH, threshold=_SHOWN_ELEMENTS, edgeitems=8)

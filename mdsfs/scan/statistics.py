@@ -11,6 +11,7 @@ import numpy as np
 from mdsfs.dataset.joined import Dataset
 from mdsfs.dataset.source import Source
 from mdsfs.errors import DamagedError
+from mdsfs.formats.encodings.optional import Optional
 from mdsfs.formats.model import MALFORMED, Ints
 from mdsfs.scan.reader import Scan
 from mdsfs.scan.token_columns import token_dtypes
@@ -88,7 +89,11 @@ class _Column:
         self._name = name
         self._dtype = token_dtypes([dataset.columns[name]]).get(name)
         self._unit = 1 if self._dtype is None else self._dtype.itemsize
-        self._fixed_size = dataset.columns[name].encoding.value_size
+        encoding = dataset.columns[name].encoding
+        self._fixed_size = encoding.value_size
+        # A scan records nothing of a column of fixed size, not even its nulls.
+        hides_nulls = self._fixed_size is not None and isinstance(encoding, Optional)
+        self._knows_malformed = self._scan is not None and not hides_nulls
         self._samples = dataset.samples * dataset.shards_with(name)
 
     def tally(self, shards: range) -> _Tally:
@@ -115,7 +120,7 @@ class _Column:
         total, counted = tally.total_length, tally.samples - tally.malformed
         figures: dict[str, Any] = {
             "samples": tally.samples,
-            "malformed": None if self._scan is None else tally.malformed,
+            "malformed": tally.malformed if self._knows_malformed else None,
             "bytes": None if total is None else total * self._unit,
         }
         if self._dtype is not None:

@@ -8,6 +8,7 @@ from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from mdsfs.errors import DamagedError, DatasetError
@@ -145,3 +146,24 @@ def test_parquet_without_pyarrow_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.ipc", None)
     with pytest.raises(DatasetError, match=r"mdsfs\[arrow\]"):
         read_folder(tmp_path)
+
+
+def test_show_and_stats_know_of_nulls(mdsfs, tmp_path):
+    whole = pa.table({"s": ["plain", "b"], "n": [1, 2]})
+    write_parquet(tmp_path, whole, pa.table({"s": [None, "c"], "n": [None, 3]}))
+    assert mdsfs("show", tmp_path, sample=0).stdout.split()[-7:] == [
+        *("string,", "5", "bytes", "plain"),
+        *("n:", "int64", "1"),
+    ]
+    assert mdsfs("show", tmp_path, sample=2).stdout.split().count("null") == 2
+    mdsfs("scan", tmp_path)
+    columns = json.loads(mdsfs("stats", tmp_path, json=True).stdout)["total"]["columns"]
+    assert (columns["s"]["malformed"], columns["n"]["malformed"]) == (1, None)
+
+
+def test_a_parquet_file_is_not_shared_between_a_columns_two_types(mount, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    write_parquet(data, pa.table({"s": ["a"]}))
+    for options, shown in ({}, "a"), ({"column_dtype": "s=json"}, '"a"'):
+        file = mount(data, cache_dir=tmp_path / "cache", **options) / "parquet/000000.parquet"
+        assert pq.read_table(pa.BufferReader(file.read_bytes()))["s"].to_pylist() == [shown]

@@ -35,7 +35,8 @@ class ParquetMaker:
         self._timeout = context.options.fetch_timeout
         self._nursery = context.nursery
         self._columns = parquet_columns(context.dataset.columns)
-        described = repr((__version__, context.dataset.fingerprint, self._columns))
+        variants = [source.index.variant for source in context.dataset.sources]
+        described = repr((__version__, context.dataset.fingerprint, variants, self._columns))
         self._version = PARQUET_PREFIX + xxhash.xxh3_128_hexdigest(described.encode())[:24]
         self._limiter = trio.CapacityLimiter(min(_MAX_WORKERS, len(os.sched_getaffinity(0))))
         self._idle: dict[object, Worker] = {}
