@@ -3,9 +3,10 @@
 A file's handle is its inode and nothing is kept for an open file, so any daemon can go on with
 what another began. Only an open snapshot has a handle of its own, and its bytes are in the journal.
 
-`lookup` never waits for a shard: a second reader of the same name would wait behind it in the
-kernel, and could not be killed. It gives a placeholder for a size that is not known yet, and
+A file's `lookup` never waits for a shard: a second reader of the same name would wait behind it in
+the kernel, and could not be killed. It gives a placeholder for a size that is not known yet, and
 `default_permissions` then makes the kernel ask `getattr`, which may wait, before anyone can see it.
+Only a name whose very existence takes work, such as a key or a selection, waits in `lookup`.
 """
 
 import errno
