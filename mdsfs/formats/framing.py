@@ -28,7 +28,7 @@ _Kinds = dict[int, set[tuple[np.dtype[Any], int]]]
 
 BOUNDS = struct.Struct("<II")
 _AS_STORED = RawBytes.measure_many
-_BLOCK_BYTES = 8 << 20
+_BLOCK_BYTES = 4 << 20
 _BLOCK_VALUES = 1 << 16
 
 
