@@ -118,8 +118,10 @@ class _Everything:
 def _copy(wanted: WantedShard, old: FileShard, trailer: Trailer) -> FileShard | None:
     """Leaves the old file to a mount that may still serve it, if that evicts nothing."""
     size = wanted.entry.raw_size
-    if not wanted.cache.is_shared() or not (partial := claim(wanted.cache, wanted.name, size)):
+    if not wanted.cache.is_shared():
         return None
+    if (partial := claim(wanted.cache, wanted.name, size)) is None:
+        raise TryAgainError("another process is copying it")
     try:
         if not partial.reserve(keep=_Everything()):
             return None

@@ -1,15 +1,18 @@
 """After shards are appended, a new mount fetches only what is new or has changed."""
 
 import os
+from concurrent.futures import wait
 
 import pytest
 
+from mdsfs.cache.folder import shard_name
+from mdsfs.cache.partial import claim
 from mdsfs.errors import MissingError
 from mdsfs.journal import MemoryJournal
 from tests.rig.corpus import Corpus
 from tests.rig.mds import read_index, write_index
 from tests.rig.usage import disk_use
-from tests.shards.client import Data, fetched, litter, replace
+from tests.shards.client import Data, cached, fetched, litter, replace
 
 
 @pytest.fixture
@@ -89,6 +92,23 @@ def test_a_running_mount_of_the_old_version_keeps_its_shards(data, store, publis
     assert read_all(client(store)) == data.raw[:4]
     assert read_all(running) == data.raw[:3]
     assert fetched(store) == [3]
+
+
+def test_a_shard_that_another_process_is_copying_stays_with_the_old_mount(
+    data, store, publish, client, cache_dir
+):
+    publish(0)
+    running = client(store)
+    running.read(0)
+    old = cached(cache_dir)[0]
+    publish(0, 1)
+    new = client(store)
+    copying = claim(new.opened.cache, shard_name(new.dataset, 0), len(data.raw[0]))
+    reading = new.start(0)
+    assert not wait([reading], 0.5).done
+    copying.discard()
+    assert reading.result(30) == data.raw[0]
+    assert old.exists()
 
 
 def test_a_full_cache_hands_the_files_over(data, store, publish, client, cache_dir):
