@@ -130,6 +130,7 @@ class Download:
                 break
             except (MissingError, DeniedError, DamagedError) as error:
                 errors.append(error)
+                wanted.deadline.bytes_discarded()
             except ChangedError as error:
                 # A scan of a local source is of the raw form, which --copy-local must then take.
                 if wanted.scanned_tag is None or served or form == forms[-1]:

@@ -25,6 +25,8 @@ LONGEST_EXCUSE = 900.0
 """For how long in all a store may tell a fetch to wait, without any progress in between."""
 DAMAGED_TRIES = 3
 """Damage in transit is gone on the next try. Damage at the source is not worth a long wait."""
+FRESH_STARTS = 3
+"""How often a download whose bytes we discard gets the time to fetch them again."""
 
 
 async def in_thread(call: Callable[[], T], limiter: trio.CapacityLimiter | None = None) -> T:
@@ -47,6 +49,7 @@ class FetchDeadline:
         self._token = trio.lowlevel.current_trio_token()
         self.cause = "the store did not answer"
         self._furthest = 0
+        self._fresh_starts = FRESH_STARTS
         self.progressed = self._excused_until = -math.inf
         self._excuse_left = LONGEST_EXCUSE
         self.renew()
@@ -74,6 +77,12 @@ class FetchDeadline:
     def start_over(self) -> None:
         """Forgets how far the work had come, so that a slow link has time to get there again."""
         self._furthest = 0
+
+    def bytes_discarded(self) -> None:
+        """Starts over, but only a few times: a store may always fail at the same byte."""
+        if self._furthest and self._fresh_starts:
+            self._fresh_starts -= 1
+            self.start_over()
 
     def _on_progress(self) -> None:
         self.renew()

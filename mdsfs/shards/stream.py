@@ -45,6 +45,9 @@ def stream_file(
             wanted.trusts_ranges = False
             wanted.deadline.start_over()
             raise
+        except TryAgainError:
+            wanted.deadline.bytes_discarded()
+            raise
 
 
 def _checked(chunks: Iterator[bytes], crc32: int) -> Iterator[bytes]:

@@ -5,8 +5,9 @@ import zipfile
 
 import pytest
 
-from mdsfs.errors import ChangedError, DamagedError
+from mdsfs.errors import ChangedError, DamagedError, TryAgainError
 from mdsfs.shards import stream
+from mdsfs.shards.slots import DownloadSlots
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.shards.client import Data, cached, litter, replace
@@ -52,6 +53,29 @@ def test_a_download_outlasts_an_outage_without_starting_again(data, store, clien
     store.inject("reset", times=7)
     assert reader.read(0) == data.raw[0]
     assert starts(store).count(0) == 1
+
+
+@pytest.fixture
+def yielding(monkeypatch):
+    """Makes a download give its slot up at the first failure."""
+    monkeypatch.setattr(stream, "_FAILURES_BEFORE_YIELDING", 1)
+    monkeypatch.setattr(DownloadSlots, "has_waiting_reader", lambda _: True)
+
+
+def test_a_slow_download_that_gave_way_has_time_to_start_again(yielding, data, store, client):
+    reader, size = client(store, fetch_timeout=1.5), len(data.raw[0])
+    store.rate, store.cut_after = size / 2.5, size * 9 // 10
+    reading = reader.start(0)
+    wait_until(lambda: reader.counters.retries)
+    store.cut_after = math.inf
+    assert reading.result(30) == data.raw[0]
+    assert starts(store)[:2] == [0, 0]
+
+
+def test_giving_way_again_and_again_is_no_progress(yielding, data, store, client):
+    store.cut_after = len(data.raw[0]) // 2
+    with pytest.raises(TryAgainError, match="--fetch-timeout"):
+        client(store, fetch_timeout=1).read(0)
 
 
 def test_a_small_shard_takes_one_request(data, store, client):
