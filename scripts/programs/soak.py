@@ -165,10 +165,12 @@ class Killer:
 
     def _strike(self) -> None:
         way = self.dice.choice(self.WAYS)
+        # This waits until one serves. Two strikes at a suspended daemon would be one restart.
+        daemon = self.mount.daemon_pid
         if way == "restart":
             run_mdsfs("restart", self.mount, timeout=HANG)
         else:
-            self.mount.kill_daemon(way)
+            os.kill(daemon, way)
         self.kills[getattr(way, "name", way)] += 1
 
 
@@ -221,8 +223,8 @@ def watch(mounts, readers, weather: Weather, board: Board, limit: int, seconds: 
     for name, history in histories.items():
         problems += growth(history, name)
     print("daemons ended by", ", ".join(f"{way}: {n}" for way, n in killer.kills.items()))
-    if mounts[0].status()["restarts"] != killer.kills.total():
-        problems.append("the restarts are not as many as the kills")
+    if (restarts := mounts[0].status()["restarts"]) != killer.kills.total():
+        problems.append(f"{restarts} restarts for {killer.kills.total()} kills")
     print(f"the cache took at most {fullest:,} of {limit:,} bytes")
     if fullest > limit:
         problems.append("the cache passed its limit")

@@ -160,6 +160,16 @@ def test_a_request_that_crashes_daemons_gets_eio_and_no_other_does(mount, store)
     assert "crashed three daemons" in m.log
 
 
+def test_restart_replaces_a_suspended_daemon_once(mount, mdsfs, store):
+    m = mount(store)
+    m.kill_daemon(signal.SIGSTOP)
+    mdsfs("restart", m)
+    assert read_afresh(m.value("input_ids", 5)) == tokens(5)
+    assert m.daemons() == [m.daemon_pid]
+    assert m.status()["restarts"] == 1
+    assert "as asked" in m.log and "silent" not in m.log
+
+
 def test_restart_moves_to_new_code_or_leaves_the_old_daemon_serving(mount, mdsfs, store):
     m = mount(store, patch="", fetch_timeout=2)
     first = m.daemon_pid
