@@ -188,7 +188,7 @@ def _open_cached(wanted: WantedShard) -> FileShard | None:
         if _is_undamaged(wanted, shard, trailer):
             wanted.remember(ServedVersion(trailer.form, trailer.tag, trailer.xxh3, shard.identity))
             return shard
-    if os.fstat(shard.fileno()).st_size:
+    if os.fstat(shard.fd).st_size:
         log.warning("The cached copy of %r is damaged, and is dropped.", wanted.url())
     with wanted.cache.ledger() as ledger:
         wanted.cache.remove(ledger, shard.file, wanted.name)

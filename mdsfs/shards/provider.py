@@ -16,11 +16,19 @@ from cachetools import TTLCache
 from mdsfs.errors import MdsfsError, StoreError, TryAgainError
 from mdsfs.formats.model import ShardTable
 from mdsfs.memory import MemoryCache
+from mdsfs.quick_reads import QuickReads
 from mdsfs.shards.load import find, load
 from mdsfs.shards.open_files import OpenFiles
 from mdsfs.shards.ranged import RangedShard
 from mdsfs.shards.retry import in_thread
-from mdsfs.shards.shard import FileShard, LentFile, OpenShard, StaleError
+from mdsfs.shards.shard import (
+    FileShard,
+    InMemoryShard,
+    LentFile,
+    OpenShard,
+    StaleError,
+    WouldWaitError,
+)
 from mdsfs.shards.together import current_reader
 from mdsfs.shards.wanted import LoadContext, WantedShard, naming_shard
 
@@ -58,6 +66,7 @@ class Shards:
         self._context, self._uses, self._tables = context, context.uses, context.tables
         self._nursery = nursery
         self._open = OpenFiles()
+        self._quick_reads = QuickReads()
         self._ranged = MemoryCache[int, RangedShard](32 << 20, lambda shard: 2 * len(shard.head))
         self._loads: dict[tuple[int, bool], _Load] = {}
         self._failed = TTLCache[int, MdsfsError](math.inf, _FAILURE_SECONDS, trio.current_time)
@@ -74,12 +83,14 @@ class Shards:
         return number in self._open
 
     def use_now(self, number: int, work: Callable[[OpenShard], T]) -> T | None:
-        """Runs light work on the loop, or gives None if that would have to wait."""
+        """Runs light work on the loop, or gives None if that would wait, even for the disk."""
         shard = self._open.get(number)
         if shard is None or not shard.local:
             return None
         try:
-            result = shard.run(work)
+            result = InMemoryShard(shard, self._quick_reads).run(work)
+        except WouldWaitError:
+            return None
         except StaleError:
             self._distrust(shard)
             return None
@@ -157,7 +168,7 @@ class Shards:
         if shard is None or not shard.local:
             return None
         self._open.on_drop[number] = on_drop
-        return LentFile(shard.fileno(), *shard.identity[1:])
+        return LentFile(shard.fd, *shard.identity[1:])
 
     def mark_read(self, numbers: Iterable[int]) -> None:
         """Counts reads of lent files as uses, for eviction."""

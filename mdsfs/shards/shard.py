@@ -11,6 +11,7 @@ from typing import TypeVar
 from mdsfs.cache.files import AutoClosingFile, FileIdentity, identity_of, try_lock
 from mdsfs.formats.model import ShardEntry, ShardTable
 from mdsfs.memory import MemoryCache
+from mdsfs.quick_reads import QuickReads
 
 T = TypeVar("T")
 Tables = MemoryCache[int, ShardTable]
@@ -32,6 +33,10 @@ class LentFile:
 
 class StaleError(Exception):
     """The file was evicted or altered while it was open. Discard what was read from it."""
+
+
+class WouldWaitError(Exception):
+    """The bytes are not all in memory, so the work must be done again in a thread."""
 
 
 class OpenShard:
@@ -101,18 +106,16 @@ class FileShard(OpenShard):
         self.pins = 0
         # Closed with its last reference, since an abandoned thread may still be reading.
         self.file = file
-        self._fd = file.fileno()
+        self.fd = file.fileno()
         self.identity = identity
-
-    def fileno(self) -> int:
-        return self._fd
+        self.can_ask_not_to_wait = True
 
     def read(self, offset: int, size: int) -> bytes:
         if size > _LARGEST_PREAD:
             first = self.read(offset, _LARGEST_PREAD)
             return first + self.read(offset + _LARGEST_PREAD, size - _LARGEST_PREAD)
         try:
-            data = os.pread(self._fd, size, offset)
+            data = os.pread(self.fd, size, offset)
         except OSError as error:
             raise StaleError(error.strerror) from error
         if len(data) != size:
@@ -121,7 +124,7 @@ class FileShard(OpenShard):
 
     def gather(self, offsets: Iterable[int], sizes: Sequence[int]) -> list[bytes]:
         try:
-            values = list(map(os.pread, repeat(self._fd), sizes, offsets))
+            values = list(map(os.pread, repeat(self.fd), sizes, offsets))
         except OSError as error:
             raise StaleError(error.strerror) from error
         if sum(map(len, values)) != sum(sizes):
@@ -134,7 +137,7 @@ class FileShard(OpenShard):
 
     def is_stale(self) -> bool:
         try:
-            status = os.fstat(self._fd)
+            status = os.fstat(self.fd)
         except OSError:
             return True
         return identity_of(status) != self.identity or not status.st_nlink
@@ -142,22 +145,39 @@ class FileShard(OpenShard):
     def is_orphan(self) -> bool:
         """Whether someone deleted the file without emptying it, so that it still takes room."""
         with suppress(OSError):
-            status = os.fstat(self._fd)
+            status = os.fstat(self.fd)
             return not status.st_nlink and status.st_size > 0
         return False
 
     def empty_if_orphan(self) -> None:
         if self.is_orphan():
             with suppress(OSError):
-                os.ftruncate(self._fd, 0)
+                os.ftruncate(self.fd, 0)
 
     def pin(self) -> None:
         """Asks evictions to skip the file. If one has already begun, `confirm` notices."""
         if self.cached and not self.pins:
-            try_lock(self._fd, fcntl.LOCK_SH)
+            try_lock(self.fd, fcntl.LOCK_SH)
         self.pins += 1
 
     def unpin(self) -> None:
         self.pins -= 1
         if self.cached and not self.pins:
-            fcntl.flock(self._fd, fcntl.LOCK_UN)
+            fcntl.flock(self.fd, fcntl.LOCK_UN)
+
+
+class InMemoryShard(OpenShard):
+    """What the page cache has of a `FileShard`, for work on the loop."""
+
+    def __init__(self, shard: FileShard, reads: QuickReads) -> None:
+        super().__init__(shard.number, shard.entry, shard.tag, shard._tables)
+        self._shard = shard
+        self._reads = reads
+
+    def read(self, offset: int, size: int) -> bytes:
+        if not self._reads.fill(buffer := bytearray(size), self._shard, offset):
+            raise WouldWaitError
+        return bytes(buffer)
+
+    def confirm(self) -> None:
+        self._shard.confirm()

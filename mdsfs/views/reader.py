@@ -1,6 +1,5 @@
 """Turns pieces into bytes. All views read their shards through this module."""
 
-import resource
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -154,12 +153,10 @@ class PieceReader:
         """It copies from each shard by itself, so a cache of one shard is enough."""
         shards, found = self._shards, {}
         blocks = await run(partial(_Blocks, pieces), light=len(pieces.table) <= LIGHT_PIECES)
-        disk_reads, turn_ends = _disk_reads(), time.thread_time() + _TURN_SECONDS
+        turn_ends = time.thread_time() + _TURN_SECONDS
         for shard in filter(blocks.is_light, blocks.shards):
             if (content := shards.use_now(shard, blocks.read)) is not None:
                 found[shard] = content
-            if _disk_reads() != disk_reads:
-                break  # The other reads may go to the disk too, and the loop must not wait there.
             if time.thread_time() > turn_ends:
                 await trio.lowlevel.checkpoint()
                 turn_ends = time.thread_time() + _TURN_SECONDS
@@ -192,7 +189,3 @@ async def run(work: Callable[[], T], *, light: bool) -> T:
 
 def _is_light(pieces: Pieces) -> bool:
     return pieces.size <= LIGHT_BYTES and len(pieces.table) <= LIGHT_PIECES
-
-
-def _disk_reads() -> int:
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock

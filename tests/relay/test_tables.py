@@ -59,7 +59,6 @@ def test_every_way_of_reading_gives_the_pieces_bytes(tmp_path, seed):
         stop = case.rng.randrange(start, len(expected)) + 1
         assert b"".join(table.read(base + start, base + stop)) == expected[start:stop]
         stop = min(stop, start + 9000)
-        small._slow_until = 0
         assert small.of_table(table, base + start, base + stop) == expected[start:stop]
         if table.records and (record := RECORD.unpack_from(table.records, index * RECORD.size))[0]:
             size, header_at, header_size, source, at = record

@@ -90,7 +90,7 @@ class ParquetMaker:
 
         def blocks() -> Generator[bytes, None, None]:
             try:
-                yield from worker.convert(job, shard.fileno(), self._timeout, check_cancelled)
+                yield from worker.convert(job, shard.fd, self._timeout, check_cancelled)
             except MdsfsError as error:
                 raise type(error)(f"shard {shard.number}: {error}") from error
             shard.confirm()  # A file that was made from a stale shard must never be published.
