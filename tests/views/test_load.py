@@ -16,7 +16,7 @@ from mdsfs.formats.encodings import json_parts
 from mdsfs.formats.encodings.arrays import reader_of
 from mdsfs.formats.encodings.optional import PRESENT, Optional
 from mdsfs.formats.encodings.plain import Text
-from mdsfs.shards.shard import FileShard
+from mdsfs.shards.shard import FileShard, InMemoryShard
 from mdsfs.views import layouts
 from mdsfs.views.batches import layout, maker
 from mdsfs.views.samples import large_rows
@@ -150,15 +150,29 @@ def test_a_batch_lets_other_requests_in_between_its_shards(tmp_path, monkeypatch
     with_tree(check, data, tmp_path / "cache")
 
 
-def test_many_readers_of_large_batches_have_each_made_once(tmp_path, monkeypatch):
+@pytest.fixture
+def gathered(monkeypatch):
+    """The size of each read of a batch's blocks, on the loop or in a thread."""
+    sizes = []
+    for kind in FileShard, InMemoryShard:
+
+        def gather(*args, gather=kind.gather):
+            blocks = gather(*args)
+            sizes.extend(map(len, blocks))
+            return blocks
+
+        monkeypatch.setattr(kind, "gather", gather)
+    return sizes
+
+
+def test_many_readers_of_large_batches_have_each_made_once(tmp_path, monkeypatch, gathered):
     monkeypatch.setattr(maker, "EXTENT", 1 << 14)
     monkeypatch.setattr("mdsfs.views.reader._MAX_GAP", 0)
     monkeypatch.setattr(layouts, "_USUAL_BYTES", 1 << 12)
     monkeypatch.setattr(layouts, "_LARGE_BYTES", 1 << 10)
     corpus = Corpus(shards=4, per_shard=160, mean_tokens=400)
-    data, copied, laid_out = corpus.write(tmp_path / "data", compression=None), [], []
-    gather, finish = FileShard.gather, layout.BatchBuilder.finish
-    monkeypatch.setattr(FileShard, "gather", lambda s, o, n: copied.extend(n) or gather(s, o, n))
+    data, laid_out = corpus.write(tmp_path / "data", compression=None), []
+    finish = layout.BatchBuilder.finish
     monkeypatch.setattr(layout.BatchBuilder, "finish", lambda b: laid_out.append(1) or finish(b))
 
     async def check(tree):
@@ -181,17 +195,15 @@ def test_many_readers_of_large_batches_have_each_made_once(tmp_path, monkeypatch
             for number in range(32):
                 nursery.start_soon(reader, number)
         assert len(laid_out) == 32
-        assert 0.9 < sum(copied) / tree.context.dataset.raw_sizes.sum() < 1
+        assert 0.9 < sum(gathered) / tree.context.dataset.raw_sizes.sum() < 1
 
     with_tree(check, data, tmp_path / "cache")
 
 
-def test_a_batch_of_many_columns_takes_a_read_for_each_sample_at_most(tmp_path, monkeypatch):
+def test_a_batch_of_many_columns_takes_a_read_for_each_sample_at_most(tmp_path, gathered):
     columns = {f"c{number:04d}": "int" for number in range(1000)}
     rows = [{name: 1000 * i + n for n, name in enumerate(columns)} for i in range(64)]
-    data, reads = write_mds(tmp_path / "data", columns, rows, per_shard=32), []
-    gather = FileShard.gather
-    monkeypatch.setattr(FileShard, "gather", lambda s, o, n: reads.extend(n) or gather(s, o, n))
+    data = write_mds(tmp_path / "data", columns, rows, per_shard=32)
     path = "shuffled/seed=1/batches/16/0"
 
     async def first_batch(tree):
@@ -201,7 +213,7 @@ def test_a_batch_of_many_columns_takes_a_read_for_each_sample_at_most(tmp_path, 
     batch = load(with_tree(first_batch, data, tmp_path / "cache", prefetch_shards=0))
     for n, name in enumerate(columns):
         assert (batch[name] == 1000 * batch["__index__"] + n).all()
-    assert len(reads) <= 2 * 16, "this batch, and the next one, which is made ahead"
+    assert 0 < len(gathered) <= 2 * 16, "this batch, and the next one, which is made ahead"
 
 
 @pytest.mark.parametrize("path", ["batches/160/0", "tokens/input_ids/all.bin"])
