@@ -46,7 +46,10 @@ class LentShard:
 
     def is_intact(self) -> bool:
         """After a read, this shows that the file was not evicted or altered before it."""
-        found = os.fstat(self.fd)
+        try:
+            found = os.fstat(self.fd)
+        except OSError:
+            return False
         return (
             found.st_mtime_ns == self.mtime_ns and found.st_size == self.size and found.st_nlink > 0
         )

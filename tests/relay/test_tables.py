@@ -1,5 +1,6 @@
 """A table gives the bytes that its pieces say, or nothing, with no mount."""
 
+import errno
 import os
 import random
 from io import FileIO
@@ -59,6 +60,7 @@ def test_every_way_of_reading_gives_the_pieces_bytes(tmp_path, seed):
         stop = case.rng.randrange(start, len(expected)) + 1
         assert b"".join(table.read(base + start, base + stop)) == expected[start:stop]
         stop = min(stop, start + 9000)
+        small._quick._slow_until = 0
         assert small.of_table(table, base + start, base + stop) == expected[start:stop]
         if table.records and (record := RECORD.unpack_from(table.records, index * RECORD.size))[0]:
             size, header_at, header_size, source, at = record
@@ -84,3 +86,15 @@ def test_a_shard_that_is_evicted_or_altered_gives_nothing(tmp_path, damage):
     for index in stored:
         assert table.read_file(index) is None and table.read(*table.bytes_of(index)) is None
     assert SmallReads().of_shard(table.shards[0], 0, 9) is None
+
+
+def test_a_shard_that_the_disk_cannot_stat_gives_nothing(tmp_path, monkeypatch):
+    shard, small = Case(tmp_path, 1).table.shards[0], SmallReads()
+    assert small.of_shard(shard, 0, 9) is not None
+
+    def fstat(fd):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as failing:
+        failing.setattr(os, "fstat", fstat)
+        assert small.of_shard(shard, 0, 9) is None
