@@ -107,7 +107,9 @@ def job(peers, mdsfs, module_mount, tmp_path_factory):
             sources, scan = [store / name for name in SOURCES], folder / f"{rank}.scan"
             mdsfs("scan", *sources, scan_file=scan, cache_dir=folder / "scan cache")
             store.requests.clear()
-            mounts.append(module_mount(*sources, scan_file=scan, lists_dir=folder / "lists"))
+            # With fewer downloads than shards, a reader may cancel a prefetch, which is repeated.
+            options = {"lists_dir": folder / "lists", "max_downloads": len(set(SHARD_OF))}
+            mounts.append(module_mount(*sources, scan_file=scan, **options))
         settings = {
             "mounts": list(map(str, mounts)),
             "varied": str(varied),
