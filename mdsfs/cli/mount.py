@@ -11,10 +11,10 @@ import click
 
 from mdsfs.cli.flags import command, command_log, load_options, with_options
 from mdsfs.errors import MdsfsError, UsageError
+from mdsfs.mounting import mountpoint
+from mdsfs.mounting.lock import MountLock, mount_pin
 from mdsfs.mounts import Mount
 from mdsfs.options import DECLARED, INDEX_NAME, Options, from_lists
-from mdsfs.relay import mountpoint
-from mdsfs.relay.runtime import MountLock, mount_pin
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.log import default_log_file
 from mdsfs.watch.wording import printable
@@ -165,10 +165,10 @@ def _run_relay(
     foreground: bool,
     lock: MountLock,
 ) -> None:
-    from mdsfs.relay.background import fork_to_background
-    from mdsfs.relay.lifecycle import MountRequest, Relay
-    from mdsfs.relay.service import Service
-    from mdsfs.relay.versions import VersionGuard
+    from mdsfs.mounting.version_guard import VersionGuard
+    from mdsfs.relay.process.background import fork_to_background
+    from mdsfs.relay.process.lifecycle import MountRequest, Relay
+    from mdsfs.relay.process.service import Service
 
     service = Service(os.environ if foreground else {})
     versions = VersionGuard(path, names, service.pin_file)

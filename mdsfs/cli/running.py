@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 from mdsfs.cli.progress import progress
 from mdsfs.errors import CacheError, MdsfsError, TryAgainError
 from mdsfs.options import Options
-from mdsfs.relay.signals import die_of, stop_signals
+from mdsfs.relay.process.signals import die_of, stop_signals
 from mdsfs.watch.counters import Counters
 from mdsfs.watch.trace import Trace
 

@@ -9,8 +9,8 @@ import click
 
 from mdsfs.cli.flags import command, json_flag
 from mdsfs.cli.output import say, say_json, say_table
+from mdsfs.mounting import mountpoint
 from mdsfs.mounts import mount_on
-from mdsfs.relay import mountpoint
 from mdsfs.watch.wording import counted, size_text
 
 

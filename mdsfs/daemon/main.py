@@ -18,7 +18,8 @@ from mdsfs.daemon.serving import serve, try_starting
 from mdsfs.daemon.start import Start, receive_start
 from mdsfs.daemon.stopping import after_grace, until_signal
 from mdsfs.errors import MdsfsError
-from mdsfs.relay import protocol, wire
+from mdsfs.relay import protocol
+from mdsfs.relay.kernel import wire
 from mdsfs.watch.log import Log, explain
 
 log = logging.getLogger(__name__)

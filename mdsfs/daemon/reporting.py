@@ -15,7 +15,7 @@ from mdsfs.errors import MdsfsError
 from mdsfs.journal import Journal
 from mdsfs.relay import protocol
 from mdsfs.shards.opening import OpenDataset
-from mdsfs.shards.updates import has_newer_version
+from mdsfs.shards.versions.updates import has_newer_version
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.log import Log, Problem
 from mdsfs.watch.status import Status

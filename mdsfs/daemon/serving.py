@@ -24,8 +24,8 @@ from mdsfs.fuse.publishing import Publisher
 from mdsfs.fuse.session import answer_requests, attach
 from mdsfs.journal import Journal
 from mdsfs.relay import protocol
-from mdsfs.relay.background import detach_from_terminal
-from mdsfs.relay.wire import Appearance
+from mdsfs.relay.kernel.wire import Appearance
+from mdsfs.relay.process.background import detach_from_terminal
 from mdsfs.scan.live import load_scan
 from mdsfs.shards.opening import OpenDataset, open_dataset, open_shards
 from mdsfs.stores.urls import public_name

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import trio
 
-from mdsfs.relay.signals import GRACE_SECONDS
+from mdsfs.relay.process.signals import GRACE_SECONDS
 
 
 async def until_signal(

@@ -4,7 +4,7 @@ import stat
 
 from pyfuse3 import EntryAttributes
 
-from mdsfs.relay.wire import FOR_EVER, Appearance
+from mdsfs.relay.kernel.wire import FOR_EVER, Appearance
 
 PLACEHOLDER = 1 << 40
 """A lookup's answer for a size that needs a download. It expires at once, so nobody sees it."""

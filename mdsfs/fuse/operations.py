@@ -26,6 +26,7 @@ from mdsfs.fuse.inodes import Inodes, Slot
 from mdsfs.fuse.publishing import Publisher
 from mdsfs.journal import Journal
 from mdsfs.relay import protocol
+from mdsfs.relay.kernel.wire import Appearance
 from mdsfs.relay.protocol import (
     BUCKET_KIND,
     FILE_KIND,
@@ -35,7 +36,6 @@ from mdsfs.relay.protocol import (
     NUMBER_MASK,
     SLOT_SHIFT,
 )
-from mdsfs.relay.wire import Appearance
 from mdsfs.shards.provider import Shards
 from mdsfs.views.nodes import BUCKET, File, Folder, Live, Node, Revised
 from mdsfs.watch.counters import Counters

@@ -19,7 +19,7 @@ import trio
 
 from mdsfs.errors import MdsfsError
 from mdsfs.fuse.inodes import Inodes
-from mdsfs.fuse.tables import encode
+from mdsfs.fuse.piece_maps import encode
 from mdsfs.relay import protocol
 from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, NUMBER_MASK, SLOT_SHIFT
 from mdsfs.shards.provider import Shards

@@ -33,7 +33,7 @@ from dataclasses import dataclass
 from io import BufferedWriter, FileIO
 from typing import Any
 
-from mdsfs.relay.wire import REPLY
+from mdsfs.relay.kernel.wire import REPLY
 
 VERSION = 1
 

@@ -14,12 +14,12 @@ from mdsfs.cache.space import smallest_budget
 from mdsfs.dataset.joined import Dataset
 from mdsfs.journal import Journal
 from mdsfs.options import Options
+from mdsfs.shards.fetch.reuse import earlier_names
+from mdsfs.shards.fetch.wanted import LoadContext, OpenDataset, ScanCheck
 from mdsfs.shards.provider import Shards
-from mdsfs.shards.restart import restore_dataset, save_dataset
 from mdsfs.shards.retry import in_thread
-from mdsfs.shards.reuse import earlier_names
-from mdsfs.shards.versions import read_sources
-from mdsfs.shards.wanted import LoadContext, OpenDataset, ScanCheck
+from mdsfs.shards.versions.choice import read_sources
+from mdsfs.shards.versions.restart import restore_dataset, save_dataset
 from mdsfs.watch.counters import Counters
 from mdsfs.watch.trace import Trace
 

@@ -17,9 +17,10 @@ from mdsfs.errors import MdsfsError, StoreError, TryAgainError
 from mdsfs.formats.model import ShardTable
 from mdsfs.memory import MemoryCache
 from mdsfs.quick_reads import QuickReads
-from mdsfs.shards.load import find, load
+from mdsfs.shards.fetch.load import find, load
+from mdsfs.shards.fetch.ranged import RangedShard
+from mdsfs.shards.fetch.wanted import LoadContext, WantedShard, naming_shard
 from mdsfs.shards.open_files import OpenFiles
-from mdsfs.shards.ranged import RangedShard
 from mdsfs.shards.retry import in_thread
 from mdsfs.shards.shard import (
     FileShard,
@@ -30,7 +31,6 @@ from mdsfs.shards.shard import (
     WouldWaitError,
 )
 from mdsfs.shards.together import current_reader
-from mdsfs.shards.wanted import LoadContext, WantedShard, naming_shard
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

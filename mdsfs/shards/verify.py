@@ -9,10 +9,10 @@ from mdsfs.cache.partial import PartialFile
 from mdsfs.dataset.source import is_in_place
 from mdsfs.errors import DamagedError, DeniedError, MalformedError, MdsfsError, MissingError
 from mdsfs.formats.model import MALFORMED, ShardTable
-from mdsfs.shards.download import Blocked, Download
-from mdsfs.shards.load import keep_trying, run_download
+from mdsfs.shards.fetch.download import Blocked, Download
+from mdsfs.shards.fetch.load import keep_trying, run_download
+from mdsfs.shards.fetch.wanted import LoadContext, OpenDataset, WantedShard, naming_shard
 from mdsfs.shards.provider import Shards
-from mdsfs.shards.wanted import LoadContext, OpenDataset, WantedShard, naming_shard
 
 
 def verifier(opened: OpenDataset, shards: Shards) -> Callable[[int], Awaitable[None]]:

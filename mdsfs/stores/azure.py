@@ -18,7 +18,7 @@ from mdsfs.options import Options
 from mdsfs.stores.network import silence_logs, status_error
 from mdsfs.stores.settings import is_on, store_settings
 from mdsfs.stores.urls import Location, locate_endpoint
-from mdsfs.stores.web_store import WebStore
+from mdsfs.stores.web.store import WebStore
 
 silence_logs("azure", "msal")
 

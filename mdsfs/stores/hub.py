@@ -18,8 +18,8 @@ from mdsfs.stores.model import SECOND, FileInfo
 from mdsfs.stores.network import shared, silence_logs, status_error
 from mdsfs.stores.settings import store_settings
 from mdsfs.stores.urls import Location, locate_endpoint
-from mdsfs.stores.web_client import discard
-from mdsfs.stores.web_store import WebStore, parse_json
+from mdsfs.stores.web.client import discard
+from mdsfs.stores.web.store import WebStore, parse_json
 
 silence_logs("huggingface_hub", "httpx", "httpx2", "httpcore", "httpcore2")
 

@@ -23,16 +23,16 @@ from mdsfs.stores.urls import Location, locate, locate_source
 # Each scheme's module and class. A module is imported when it is first needed.
 _STORES = {
     "file": "local.LocalStore",
-    "s3": "s3.S3Store",
-    "http": "http.HttpStore",
-    "https": "http.HttpStore",
+    "s3": "s3.store.S3Store",
+    "http": "web.http.HttpStore",
+    "https": "web.http.HttpStore",
     "zip": "zip.ZipStore",
-    "gs": "gcs.GcsStore",
+    "gs": "gcs.store.GcsStore",
     "az": "azure.AzureStore",
     "hf": "hub.HubStore",
     "hdfs": "hdfs.HdfsStore",
-    "r2": "s3.S3Store",
-    "oci": "s3.S3Store",
+    "r2": "s3.store.S3Store",
+    "oci": "s3.store.S3Store",
 }
 _EXTRAS = {"gs": "gcs", "az": "azure", "hf": "hf", "hdfs": "hdfs"}
 _WORKAROUNDS = {"sftp": "mount the folder with sshfs, and give its path with --copy-local"}
@@ -98,7 +98,7 @@ def upload(path: Path, url: str, options: Options) -> None:
     """Copies a file to a path or to S3, where it appears whole or not at all."""
     target = locate(url)
     if _STORES.get(target.scheme) == _STORES["s3"]:
-        from mdsfs.stores import s3
+        from mdsfs.stores.s3 import store as s3
 
         s3.upload(path, target, options)
     elif target.scheme == "file":
@@ -123,12 +123,12 @@ def _open(location: Location, options: Options) -> BaseStore:
         raise UsageError(f"no store is called {location.scheme}://: {remedy}")
     if location.scheme == "hf" and location.host == "buckets":
         raise UsageError(_how_to_reach_hub_bucket(location))
-    module_name, _, class_name = _STORES[location.scheme].partition(".")
+    module_name, _, class_name = _STORES[location.scheme].rpartition(".")
     if location.scheme == "gs":
-        from mdsfs.stores.gcs_settings import GcsSettings
+        from mdsfs.stores.gcs.settings import GcsSettings
 
         if GcsSettings.of(location, options).uses_hmac_keys:
-            module_name, class_name = "gcs_hmac", "GcsHmacStore"
+            module_name, class_name = "gcs.hmac", "GcsHmacStore"
     try:
         module = import_module(f"mdsfs.stores.{module_name}")
     except ImportError:

@@ -29,7 +29,7 @@ def test_death_after_each_system_call_of_joining_evicting_fetching_and_publishin
     for record in (tmp_path / "full").glob("v1/sources/*"):
         record.unlink()
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["pytest", "tests.shards.client", "mdsfs.stores.http"])
+    processes.set_forkserver_preload(["pytest", "tests.shards.client", "mdsfs.stores.web.http"])
 
     states = set()
     for step in itertools.count(1):

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from mdsfs.errors import MdsfsError
-from mdsfs.relay import mountpoint
-from mdsfs.relay.runtime import MountLock, runtime_file
+from mdsfs.mounting import mountpoint
+from mdsfs.mounting.lock import MountLock, runtime_file
 from tests.rig.command import MDSFS, arguments
 from tests.rig.corpus import Corpus
 from tests.rig.environment import SECRET_KEY, wait_until

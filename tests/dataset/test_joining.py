@@ -9,7 +9,7 @@ import trio
 
 from mdsfs.errors import DatasetError, MissingError, UsageError
 from mdsfs.options import Options
-from mdsfs.shards.versions import read_dataset
+from mdsfs.shards.versions.choice import read_dataset
 from mdsfs.views.summary import describe
 from tests.rig.mds import read_index, write_index, write_mds
 

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from mdsfs.relay import wire
+from mdsfs.relay.kernel import wire
 
 
 @dataclass

@@ -6,9 +6,10 @@ import socket
 
 import pytest
 
-from mdsfs.relay import forwarding, protocol, wire
-from mdsfs.relay.forwarding import Forwarder
-from mdsfs.relay.page_cache import PageCache
+from mdsfs.relay import protocol
+from mdsfs.relay.kernel import forwarding, wire
+from mdsfs.relay.kernel.forwarding import Forwarder
+from mdsfs.relay.warm.page_cache import PageCache
 from tests.relay.kernel import FakeDevice, ManualWorkers, new_counts, reply_to, request, unique_of
 
 TIMEOUT = 120

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from mdsfs.relay import wire
-from mdsfs.relay.page_cache import PageCache
+from mdsfs.relay.kernel import wire
+from mdsfs.relay.warm.page_cache import PageCache
 from tests.relay.kernel import FakeDevice, ManualWorkers, new_counts
 from tests.rig.corpus import Corpus
 

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from mdsfs.relay import mounting
+from mdsfs.relay.kernel import handshake
 from tests.rig.command import MDSFS
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
@@ -94,9 +94,8 @@ print(total)
 @pytest.mark.parametrize("feature", ["PARALLEL_DIROPS", "MAX_PAGES", "CACHE_SYMLINKS"])
 def test_it_serves_without_a_feature_that_the_kernel_may_lack(mount, tmp_path, feature):
     program = tmp_path / "mdsfs"
-    switch_off = (
-        f"from mdsfs.relay import mounting; mounting._WANTED &= ~{getattr(mounting, feature)}"
-    )
+    bit = getattr(handshake, feature)
+    switch_off = f"from mdsfs.relay.kernel import handshake; handshake._WANTED &= ~{bit}"
     program.write_text(f"#!{sys.executable}\n{switch_off}\n{MDSFS.read_text()}")
     program.chmod(0o755)
     data = CORPUS.write(tmp_path / "data", compression=None)

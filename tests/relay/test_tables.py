@@ -8,9 +8,9 @@ from io import FileIO
 import numpy as np
 import pytest
 
-from mdsfs.fuse.tables import encode
-from mdsfs.relay.small_reads import SmallReads
-from mdsfs.relay.table import RECORD, LentShard, Table
+from mdsfs.fuse.piece_maps import encode
+from mdsfs.relay.warm.piece_map import RECORD, LentShard, Table
+from mdsfs.relay.warm.small_reads import SmallReads
 from mdsfs.views.pieces import LITERAL, ZEROS, FileTable, Pieces
 
 SHARD_BYTES = 200_000

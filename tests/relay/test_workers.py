@@ -3,8 +3,8 @@
 import threading
 from queue import SimpleQueue
 
-from mdsfs.relay import workers as module
-from mdsfs.relay.workers import Workers
+from mdsfs.relay.warm import workers as module
+from mdsfs.relay.warm.workers import Workers
 from tests.rig.environment import wait_until
 
 

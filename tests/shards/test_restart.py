@@ -12,7 +12,7 @@ import pytest
 from mdsfs.errors import ChangedError
 from mdsfs.journal import MemoryJournal
 from mdsfs.scan.live import load_scan
-from mdsfs.shards.updates import has_newer_version
+from mdsfs.shards.versions.updates import has_newer_version
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.shards.client import Data, cached, replace

@@ -6,8 +6,8 @@ import zipfile
 import pytest
 
 from mdsfs.errors import ChangedError, DamagedError, TryAgainError
-from mdsfs.shards import stream
-from mdsfs.shards.slots import DownloadSlots
+from mdsfs.shards.fetch import stream
+from mdsfs.shards.fetch.slots import DownloadSlots
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.shards.client import Data, cached, litter, replace

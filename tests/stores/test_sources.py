@@ -149,7 +149,7 @@ def test_a_source_imports_only_its_own_store():
         import sys
         from mdsfs.options import Options
         from mdsfs.stores.sources import open_source
-        heavy = {"boto3", "urllib3", "google.auth", "azure", "pyarrow", "mdsfs.stores.web_client"}
+        heavy = {"boto3", "urllib3", "google.auth", "azure", "pyarrow", "mdsfs.stores.web.client"}
         for source in ("/tmp", "s3://bucket"):
             open_source(source, Options())
             print(sorted(heavy & sys.modules.keys()))""")

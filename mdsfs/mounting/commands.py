@@ -1,0 +1,34 @@
+"""How `mdsfs restart` and `mdsfs status` reach a mount's relay: an ioctl on its root folder.
+
+That needs no socket, works wherever the mount can be seen, and the kernel tells who is asking.
+"""
+
+import errno
+import fcntl
+import os
+from pathlib import Path
+
+_ANSWER_BYTES = 4096
+RESTART, PROBLEM = (2 << 30 | _ANSWER_BYTES << 16 | ord("m") << 8 | code for code in (0xD1, 0xD2))
+"""Each is answered with what is wrong, in words, or with nothing."""
+_RESULT = bytes(16)
+
+
+def ask(path: Path, command: int) -> str | None:
+    """None if the mount has no relay."""
+    answer = bytearray(_ANSWER_BYTES)
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.ioctl(fd, command, answer)
+    except OSError as error:
+        if error.errno in (errno.ENOTTY, errno.ENOSYS):
+            return None
+        raise
+    finally:
+        os.close(fd)
+    return answer.rstrip(b"\0").decode(errors="replace")
+
+
+def reply_body(text: str) -> bytes:
+    """The relay's reply to one of these commands."""
+    return _RESULT + text.encode(errors="replace")[:_ANSWER_BYTES]

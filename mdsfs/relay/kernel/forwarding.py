@@ -1,0 +1,169 @@
+"""Passes requests to the daemon and its replies to the kernel, across any number of daemons."""
+
+import errno
+import logging
+import time
+from collections import ChainMap
+from collections.abc import Callable
+
+from mdsfs.relay.kernel import wire
+from mdsfs.relay.kernel.handshake import ASYNC_READ, READDIRPLUS
+from mdsfs.relay.kernel.interrupts import is_being_ended
+from mdsfs.relay.kernel.pending import Pending, Request
+from mdsfs.relay.protocol import FAILED_REQUESTS, FILE_KIND, INLINE_BYTES, KIND_MASK, Message
+from mdsfs.relay.warm.page_cache import PageCache
+
+log = logging.getLogger(__name__)
+
+# Protocol 7.13 has the layouts that we forward. From 7.14 libfuse would use splice on the socket.
+_INIT = wire.REQUEST.pack(wire.BODY + wire.INIT_IN.size, wire.INIT, 1, 0, 0, 0, 0)
+_INIT += wire.INIT_IN.pack(7, 13, 0, ASYNC_READ | READDIRPLUS)
+
+
+class Forwarder:
+    def __init__(
+        self,
+        device: wire.Device,
+        pages: PageCache,
+        counts: memoryview,
+        fetch_timeout: float,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._device = device
+        self._pages = pages
+        self._counts = counts
+        self._fetch_timeout = fetch_timeout
+        self._clock = clock
+        self._pending = Pending()
+        self._send: Callable[[bytes], bool] | None = None
+        self._alone_since = clock()
+        self._held: dict[int, Request] = {}
+        self._interrupted: list[Request] = []
+
+    def connect(self, send: Callable[[bytes], bool]) -> None:
+        """`send` never waits. After it has given False, call `flush` once there is room."""
+        self._send = send
+        send(_INIT)
+        self.flush()
+
+    def disconnect(self, *, crashed: bool) -> None:
+        self._send, self._alone_since = None, self._clock()
+        if guilty := self._pending.daemon_ended(self._clock(), crashed=crashed):
+            self._fail(guilty)
+            log.error(
+                "A request of process %d (opcode %d, inode %#x) crashed three daemons: EIO.",
+                *(guilty.pid, guilty.opcode, guilty.inode),
+            )
+
+    def forward(self, data: bytes) -> None:
+        request = self._request(data)
+        self._held.pop(request.unique, None)
+        if request.opcode == wire.READDIRPLUS:  # Newer kernels ask for more than a datagram holds.
+            handle, offset, room = wire.READ_IN.unpack_from(data, wire.BODY)
+            asked = wire.READ_IN.pack(handle, offset, min(room, INLINE_BYTES))
+            request.data = data[: wire.BODY] + asked + data[wire.BODY + len(asked) :]
+        if self._pending.add(request):
+            self.flush()
+        else:
+            self._fail(request)
+
+    def hold(self, data: bytes) -> None:
+        """Notes a request that waits in the relay, so that its reader can be killed."""
+        request = self._request(data)
+        self._held[request.unique] = request
+
+    def let_go(self, unique: int) -> None:
+        self._held.pop(unique, None)
+
+    def has_requests(self) -> bool:
+        return bool(self._pending.requests or self._held)
+
+    def _request(self, data: bytes) -> Request:
+        _, opcode, unique, inode, _, _, pid = wire.REQUEST.unpack_from(data)
+        return Request(unique, opcode, inode, pid, data, self._clock())
+
+    def tell(self, data: bytes) -> None:
+        """For a request that has no reply, and whose loss costs only a little memory."""
+        if self._send:
+            self._send(data)
+
+    def flush(self) -> None:
+        while self._send and (request := self._pending.next_to_send()) and self._send(request.data):
+            self._pending.mark_sent(self._clock())
+
+    def on_reply(self, reply: bytes) -> None:
+        _, error, unique = wire.REPLY.unpack_from(reply)
+        if (request := self._pending.requests.pop(unique, None)) is None:
+            return
+        if error:
+            self._device.send(reply)
+        elif request.opcode == wire.OPEN and wire.OPEN_REPLY.unpack(reply)[3] == request.inode:
+            self._pages.open(unique, request.inode)
+        elif request.opcode == wire.READDIRPLUS:
+            self._device.send(_without_placeholders(reply))
+        else:
+            self._device.send(reply)
+        self.flush()
+
+    def on_data(self, message: Message) -> None:
+        """The daemon does not know a request's id, so it names the read by what it asks for."""
+        asked = wire.READ_IN.pack(*message.fields["read"])
+        payload = message.payload()
+        for request in list(self._pending.requests.values()):
+            if request.opcode == wire.READ and request.data.startswith(asked, wire.BODY):
+                del self._pending.requests[request.unique]
+                self._device.reply(request.unique, payload)
+        self.flush()
+
+    def on_alive(self) -> None:
+        self._pending.daemon_is_alive(self._clock())
+        self.flush()
+
+    def interrupt(self, unique: int) -> None:
+        if request := self._pending.requests.get(unique) or self._held.get(unique):
+            self._interrupted.append(request)
+            self._release_killed_readers()
+
+    def tick(self) -> None:
+        self._release_killed_readers()
+        limit = self._clock() - self._fetch_timeout
+        if self._send or self._alone_since > limit:
+            return
+        for request in [r for r in self._pending.requests.values() if r.arrived <= limit]:
+            self._fail(self._pending.requests.pop(request.unique))
+            log.error("A read fails: no daemon has started in %g s.", self._fetch_timeout)
+        self._pending.next_to_send()  # Lets go of those.
+
+    def _release_killed_readers(self) -> None:
+        if not self._interrupted:
+            return
+        waiting = ChainMap(self._pending.requests, self._held)
+        for request in self._interrupted:
+            # A read may be a page fault, where an error is SIGBUS.
+            not_a_read = request.opcode != wire.READ
+            if request.unique in waiting and is_being_ended(request.pid, ctrl_c_counts=not_a_read):
+                for requests in waiting.maps:
+                    requests.pop(request.unique, None)
+                self._device.fail(request.unique, errno.EINTR)
+        self._interrupted = [request for request in self._interrupted if request.unique in waiting]
+
+    def _fail(self, request: Request) -> None:
+        self._counts[FAILED_REQUESTS] += 1
+        self._device.fail(request.unique, errno.EIO)
+
+
+def _without_placeholders(listing: bytes) -> memoryview:
+    """Gives only the name of each numbered file whose size is unknown, which pyfuse3 cannot do.
+
+    A made-up size could overtake the true one on its way to an open file, and drop cached pages.
+    """
+    edited, at = memoryview(bytearray(listing)), wire.REPLY.size
+    while at < len(listing):
+        inode, _, attributes_valid, *_ = wire.ENTRY.unpack_from(listing, at)
+        if not attributes_valid and inode & KIND_MASK == FILE_KIND:
+            wire.NUMBER.pack_into(edited, at, 0)
+        at += wire.ENTRY.size
+        at += wire.DIRECTORY_ENTRY.size + (
+            wire.DIRECTORY_ENTRY.unpack_from(listing, at)[2] + 7 & ~7
+        )
+    return edited

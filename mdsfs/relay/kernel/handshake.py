@@ -1,0 +1,26 @@
+"""Agrees with the kernel on how a new mount works."""
+
+import os
+
+from mdsfs.relay.kernel import wire
+
+REQUEST_BYTES = 16 << 10
+"""Room for any request to a read-only filesystem."""
+
+ASYNC_READ, READDIRPLUS, PARALLEL_DIROPS, MAX_PAGES, CACHE_SYMLINKS = (
+    1 << bit for bit in (0, 13, 18, 22, 23)
+)
+# Not ASYNC_DIO: the kernel sends no interrupt for such a read, and its reader could not be killed.
+_WANTED = ASYNC_READ | READDIRPLUS | PARALLEL_DIROPS | MAX_PAGES | CACHE_SYMLINKS
+_MINOR = 31
+_BACKGROUND_REQUESTS = 4096
+"""By default, twelve reads that wait for a cold shard would hold up the reads of every file."""
+_READ_PAGES = 256
+
+
+def answer_init(device: wire.Device) -> None:
+    request = os.read(device.fd, REQUEST_BYTES)
+    major, minor, read_ahead, offered = wire.INIT_IN.unpack_from(request, wire.BODY)
+    limits = _BACKGROUND_REQUESTS, _BACKGROUND_REQUESTS, 4096, 1, _READ_PAGES
+    terms = wire.INIT_OUT.pack(major, min(minor, _MINOR), read_ahead, offered & _WANTED, *limits)
+    device.reply(wire.REQUEST.unpack_from(request)[2], terms)

@@ -1,0 +1,1 @@
+"""The relay as a process: its start and end, and the daemons that it supervises."""

@@ -1,0 +1,1 @@
+"""Brings one shard into use: from a local folder, the cache or its store."""

@@ -1,0 +1,201 @@
+"""One attempt to bring a shard from its store into the cache, decompressing it as it arrives."""
+
+import threading
+import time
+from collections.abc import Callable, Container, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from mdsfs.cache.files import identity_of
+from mdsfs.cache.folder import DISK_FULL
+from mdsfs.cache.partial import PartialFile, claim, partial_name, progress_of
+from mdsfs.cache.space import footprint
+from mdsfs.cache.trailer import Trailer
+from mdsfs.errors import (
+    CacheError,
+    ChangedError,
+    DamagedError,
+    DeniedError,
+    MdsfsError,
+    MissingError,
+    TryAgainError,
+)
+from mdsfs.formats.compression import decompress
+from mdsfs.formats.hashes import Digests
+from mdsfs.formats.model import Incoming, ShardTable
+from mdsfs.shards.fetch.stream import stream_file
+from mdsfs.shards.fetch.wanted import WantedShard
+from mdsfs.shards.shard import FileShard, StaleError
+from mdsfs.shards.versions.restart import ServedVersion
+from mdsfs.watch.counters import Transfer
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Blocked:
+    """Another download has the shard, or the room. `progress` grows as that one goes on."""
+
+    for_room: bool
+    progress: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Fetched:
+    tag: str
+    xxh3: str
+    table: ShardTable
+    uploaded: int
+
+
+class _NoRoomError(Exception):
+    """Other downloads hold the room for now."""
+
+
+class Download:
+    """Its methods block, but never wait for another download.
+
+    A prefetch names the shards that it must `keep` from eviction. A reader's download gives None.
+    """
+
+    def __init__(self, wanted: WantedShard, keep: Container[str] | None) -> None:
+        self.wanted = wanted
+        self._cache = wanted.cache
+        self._keep = keep
+        self._partial: PartialFile | None = None
+        self._cancelled = threading.Event()
+        size = wanted.entry.forms[0].size
+        self.transfer = Transfer(wanted.number, wanted.url(), size, time.monotonic())
+
+    def publish(self) -> FileShard | Blocked:
+        """Puts the shard in the cache. It comes pinned by `flock`."""
+        return self.with_partial_file(self._publish_any_form, unless_published=True)
+
+    def cancel(self) -> None:
+        """Frees the room of a download whose thread may be stuck in the store. Never blocks."""
+        self._cancelled.set()
+        if (partial := self._partial) is not None:
+            threading.Thread(target=partial.discard, daemon=True).start()
+
+    def with_partial_file(
+        self, work: Callable[[PartialFile], T], *, unless_published: bool
+    ) -> T | Blocked:
+        """Claims the shard and its room, and runs `work`."""
+        wanted, cache = self.wanted, self._cache
+        self._check_fit(wanted.entry.raw_size)
+        try:
+            partial = self._partial = claim(cache, wanted.name, wanted.entry.raw_size)
+            if partial is None:
+                return Blocked(False, progress_of(cache, partial_name(wanted.name)))
+            try:
+                if self._cancelled.is_set() or (unless_published and self._was_just_published()):
+                    return Blocked(False)
+                in_line = self._keep is None and wanted.waits_in_line
+                if partial.reserve(self._keep, wanted.began if in_line else None):
+                    with suppress(_NoRoomError):
+                        return work(partial)
+                return Blocked(True, sum(progress_of(cache, name) for name in cache.downloads))
+            finally:
+                self._partial = None
+                partial.discard()
+        except (FileNotFoundError, StaleError) as error:
+            raise TryAgainError("the cache folder was emptied during the download") from error
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise CacheError(f"cannot write in {cache.root}: {error}") from error
+            # A copy-on-write disk can fill up in spite of our reservation.
+            with cache.ledger() as ledger:
+                cache.evict_one(ledger, self._keep)
+            raise TryAgainError(f"the disk of {cache.root} is full") from error
+
+    def _check_fit(self, raw_size: int) -> None:
+        if (needed := footprint(raw_size)) > self._cache.granted:
+            raise CacheError(f"it needs {needed:,} bytes of cache. Raise --cache-size.")
+
+    def _was_just_published(self) -> bool:
+        with suppress(FileNotFoundError):
+            status = self._cache.shard_path(self.wanted.name).stat()
+            return identity_of(status) != self.wanted.other_version
+        return False
+
+    def _publish_any_form(self, partial: PartialFile) -> FileShard:
+        wanted, served = self.wanted, self.wanted.served
+        forms = sorted(range(len(wanted.entry.forms)), key=lambda f: not served or f != served.form)
+        errors: list[MdsfsError] = []
+        for form in forms:
+            # Without permission to list the bucket, S3 says "denied" of a form that is absent.
+            try:
+                fetched = self.fetch(partial, form)
+                break
+            except (MissingError, DeniedError, DamagedError) as error:
+                errors.append(error)
+                wanted.deadline.bytes_discarded()
+            except ChangedError as error:
+                # A scan of a local source is of the raw form, which --copy-local must then take.
+                if wanted.scanned_tag is None or served or form == forms[-1]:
+                    raise
+                errors.append(error)
+        else:
+            raise next((error for error in errors if isinstance(error, DamagedError)), errors[0])
+        if served is not None and served.xxh3 not in ("", fetched.xxh3):
+            kind = DamagedError if fetched.tag and fetched.tag == served.tag else ChangedError
+            raise kind(f"{wanted.url(form)!r} differs from the copy that this mount has served")
+        wanted.context.marks.mark_confirmed(wanted.name)
+        wanted.context.marks.mark_unconfirmed(wanted.source.version, before=fetched.uploaded)
+        identity = partial.publish(Trailer(wanted.name, form, fetched.tag, fetched.xxh3))
+        wanted.remember(ServedVersion(form, fetched.tag, fetched.xxh3, identity))
+        wanted.context.tables.put(wanted.number, fetched.table)
+        return wanted.open_published(partial.file, identity, fetched.tag)
+
+    def fetch(self, partial: PartialFile, form: int) -> Fetched:
+        """Writes one form of the shard to the file, decompressed, and checks it."""
+        wanted, transfer, stored = self.wanted, self.transfer, self.wanted.entry.forms[form]
+        transfer.url, transfer.size, transfer.received = wanted.url(form), stored.size, 0
+        raw_digests = Digests(wanted.entry.raw_hashes)
+        stored_digests = Digests(stored.hashes if stored.compression else {})
+
+        def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
+            for chunk in chunks:
+                if self._cancelled.is_set():
+                    raise TryAgainError("the download was cancelled")
+                transfer.received += len(chunk)
+                wanted.deadline.reached(transfer.received)
+                partial.show_progress(transfer.received)
+                stored_digests.update(chunk)
+                yield chunk
+
+        with (
+            wanted.trace.span("fetch", "store", shard=wanted.number),
+            stream_file(wanted, form, self._cancelled) as (info, chunks),
+        ):
+            offset = 0
+            wanted.check_info(form, info)
+            with wanted.trace.span("decompress", "cache", shard=wanted.number):
+                for block in self._decompressed(partial, form, counted(chunks)):
+                    raw_digests.update(block)
+                    partial.write(block, offset)
+                    offset += len(block)
+        wanted.check_size(form, transfer.received)
+        stored_digests.check()
+        raw_digests.check()
+        table, xxh3 = wanted.check_file(wanted.open(partial.file, info.tag, cached=True))
+        return Fetched(info.tag, xxh3, table, info.modified or 0)
+
+    def _note_progress(self) -> None:
+        if self._cancelled.is_set():
+            raise TryAgainError("the download was cancelled")
+        self.wanted.deadline.progress()
+
+    def _decompressed(
+        self, partial: PartialFile, form: int, chunks: Iterator[bytes]
+    ) -> Iterator[bytes]:
+        entry = self.wanted.entry
+        if entry.unpack is None:
+            return decompress(entry.forms[form].compression, chunks, entry.raw_size)
+        raw_size, blocks = entry.unpack(Incoming(entry.forms[form], chunks, self._note_progress))
+        self._check_fit(raw_size)
+        self.wanted.learn_size(raw_size)
+        if not partial.resize(raw_size, self._keep):
+            raise _NoRoomError
+        return blocks

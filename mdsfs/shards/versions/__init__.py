@@ -1,0 +1,1 @@
+"""Decides which version of each source is served, and keeps to it across daemons."""

@@ -1,0 +1,122 @@
+"""A folder in Amazon S3, or in a store that speaks its protocol."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from mdsfs.errors import UsageError
+from mdsfs.options import Options
+from mdsfs.stores.base import BaseStore
+from mdsfs.stores.headers import has_ranges, range_header, read_file_info, read_span
+from mdsfs.stores.model import SECOND, Download, FileInfo, Precondition
+from mdsfs.stores.network import stream_body
+from mdsfs.stores.s3.session import AmbiguousHeadError, PastTheEndError, session_for
+from mdsfs.stores.urls import Location
+
+# Other tools' schemes for S3 servers. Their URLs do not say where the server is.
+_ENDPOINTS = {
+    "r2": "https://ACCOUNT_ID.r2.cloudflarestorage.com --region auto",
+    "oci": "https://NAMESPACE.compat.objectstorage.REGION.oci.customer-oci.com --region REGION",
+}
+
+
+def upload(path: Path, target: Location, options: Options) -> None:
+    if not target.parts:
+        raise UsageError(f"{target.url!r} names no file")
+    session = S3Store(target, options).session
+    with session.request(target) as client, path.open("rb") as file:
+        client.upload_fileobj(file, _bucket(target), target.path, ExtraArgs=session.payer(target))
+
+
+class S3Store(BaseStore):
+    def __init__(self, location: Location, options: Options) -> None:
+        if location.login or location.query:
+            raise UsageError(
+                f"{location.url!r}: an s3:// URL takes no credentials or parameters: "
+                "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or use --profile"
+            )
+        if not location.host:
+            raise UsageError(f"{location.url!r} names no bucket: write s3://BUCKET/FOLDER")
+        super().__init__(location)
+        self.session = session_for(options)
+        self.endpoint = self.session.endpoint
+        if location.scheme in _ENDPOINTS and not self.endpoint:
+            raise UsageError(
+                f"{location.url!r} is read through S3: give its S3 keys in AWS_ACCESS_KEY_ID and "
+                f"AWS_SECRET_ACCESS_KEY, and add --endpoint-url {_ENDPOINTS[location.scheme]}"
+            )
+
+    def stat(self, name: str, wanted: Precondition) -> FileInfo:
+        file = self.location.below(name)
+        try:
+            with self.session.request(file) as client:
+                answer = client.head_object(**self._arguments(file, wanted))
+        except AmbiguousHeadError:
+            # The answer to HEAD has no body. GET tells an expired token from a missing bucket.
+            try:
+                with self._get(file, wanted, range(1)) as download:
+                    return download.info
+            except PastTheEndError:
+                with self._get(file, wanted, None) as download:
+                    return download.info
+        return wanted.check(self._file_info(answer["ResponseMetadata"]["HTTPHeaders"]), file.url)
+
+    @contextmanager
+    def get(self, name: str, wanted: Precondition, span: range | None = None) -> Iterator[Download]:
+        if span is None or span:
+            try:
+                with self._get(self.location.below(name), wanted, span) as download:
+                    yield download
+                return
+            except PastTheEndError:
+                pass
+        yield self._empty_download(name, wanted, span)
+
+    def restore(self, pinned: Mapping[str, str]) -> None:
+        self.session.buckets_reached.add(self.location.host)
+
+    def _list_folders(self, prefix: str) -> list[str]:
+        bucket, payer = _bucket(self.location), self.session.payer(self.location)
+        with self.session.request(self.location) as client:
+            pages = client.get_paginator("list_objects_v2").paginate(
+                Bucket=bucket, Prefix=prefix, Delimiter="/", **payer
+            )
+            return [entry["Prefix"] for page in pages for entry in page.get("CommonPrefixes", ())]
+
+    @contextmanager
+    def _get(self, file: Location, wanted: Precondition, span: range | None) -> Iterator[Download]:
+        arguments = self._arguments(file, wanted)
+        if span is not None:
+            arguments["Range"] = range_header(span)
+        with self.session.request(file) as client:
+            answer = client.get_object(**arguments)
+        # Entering the body gives urllib3's response. We need its read1, because the body's own
+        # read waits for the whole amount, which would hide the progress of a slow link.
+        body: Any = answer["Body"]
+        with body as response, stream_body(response, file.url) as chunks:
+            info = wanted.check(self._file_info(response.headers), file.url)
+            # Ranges are part of S3's protocol, though not every server says so in a header.
+            ranged = (span is None or has_ranges(response, span)) and bool(info.tag and info.size)
+            yield Download(info, read_span(response, chunks, info.size, span, file.url), ranged)
+
+    def _arguments(self, file: Location, wanted: Precondition) -> dict[str, Any]:
+        names = {"Bucket": _bucket(file), "Key": file.path}
+        return {**names, **self.session.payer(file), **self._conditions(wanted)}
+
+    def _conditions(self, wanted: Precondition) -> dict[str, Any]:
+        if wanted.tag:
+            return {"IfMatch": wanted.tag}
+        if wanted.not_after is None:
+            return {}
+        moment = datetime.fromtimestamp(wanted.not_after // SECOND, timezone.utc)
+        return {"IfUnmodifiedSince": moment}
+
+    def _file_info(self, headers: Mapping[str, str]) -> FileInfo:
+        return read_file_info(headers)
+
+
+def _bucket(location: Location) -> str:
+    """Drops the namespace from Oracle's BUCKET@NAMESPACE, since the endpoint names it."""
+    return location.host.partition("@")[0]
