@@ -28,6 +28,7 @@ from mdsfs.journal import Journal
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel.wire import Appearance
 from mdsfs.relay.protocol import (
+    BUCKET,
     BUCKET_KIND,
     FILE_KIND,
     HANDLE_KIND,
@@ -37,7 +38,7 @@ from mdsfs.relay.protocol import (
     SLOT_SHIFT,
 )
 from mdsfs.shards.provider import Shards
-from mdsfs.views.nodes import BUCKET, File, Folder, Live, Node, Revised
+from mdsfs.views.nodes import File, Folder, Live, Node, Revised
 from mdsfs.watch.counters import Counters
 
 log = logging.getLogger(__name__)
@@ -47,8 +48,8 @@ _LISTING_WAIT_SECONDS = 0.25
 _LISTING_SHARDS = 16
 _SNAPSHOT_GRAIN = 4096
 _ONLY_SIZES = 100
-_TABLED_BYTES = 256 << 10
-"""A smaller file is read with too few requests to be worth a table of its own."""
+_MAPPED_BYTES = 256 << 10
+"""A smaller file is read with too few requests to be worth a piece map of its own."""
 
 
 class Operations(pyfuse3.Operations):
@@ -198,7 +199,7 @@ class Operations(pyfuse3.Operations):
         if size <= 0:
             return b""
         data = await file.read(offset, size)
-        if file_size > _TABLED_BYTES:
+        if file_size > _MAPPED_BYTES:
             self._publisher.missed_read(inode, offset, size)
         if len(data) != size:
             # The kernel would take a short answer for the end of the file.

@@ -1,4 +1,4 @@
-"""Writes pieces in the form of the relay's tables, which relay/warm/piece_map.py describes."""
+"""Writes pieces in the form of the relay's piece maps, which relay/warm/piece_map.py describes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,23 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdsfs.formats.model import Ints, bounds_of
-from mdsfs.relay.warm.page_cache import LARGE
-from mdsfs.views.pieces import LITERAL, ZEROS, FileTable
+from mdsfs.relay.protocol import LARGE, LITERAL, MAX_GAP, ZEROS
+from mdsfs.views.pieces import FileTable
 
 _RECORD = np.dtype("<u4,<u4,<u2,<u2,<u8")
-_MAX_GAP = 2048
-"""Copying this many unwanted bytes costs about as much as one more read."""
 
 
 @dataclass(frozen=True)
-class EncodedTable:
+class EncodedMap:
     shards: list[int]
     arrays: list[tuple[str, str, int]]
     """The name, the type and the length of each."""
     payload: bytes
 
 
-def encode(files: FileTable, *, whole_files: bool) -> EncodedTable:
+def encode(files: FileTable, *, whole_files: bool) -> EncodedMap:
     pieces = files.pieces
     sources, starts, lengths = pieces.table.T
     shards = pieces.shards()
@@ -38,7 +36,7 @@ def encode(files: FileTable, *, whole_files: bool) -> EncodedTable:
             numbers |= _blocks(files.firsts, places, starts, lengths)
     arrays |= {name: _narrowed(values) for name, values in numbers.items()}
     payload = b"".join(array.tobytes() + bytes(-array.nbytes % 8) for array in arrays.values())
-    return EncodedTable(shards, [(n, a.dtype.char, len(a)) for n, a in arrays.items()], payload)
+    return EncodedMap(shards, [(n, a.dtype.char, len(a)) for n, a in arrays.items()], payload)
 
 
 def _narrowed(values: Ints) -> NDArray[Any]:
@@ -67,13 +65,13 @@ def _blocks(firsts: Ints, places: Ints, starts: Ints, lengths: Ints) -> dict[str
     stored = (places >= 0).nonzero()[0]
     owners = np.arange(count).repeat(np.diff(firsts))[stored]
     # The bytes of each file's shards are numbered along one line, so that one sort groups them.
-    room = int((starts + lengths).max()) + 2 * _MAX_GAP
+    room = int((starts + lengths).max()) + 2 * MAX_GAP
     addresses = (owners * (int(places.max()) + 1) + places[stored]) * room + starts[stored]
     order = addresses.argsort()
     stored, owners, addresses = stored[order], owners[order], addresses[order]
     ends = np.maximum.accumulate(addresses + lengths[stored])
     is_head = np.ones(len(stored), np.bool_)
-    is_head[1:] = addresses[1:] - ends[:-1] > _MAX_GAP
+    is_head[1:] = addresses[1:] - ends[:-1] > MAX_GAP
     heads, numbers = is_head.nonzero()[0], is_head.cumsum() - 1
     block_firsts = bounds_of(np.bincount(owners[heads], minlength=count))
     blocks, offsets = np.full(len(places), -1), starts.copy()

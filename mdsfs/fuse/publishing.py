@@ -1,7 +1,7 @@
-"""Decides which tables the relay has, and acts on its reports of what it served.
+"""Decides which piece maps the relay has, and acts on its reports of what it served.
 
-A request that reaches the daemon shows that a table is missing. A reader that goes through a lane
-or a large file in order gets its next tables ahead of time, and loses those behind it.
+A request that reaches the daemon shows that a piece map is missing. A reader that goes through a
+lane or a large file in order gets its next maps ahead of time, and loses those behind it.
 """
 
 import json
@@ -27,13 +27,13 @@ from mdsfs.views.pieces import FileTable
 
 log = logging.getLogger(__name__)
 
-MAX_TABLE_BYTES = 64 << 20
-MAX_TABLES = 2048
+MAX_MAP_BYTES = 64 << 20
+MAX_MAPS = 2048
 MAX_LENT = 4096
 _AT_ONCE = 4
 
-# Each forwarded request earns one credit, and a table that is made for one costs many. So readers
-# that roam over more than the relay can hold do not spend their time on tables.
+# Each forwarded request earns one credit, and making a map on demand costs many. So random readers,
+# which need more maps than the relay can hold, do not make the daemon spend its time on maps.
 _MAX_CREDIT = 4096
 _PRICE, _PRICE_WHEN_FULL = 32, 512
 
@@ -67,7 +67,7 @@ class Publisher:
         self._relay = relay
         self._nursery = nursery
         self._ids = count()
-        self._tables = OrderedDict[int, _Published]()
+        self._maps = OrderedDict[int, _Published]()
         self._by_key: dict[_Key, list[_Published]] = {}
         self._lent = Counter[int]()
         self._bytes = 0
@@ -100,9 +100,9 @@ class Publisher:
     def _on_report(self, payload: bytes) -> None:
         head, _, opened = payload.partition(b"\n")
         report, by_slot = json.loads(head), defaultdict(list)
-        for table in filter(None, map(self._tables.get, report["tables"])):
-            self._tables.move_to_end(table.id)
-            self._shards.mark_read(table.shards)
+        for published in filter(None, map(self._maps.get, report["tables"])):
+            self._maps.move_to_end(published.id)
+            self._shards.mark_read(published.shards)
         for inode in array("Q", opened):
             if inode & KIND_MASK == FILE_KIND:
                 by_slot[inode >> SLOT_SHIFT].append(inode & NUMBER_MASK)
@@ -121,17 +121,17 @@ class Publisher:
         for number in numbers:
             lanes[number % stride].append(number)
         for lane, opened in lanes.items():
-            if (table := self._holding((slot, lane), opened[-1])) is None:
+            if (published := self._holding((slot, lane), opened[-1])) is None:
                 continue
-            near = min(_IN_ORDER_FILES, len(table.span) // 4) + len(opened)
+            near = min(_IN_ORDER_FILES, len(published.span) // 4) + len(opened)
             if 0 <= opened[-1] - opened[0] <= near * stride:
-                self._move_on(table.key, opened[-1], len(table.span) * stride * 3 // 4, end)
+                self._move_on(published.key, opened[-1], len(published.span) * stride * 3 // 4, end)
 
     def _move_on(self, key: _Key, at: int, ahead: int, end: int) -> None:
-        if (table := self._holding(key, at)) is None:
+        if (published := self._holding(key, at)) is None:
             return
-        step = table.span.step
-        last = self._holding(key, table.span.start - step)
+        step = published.span.step
+        last = self._holding(key, published.span.start - step)
         if last and (passed := self._holding(key, last.span.start - step)):
             self._withdraw(passed)
         if (following := self._first_gap(key, at)) < (until := min(end, at + ahead + step)):
@@ -141,11 +141,11 @@ class Publisher:
         now = time.monotonic()
         self._credit = min(self._credit + 1, _MAX_CREDIT)
         price = _PRICE_WHEN_FULL if now < self._full_until else _PRICE
-        if (table := self._holding(key, at)) is not None:
-            # The relay passed over this file, or it has lost the table.
-            if now < table.made + _DOUBT_SECONDS or self._credit < price:
+        if (published := self._holding(key, at)) is not None:
+            # The relay passed over this file, or it has lost the piece map.
+            if now < published.made + _DOUBT_SECONDS or self._credit < price:
                 return
-            self._withdraw(table)
+            self._withdraw(published)
         if self._credit >= price and self._start(key, at):
             self._credit -= price
 
@@ -156,15 +156,15 @@ class Publisher:
         return slot.number, (inode & NUMBER_MASK) % slot.series.stride
 
     def _first_gap(self, key: _Key, at: int) -> int:
-        while (table := self._holding(key, at)) is not None:
-            at = table.span[-1] + table.span.step
+        while (published := self._holding(key, at)) is not None:
+            at = published.span[-1] + published.span.step
         return at
 
     def _holding(self, key: _Key, at: int) -> _Published | None:
         return next((t for t in reversed(self._by_key.get(key, ())) if at in t.span), None)
 
     def _start(self, key: _Key, at: int, until: int = 0) -> bool:
-        """Has the table for `at` made, and then those that begin before `until`."""
+        """Has the piece map for `at` made, and then those that begin before `until`."""
         if key in self._being_made or time.monotonic() < self._retry_at.get(key, 0):
             return False
         self._being_made.add(key)
@@ -177,15 +177,15 @@ class Publisher:
             async with self._limiter:
                 was_made = await (self._make_range if key[1] < 0 else self._make_run)(key, at)
         except MdsfsError as error:
-            log.debug("A table for the relay cannot be made: %s", error)
+            log.debug("A piece map for the relay cannot be made: %s", error)
         except Exception:
-            log.exception("Making a table for the relay failed unforeseen.")
+            log.exception("Making a piece map for the relay failed unforeseen.")
         finally:
             self._being_made.discard(key)
         self._retry_at.pop(key, None)
         if not was_made:
             self._retry_at[key] = time.monotonic() + _RETRY_SECONDS
-            if len(self._retry_at) > MAX_TABLES:
+            if len(self._retry_at) > MAX_MAPS:
                 self._retry_at.popitem(last=False)
         elif at < (following := self._first_gap(key, at)) < until:
             self._start(key, following, until)
@@ -229,38 +229,40 @@ class Publisher:
                 with open(f"/proc/self/fd/{file.fd}", "rb", buffering=0) as own:
                     about = {"shard": number, "size": file.size, "mtime": file.mtime_ns}
                     protocol.send(self._relay, "lend", about, descriptors=[own.fileno()])
-        table = _Published(next(self._ids), key, span, len(payload), shards, time.monotonic())
-        common = {"id": table.id, "shards": shards, "arrays": encoded.arrays}
+        published = _Published(next(self._ids), key, span, len(payload), shards, time.monotonic())
+        common = {"id": published.id, "shards": shards, "arrays": encoded.arrays}
         plain = {"stride": 0, "offset": 0, "file_size": 0}
         protocol.send(self._relay, "table", plain | common | fields, payload)
-        self._tables[table.id] = table
-        self._by_key.setdefault(key, []).append(table)
+        self._maps[published.id] = published
+        self._by_key.setdefault(key, []).append(published)
         self._lent.update(shards)
-        self._bytes += table.cost
+        self._bytes += published.cost
         return True
 
     def _make_room(self, cost: int, shards: int) -> None:
-        while self._tables and (
-            self._bytes + cost > MAX_TABLE_BYTES
-            or len(self._tables) >= MAX_TABLES
+        while self._maps and (
+            self._bytes + cost > MAX_MAP_BYTES
+            or len(self._maps) >= MAX_MAPS
             or len(self._lent) + shards > MAX_LENT
         ):
-            self._withdraw(next(iter(self._tables.values())))
+            self._withdraw(next(iter(self._maps.values())))
             self._full_until = time.monotonic() + _DOUBT_SECONDS
 
     def _on_shard_dropped(self, number: int) -> None:
         if number in self._lent:
-            for table in [table for table in self._tables.values() if number in table.shards]:
-                self._withdraw(table)
+            for published in [
+                published for published in self._maps.values() if number in published.shards
+            ]:
+                self._withdraw(published)
 
-    def _withdraw(self, table: _Published) -> None:
-        del self._tables[table.id]
-        self._by_key[table.key].remove(table)
-        if not self._by_key[table.key]:
-            del self._by_key[table.key]
-        self._bytes -= table.cost
-        self._lent.subtract(table.shards)
-        unused = [number for number in table.shards if not self._lent[number]]
+    def _withdraw(self, published: _Published) -> None:
+        del self._maps[published.id]
+        self._by_key[published.key].remove(published)
+        if not self._by_key[published.key]:
+            del self._by_key[published.key]
+        self._bytes -= published.cost
+        self._lent.subtract(published.shards)
+        unused = [number for number in published.shards if not self._lent[number]]
         for number in unused:
             del self._lent[number]
-        protocol.send(self._relay, "drop", {"table": table.id, "shards": unused})
+        protocol.send(self._relay, "drop", {"table": published.id, "shards": unused})

@@ -8,16 +8,16 @@ A message is a FUSE notification header, a line of JSON and a payload. A payload
 travels as a memfd: a large datagram needs contiguous kernel memory, which a busy node may lack.
 
     to the daemon   start      how to serve; with the relay's counts, and the files that it keeps
-                    served     which files and tables the relay has served
+                    served     which files and piece maps the relay has served
     to the relay    checked    a trial start went well
                     ready      requests may come
                     alive      once a second, from the serving loop
                     keep       a file for later daemons, such as the journal
                     push       the bytes of a file that is being opened
                     data       the answer to a large read
-                    lend       a shard's file, for tables to use
-                    table      what some files are made of: see table.py
-                    drop       a table and shards that are no longer to be used
+                    lend       a shard's file, for piece maps to use
+                    table      a piece map: see warm/piece_map.py
+                    drop       a piece map and shards that are no longer to be used
 
 A relay runs for weeks, and may start the daemon of a later release. Both sides ignore messages and
 fields that they do not know. Any other change needs a new VERSION, and a daemon must either go on
@@ -31,12 +31,13 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BufferedWriter, FileIO
+from struct import Struct
 from typing import Any
-
-from mdsfs.relay.kernel.wire import REPLY
 
 VERSION = 1
 
+_HEAD = Struct("<IiQ")
+"""length, code, request id: the header of a FUSE reply. A message has the request id 0."""
 MESSAGE, FAILURE = 1000, 1001
 """Notification codes. The body of a FAILURE is plain text: why the daemon cannot start."""
 
@@ -55,9 +56,17 @@ NAMED, BUCKET_KIND, FILE_KIND, HANDLE_KIND = (kind << 34 for kind in range(4))
 KIND_MASK = 3 << 34
 NUMBER_MASK = (1 << 34) - 1
 BUCKET = 10_000
+"""How many numbered files share a subfolder."""
 
-LITERAL = -1
-"""In a table, the source of a piece of its own bytes. Any lower number stands for zeros."""
+PUSH_LIMIT = 8 << 20
+"""The largest file that is handed to the kernel whole when it is opened."""
+LARGE = 64 << 10
+"""The relay's loop copies files and reads of up to this size. Threads copy larger ones."""
+
+LITERAL, ZEROS = -1, -2
+"""The sources of pieces that are not in a shard: bytes that travel with the pieces, and zeros."""
+MAX_GAP = 4096
+"""Pieces this close in a shard are read together: copying the gap costs less than a second read."""
 
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -93,7 +102,7 @@ def send(
     descriptors: Sequence[int] = (),
 ) -> None:
     is_large = len(payload) > INLINE_BYTES
-    head = REPLY.pack(0, MESSAGE, 0) + json.dumps([kind, fields or {}, is_large]).encode() + b"\n"
+    head = _HEAD.pack(0, MESSAGE, 0) + json.dumps([kind, fields or {}, is_large]).encode() + b"\n"
     if not is_large:
         socket.send_fds(channel, [head, payload], descriptors)
         return
@@ -109,16 +118,16 @@ def receive(channel: socket.socket) -> Message | bytes:
         data, descriptors, flags, _ = socket.recv_fds(channel, MAX_DATAGRAM, _MAX_DESCRIPTORS)
     except ConnectionResetError:  # It left requests unread. What it sent can still be read.
         return receive(channel)
-    if not data or REPLY.unpack_from(data)[2]:
+    if not data or _HEAD.unpack_from(data)[2]:
         return data
-    if REPLY.unpack_from(data)[1] == FAILURE:
-        return Message("failure", {"text": data[REPLY.size :].decode(errors="replace")}, [], b"")
+    if _HEAD.unpack_from(data)[1] == FAILURE:
+        return Message("failure", {"text": data[_HEAD.size :].decode(errors="replace")}, [], b"")
     files = [FileIO(fd, "r+") for fd in descriptors]
     for fd in descriptors:
         os.set_inheritable(fd, False)
     if flags & socket.MSG_CTRUNC:  # This process has run out of descriptors.
         return Message("lost", {}, [], b"")
-    line, _, payload = data[REPLY.size :].partition(b"\n")
+    line, _, payload = data[_HEAD.size :].partition(b"\n")
     kind, fields, is_large = json.loads(line)
     large = files.pop() if is_large else None
     return Message(kind, fields, files, large or payload)

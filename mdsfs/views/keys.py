@@ -5,10 +5,11 @@ from functools import partial
 
 from mdsfs.errors import BadNameError
 from mdsfs.formats.columns import folder_name
+from mdsfs.relay.protocol import BUCKET
 from mdsfs.scan.keys import can_be_key, key_of
 from mdsfs.scan.live_keys import LiveKeys
 from mdsfs.views.context import Context
-from mdsfs.views.nodes import BUCKET, Folder, Links, Node
+from mdsfs.views.nodes import Folder, Links, Node
 
 
 def keys_folder(context: Context) -> Folder:

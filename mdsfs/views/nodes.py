@@ -10,12 +10,8 @@ from dataclasses import dataclass, field
 
 import trio
 
+from mdsfs.relay.protocol import PUSH_LIMIT as PUSH_LIMIT
 from mdsfs.views.pieces import Extent, FileRun
-
-BUCKET = 10_000
-
-PUSH_LIMIT = 8 << 20
-"""The largest file that is handed to the kernel whole when it is opened."""
 
 
 class File(ABC):

@@ -8,9 +8,9 @@ from itertools import accumulate
 import numpy as np
 
 from mdsfs.formats.model import Ints, bounds_of
+from mdsfs.relay.protocol import LITERAL as LITERAL
+from mdsfs.relay.protocol import ZEROS as ZEROS
 
-LITERAL, ZEROS = -1, -2
-"""The sources that are not shard numbers."""
 SOURCE, START, LENGTH = range(3)
 
 MISSING = -1

@@ -13,6 +13,7 @@ import trio
 from mdsfs.errors import MdsfsError
 from mdsfs.formats.model import ShardTable
 from mdsfs.prefetch.cache import ShardCache
+from mdsfs.relay.protocol import MAX_GAP
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.shard import OpenShard
 from mdsfs.shards.together import together
@@ -29,8 +30,6 @@ _MAX_SHARDS_AT_ONCE = 64
 _OPENING_SECONDS = 1.0
 
 _FEW_PIECES = 16
-_MAX_GAP = 4096
-"""Copying this many unwanted bytes costs about as much as one more read."""
 _SOURCE_SHIFT = 40
 
 
@@ -45,7 +44,7 @@ class _Blocks:
         begins, sizes = addresses.take(order), lengths.take(order)
         ends = np.maximum.accumulate(begins + sizes)
         is_first = np.ones(len(order), np.bool_)
-        is_first[1:] = begins[1:] - ends[:-1] > np.minimum(16 * sizes[1:], _MAX_GAP)
+        is_first[1:] = begins[1:] - ends[:-1] > np.minimum(16 * sizes[1:], MAX_GAP)
         firsts = is_first.nonzero()[0]
         blocks = begins.take(firsts)
         self._numbers = np.empty_like(order)

@@ -20,7 +20,7 @@ class Rig:
         self.now, self.room, self.inbox = 0.0, 1 << 30, []
         self.device, counts = FakeDevice(), new_counts()
         pages = PageCache(self.device, ManualWorkers(), counts)
-        self.forwarder = Forwarder(self.device, pages, counts, TIMEOUT, lambda: self.now)
+        self.forwarder = Forwarder(self.device, pages.open, counts, TIMEOUT, lambda: self.now)
         self.start_daemon()
 
     def start_daemon(self):

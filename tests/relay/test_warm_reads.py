@@ -15,7 +15,7 @@ from tests.rig.environment import wait_until
 
 CORPUS = Corpus(shards=6, per_shard=200, mean_tokens=600)
 PLAN = "shuffled/seed=5,lanes=2,window=2"
-NO_TABLES = "from mdsfs.fuse.publishing import Publisher; Publisher._start = lambda *_: False"
+NO_PIECE_MAPS = "from mdsfs.fuse.publishing import Publisher; Publisher._start = lambda *_: False"
 
 
 def numbered(folder, suffix, count):
@@ -54,7 +54,7 @@ def scan(mdsfs, data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(module_mount, data, scan):
-    with module_mount(data, scan_file=scan, patch=NO_TABLES) as m:
+    with module_mount(data, scan_file=scan, patch=NO_PIECE_MAPS) as m:
         return {name: (m / name).read_bytes() for names in VIEWS.values() for name in names}
 
 

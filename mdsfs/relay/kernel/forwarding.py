@@ -11,7 +11,6 @@ from mdsfs.relay.kernel.handshake import ASYNC_READ, READDIRPLUS
 from mdsfs.relay.kernel.interrupts import is_being_ended
 from mdsfs.relay.kernel.pending import Pending, Request
 from mdsfs.relay.protocol import FAILED_REQUESTS, FILE_KIND, INLINE_BYTES, KIND_MASK, Message
-from mdsfs.relay.warm.page_cache import PageCache
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +23,14 @@ class Forwarder:
     def __init__(
         self,
         device: wire.Device,
-        pages: PageCache,
+        answer_open: Callable[[int, int], None],
         counts: memoryview,
         fetch_timeout: float,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """`answer_open` takes the id and the inode of an open that the daemon has agreed to."""
         self._device = device
-        self._pages = pages
+        self._answer_open = answer_open
         self._counts = counts
         self._fetch_timeout = fetch_timeout
         self._clock = clock
@@ -98,7 +98,7 @@ class Forwarder:
         if error:
             self._device.send(reply)
         elif request.opcode == wire.OPEN and wire.OPEN_REPLY.unpack(reply)[3] == request.inode:
-            self._pages.open(unique, request.inode)
+            self._answer_open(unique, request.inode)
         elif request.opcode == wire.READDIRPLUS:
             self._device.send(_without_placeholders(reply))
         else:

@@ -23,12 +23,12 @@ from mdsfs.mounts import Mount, mount_on
 from mdsfs.options import Options
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel import handshake, wire
-from mdsfs.relay.kernel.router import TICK_SECONDS, Router
 from mdsfs.relay.process.child import Child
 from mdsfs.relay.process.service import Service
 from mdsfs.relay.process.signals import stop_signals
 from mdsfs.relay.process.supervisor import Supervisor
 from mdsfs.relay.protocol import Message
+from mdsfs.relay.router import TICK_SECONDS, Router
 from mdsfs.watch.log import Log
 from mdsfs.watch.totals import busy_seconds
 

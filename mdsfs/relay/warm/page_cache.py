@@ -16,12 +16,10 @@ from enum import Enum, auto
 from functools import partial
 
 from mdsfs.relay.kernel import wire
-from mdsfs.relay.protocol import OPENS, SERVED_BYTES
-from mdsfs.relay.warm.piece_map import Buffers, Table
+from mdsfs.relay.protocol import LARGE, OPENS, SERVED_BYTES
+from mdsfs.relay.warm.piece_map import Buffers, PieceMap
 from mdsfs.relay.warm.workers import STALL_SECONDS, Workers
 
-LARGE = 64 << 10
-PUSH_LIMIT = 8 << 20
 _REMEMBERED = 1 << 16
 
 
@@ -76,16 +74,16 @@ class PageCache:
         elif self._store(inode, size, read):
             self._counts[SERVED_BYTES] += size
 
-    def push_from_table(
+    def push_from_map(
         self,
         inode: int,
-        table: Table,
+        piece_map: PieceMap,
         index: int,
         workers: Workers,
         done: Callable[[bool], None] | None = None,
     ) -> None:
         """Only for a file that is neither busy nor open."""
-        size, read = table.size_of(index), partial(table.read_file, index)
+        size, read = piece_map.size_of(index), partial(piece_map.read_file, index)
         in_turn = partial(self.in_turn, read) if size > LARGE else read
         self._push_in_worker(inode, size, in_turn, workers, done)
 

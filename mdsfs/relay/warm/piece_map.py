@@ -1,11 +1,11 @@
-"""One of the daemon's tables of what files are made of, and reading by it.
+"""One of the daemon's piece maps of what files are made of, and reading by it.
 
-A table has some numbered files of one folder, or one range of a large file. The payload of its
+A piece map has some numbered files of one folder, or one range of a large file. The payload of its
 message is a number of arrays, each padded to 8 bytes; the message gives their names and types.
 
     firsts                  file n is the pieces firsts[n] up to firsts[n + 1]
-    bounds                  piece i is the bytes bounds[i] up to bounds[i + 1] of the table
-    sources, starts         where it comes from: a shard's place in the table, LITERAL, or zeros
+    bounds                  piece i is the bytes bounds[i] up to bounds[i + 1] of the piece map
+    sources, starts         where it comes from: a shard's place in the piece map, LITERAL, or zeros
     literal                 the bytes that LITERAL pieces come from
 
 The other arrays say the same again, in forms that are quicker to use. Each may be left out.
@@ -55,7 +55,7 @@ class LentShard:
         )
 
 
-class Table:
+class PieceMap:
     def __init__(self, fields: dict[str, Any], payload: bytes, shards: list[LentShard]) -> None:
         self.id: int = fields["id"]
         self.inode: int = fields["inode"]
@@ -101,7 +101,7 @@ class Table:
         return list(zip(self.sources[first:last].tolist(), starts, sizes, strict=True))
 
     def read(self, start: int, stop: int) -> Buffers | None:
-        """Gives these bytes of the table, or None on any doubt. It may wait for the disk."""
+        """Gives these bytes of the piece map, or None on any doubt. It may wait for the disk."""
         pieces, fds, literal = self.pieces(start, stop), self._fds, self.literal
         try:
             if len(fds) == 1 and len(pieces) > _FEW_PIECES and (span := _dense_span(pieces)):

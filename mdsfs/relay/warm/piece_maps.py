@@ -1,11 +1,11 @@
-"""The tables that the relay holds, and the way from an inode to the one that has it."""
+"""The piece maps that the relay holds, and the way from an inode to the one that has it."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
 
 from mdsfs.relay.names import FileNames
 from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, NUMBER_MASK, SLOT_SHIFT, Message
-from mdsfs.relay.warm.piece_map import LentShard, Table
+from mdsfs.relay.warm.piece_map import LentShard, PieceMap
 
 
 class _Shelf:
@@ -15,20 +15,20 @@ class _Shelf:
 
     def __init__(self) -> None:
         self.begins: list[int] = []
-        self.tables: list[Table] = []
+        self.maps: list[PieceMap] = []
 
-    def add(self, begin: int, table: Table) -> None:
+    def add(self, begin: int, piece_map: PieceMap) -> None:
         place = bisect_right(self.begins, begin)
         self.begins.insert(place, begin)
-        self.tables.insert(place, table)
+        self.maps.insert(place, piece_map)
 
-    def remove(self, table: Table) -> None:
-        place = self.tables.index(table)
-        del self.begins[place], self.tables[place]
+    def remove(self, piece_map: PieceMap) -> None:
+        place = self.maps.index(piece_map)
+        del self.begins[place], self.maps[place]
 
 
 @dataclass(slots=True)
-class TabledFolder:
+class MappedFolder:
     names: FileNames
     path: str
     """Within the mount, with a final slash."""
@@ -36,15 +36,15 @@ class TabledFolder:
     lanes: dict[int, _Shelf]
 
 
-class Tables:
+class PieceMaps:
     """The daemon decides what is here, and keeps it within a limit."""
 
     def __init__(self) -> None:
-        self.folders: dict[int, TabledFolder] = {}
+        self.folders: dict[int, MappedFolder] = {}
         """By slot."""
         self._ranges: dict[int, _Shelf] = {}
         self._shards: dict[int, LentShard] = {}
-        self._by_id: dict[int, Table] = {}
+        self._by_id: dict[int, PieceMap] = {}
 
     def clear(self) -> None:
         for held in (self.folders, self._ranges, self._shards, self._by_id):
@@ -60,58 +60,66 @@ class Tables:
         fields = message.fields
         if not all(number in self._shards for number in fields["shards"]):
             return  # It came when we had no descriptor to spare.
-        table = Table(fields, message.payload(), [self._shards[n] for n in fields["shards"]])
-        self._by_id[table.id] = table
-        if not table.stride:
-            self._ranges.setdefault(table.inode, _Shelf()).add(table.offset, table)
+        piece_map = PieceMap(fields, message.payload(), [self._shards[n] for n in fields["shards"]])
+        self._by_id[piece_map.id] = piece_map
+        if not piece_map.stride:
+            self._ranges.setdefault(piece_map.inode, _Shelf()).add(piece_map.offset, piece_map)
             return
-        slot, number = table.inode >> SLOT_SHIFT, table.inode & NUMBER_MASK
+        slot, number = piece_map.inode >> SLOT_SHIFT, piece_map.inode & NUMBER_MASK
         if slot not in self.folders:
             names = FileNames(*fields["names"])
-            self.folders[slot] = TabledFolder(names, fields["path"], table.stride, {})
-        self.folders[slot].lanes.setdefault(number % table.stride, _Shelf()).add(table.inode, table)
+            self.folders[slot] = MappedFolder(names, fields["path"], piece_map.stride, {})
+        self.folders[slot].lanes.setdefault(number % piece_map.stride, _Shelf()).add(
+            piece_map.inode, piece_map
+        )
 
     def drop(self, message: Message) -> None:
         """A shard's file closes once no read is using it."""
         for number in message.fields["shards"]:
             self._shards.pop(number, None)
-        if (table := self._by_id.pop(message.fields["table"], None)) is None:
+        if (piece_map := self._by_id.pop(message.fields["table"], None)) is None:
             return
-        slot = table.inode >> SLOT_SHIFT
-        shelves = self.folders[slot].lanes if table.stride else self._ranges
-        key = (table.inode & NUMBER_MASK) % table.stride if table.stride else table.inode
-        shelves[key].remove(table)
-        if not shelves[key].tables:
+        slot = piece_map.inode >> SLOT_SHIFT
+        shelves = self.folders[slot].lanes if piece_map.stride else self._ranges
+        key = (
+            (piece_map.inode & NUMBER_MASK) % piece_map.stride
+            if piece_map.stride
+            else piece_map.inode
+        )
+        shelves[key].remove(piece_map)
+        if not shelves[key].maps:
             del shelves[key]
-        if table.stride and not shelves:
+        if piece_map.stride and not shelves:
             del self.folders[slot]
 
-    def find_file(self, inode: int) -> tuple[Table, int] | None:
-        """Gives the file's table, and its place there."""
+    def find_file(self, inode: int) -> tuple[PieceMap, int] | None:
+        """Gives the file's piece map, and its place there."""
         folder = self.folders.get(inode >> SLOT_SHIFT)
         if folder is None or inode & KIND_MASK != FILE_KIND:
             return None
         shelf = folder.lanes.get((inode & NUMBER_MASK) % folder.stride)
         if shelf is None or not (place := bisect_right(shelf.begins, inode)):
             return None
-        table = shelf.tables[place - 1]
-        index = (inode - table.inode) // folder.stride
-        return (table, index) if index < table.count else None
+        piece_map = shelf.maps[place - 1]
+        index = (inode - piece_map.inode) // folder.stride
+        return (piece_map, index) if index < piece_map.count else None
 
-    def find_bytes(self, inode: int, offset: int, size: int) -> list[tuple[Table, int, int]] | None:
-        """Gives the ranges of tables that a read is made of, unless one is missing."""
+    def find_bytes(
+        self, inode: int, offset: int, size: int
+    ) -> list[tuple[PieceMap, int, int]] | None:
+        """Gives the ranges of piece maps that a read is made of, unless one is missing."""
         if found := self.find_file(inode):
             start, end = found[0].bytes_of(found[1])
             if start + offset < end:
                 return [(found[0], start + offset, min(start + offset + size, end))]
         if (shelf := self._ranges.get(inode)) is None:
             return None
-        parts, stop = [], min(offset + size, shelf.tables[0].file_size)
+        parts, stop = [], min(offset + size, shelf.maps[0].file_size)
         while offset < stop:
-            table = shelf.tables[bisect_right(shelf.begins, offset) - 1]
-            end = min(stop, table.offset + table.bounds[-1])
-            if not table.offset <= offset < end:
+            piece_map = shelf.maps[bisect_right(shelf.begins, offset) - 1]
+            end = min(stop, piece_map.offset + piece_map.bounds[-1])
+            if not piece_map.offset <= offset < end:
                 return None
-            parts.append((table, offset - table.offset, end - table.offset))
+            parts.append((piece_map, offset - piece_map.offset, end - piece_map.offset))
             offset = end
         return parts

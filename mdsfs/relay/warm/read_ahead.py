@@ -17,10 +17,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from mdsfs.relay.kernel import wire
-from mdsfs.relay.protocol import BUCKET, BUCKET_KIND, KIND_MASK, NUMBER_MASK, SLOT_SHIFT
-from mdsfs.relay.warm.page_cache import LARGE, PUSH_LIMIT, PageCache
-from mdsfs.relay.warm.piece_map import Table
-from mdsfs.relay.warm.piece_maps import Tables
+from mdsfs.relay.protocol import (
+    BUCKET,
+    BUCKET_KIND,
+    KIND_MASK,
+    LARGE,
+    NUMBER_MASK,
+    PUSH_LIMIT,
+    SLOT_SHIFT,
+)
+from mdsfs.relay.warm.page_cache import PageCache
+from mdsfs.relay.warm.piece_map import PieceMap
+from mdsfs.relay.warm.piece_maps import PieceMaps
 
 _LISTER = """import os  # mdsfs read-ahead
 while paths := os.read(0, 65536):
@@ -45,14 +53,14 @@ class ReadAhead:
     def __init__(
         self,
         device: wire.Device,
-        tables: Tables,
+        maps: PieceMaps,
         pages: PageCache,
         attributes: bytes,
         mount_point: Path,
     ) -> None:
         self.lister_pid = -1
         self._device = device
-        self._tables = tables
+        self._maps = maps
         self._pages = pages
         self._attributes = attributes
         self._mount_point = os.fsencode(mount_point)
@@ -63,7 +71,7 @@ class ReadAhead:
         self._opened = OrderedDict[int, None]()
 
     def start(self) -> None:
-        """Call it whenever tables arrive, and from the main thread."""
+        """Call it whenever piece maps arrive, and from the main thread."""
         if (self._lister and self._lister.poll() is None) or time.monotonic() < self._spawn_at:
             return
         self._spawn_at, self._lister, self.lister_pid = (
@@ -85,41 +93,41 @@ class ReadAhead:
             os.set_blocking(self._lister.stdin.fileno(), False)
             self.lister_pid = self._lister.pid
 
-    def large_file_opened(self, inode: int, table: Table, index: int) -> None:
-        opened, stride = self._opened, table.stride
+    def large_file_opened(self, inode: int, piece_map: PieceMap, index: int) -> None:
+        opened, stride = self._opened, piece_map.stride
         opened[inode] = None
         opened.move_to_end(inode)
         if len(opened) > _REMEMBERED:
             opened.popitem(last=False)
-        follows, table.last_opened = 0 < index - table.last_opened <= _NEAR, index
-        if not (follows and inode - stride in opened) and index not in table.announced:
+        follows, piece_map.last_opened = 0 < index - piece_map.last_opened <= _NEAR, index
+        if not (follows and inode - stride in opened) and index not in piece_map.announced:
             return
-        self.announce_after(table, index, _LARGE_NAMES)
-        if index + _LARGE_NAMES // 2 >= table.count and (
-            following := self._tables.find_file(table.inode + table.count * stride)
+        self.announce_after(piece_map, index, _LARGE_NAMES)
+        if index + _LARGE_NAMES // 2 >= piece_map.count and (
+            following := self._maps.find_file(piece_map.inode + piece_map.count * stride)
         ):
             self.announce_after(following[0], following[1] - 1, _LARGE_NAMES)
         for later in range(inode + stride, inode + stride * (_FILES_AHEAD + 1), stride):
-            found = self._tables.find_file(later)
+            found = self._maps.find_file(later)
             if found and self._is_worth_pushing(later, *found):
-                self._pages.push_from_table(later, *found, self._pages.workers)
+                self._pages.push_from_map(later, *found, self._pages.workers)
 
-    def announce_after(self, table: Table, index: int, count: int = _SMALL_NAMES) -> None:
+    def announce_after(self, piece_map: PieceMap, index: int, count: int = _SMALL_NAMES) -> None:
         """Keeps at least half of `count` names ahead of the reader."""
-        done = table.announced
+        done = piece_map.announced
         if done.start - 1 <= index < done.stop:
             if index + count // 2 < done.stop:
                 return
             begin, start = max(done.start, index - count), done.stop
         else:
             begin = start = index + 1
-        stop = min(table.count, start + count)
-        table.announced = range(begin, stop)
-        folder = self._tables.folders.get(table.inode >> SLOT_SHIFT)
+        stop = min(piece_map.count, start + count)
+        piece_map.announced = range(begin, stop)
+        folder = self._maps.folders.get(piece_map.inode >> SLOT_SHIFT)
         if folder is None or not folder.names.bucketed or not (self._lister and self._lister.stdin):
             return
-        base, stride = table.inode & ~(KIND_MASK | NUMBER_MASK) | BUCKET_KIND, table.stride
-        inodes = range(table.inode + start * stride, table.inode + stop * stride, stride)
+        base, stride = piece_map.inode & ~(KIND_MASK | NUMBER_MASK) | BUCKET_KIND, piece_map.stride
+        inodes = range(piece_map.inode + start * stride, piece_map.inode + stop * stride, stride)
         while inodes:
             bucket, within = divmod(inodes[0] & NUMBER_MASK, BUCKET)
             fitting = -(-(BUCKET - within) // stride)
@@ -137,8 +145,8 @@ class ReadAhead:
         """Answers one of the lister's requests."""
         _, offset, room = wire.READ_IN.unpack_from(data, wire.BODY)
         queued, entries = self._to_list.pop(folder_inode, []), []
-        if queued and (folder := self._tables.folders.get(folder_inode >> SLOT_SHIFT)):
-            pattern, find, rest = folder.names.pattern, self._tables.find_file, self._attributes
+        if queued and (folder := self._maps.folders.get(folder_inode >> SLOT_SHIFT)):
+            pattern, find, rest = folder.names.pattern, self._maps.find_file, self._attributes
             length = len(pattern % 0)
             entry = wire.listed_entry(length)
             fitting = room // entry.size
@@ -156,10 +164,10 @@ class ReadAhead:
                 self._to_list[folder_inode] = queued[fitting:]
         self._device.reply(unique, b"".join(entries))
 
-    def _is_worth_pushing(self, inode: int, table: Table, index: int) -> bool:
+    def _is_worth_pushing(self, inode: int, piece_map: PieceMap, index: int) -> bool:
         """Not if a quicker worker has just read it."""
         is_there = inode in self._pages.busy or self._pages.holds(inode)
-        if is_there or not LARGE < table.size_of(index) <= PUSH_LIMIT:
+        if is_there or not LARGE < piece_map.size_of(index) <= PUSH_LIMIT:
             return False
         recent = zip(reversed(self._opened), range(2 * _NEAR), strict=False)
         return inode not in self._opened or all(inode != other for other, _ in recent)

@@ -1,9 +1,8 @@
-"""Copies a few bytes of a table in the relay's loop, if that needs no wait for the disk."""
+"""Copies a few bytes of a piece map in the relay's loop, if that needs no wait for the disk."""
 
 from mdsfs.quick_reads import QuickReads
-from mdsfs.relay.protocol import LITERAL
-from mdsfs.relay.warm.page_cache import LARGE
-from mdsfs.relay.warm.piece_map import LentShard, Table
+from mdsfs.relay.protocol import LARGE, LITERAL
+from mdsfs.relay.warm.piece_map import LentShard, PieceMap
 
 _FEW_PIECES = 32
 
@@ -13,14 +12,16 @@ class SmallReads:
         self._buffer = memoryview(bytearray(LARGE))
         self._quick = QuickReads()
 
-    def of_table(self, table: Table, start: int, stop: int) -> bytes | None:
-        pieces, parts = table.pieces(start, stop), []
+    def of_map(self, piece_map: PieceMap, start: int, stop: int) -> bytes | None:
+        pieces, parts = piece_map.pieces(start, stop), []
         if len(pieces) > _FEW_PIECES:
             return None
         for source, at, size in pieces:
             if source < 0:
-                parts.append(bytes(table.literal[at : at + size] if source == LITERAL else size))
-            elif (part := self.of_shard(table.shards[source], at, size)) is not None:
+                parts.append(
+                    bytes(piece_map.literal[at : at + size] if source == LITERAL else size)
+                )
+            elif (part := self.of_shard(piece_map.shards[source], at, size)) is not None:
                 parts.append(bytes(part))
             else:
                 return None

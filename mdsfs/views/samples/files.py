@@ -8,10 +8,11 @@ from functools import partial
 import numpy as np
 
 from mdsfs.errors import DamagedError, MalformedError
+from mdsfs.relay.protocol import PUSH_LIMIT
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
-from mdsfs.views.nodes import PUSH_LIMIT, File, Naming, Series
+from mdsfs.views.nodes import File, Naming, Series
 from mdsfs.views.order import Order
 from mdsfs.views.pieces import Extent, Pieces
 from mdsfs.views.reader import read_pieces

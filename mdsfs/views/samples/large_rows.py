@@ -10,8 +10,8 @@ import trio
 
 from mdsfs.formats.encodings.json_parts import JsonPart
 from mdsfs.formats.model import Ints, bounds_of
+from mdsfs.relay.protocol import PUSH_LIMIT
 from mdsfs.scan.token_columns import touched
-from mdsfs.views.nodes import PUSH_LIMIT
 from mdsfs.views.pieces import Pieces
 from mdsfs.views.reader import PieceReader
 

@@ -1,4 +1,4 @@
-"""A table gives the bytes that its pieces say, or nothing, with no mount."""
+"""A piece map gives the bytes that its pieces say, or nothing, with no mount."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from mdsfs.fuse.piece_maps import encode
-from mdsfs.relay.warm.piece_map import RECORD, LentShard, Table
+from mdsfs.relay.warm.piece_map import RECORD, LentShard, PieceMap
 from mdsfs.relay.warm.small_reads import SmallReads
 from mdsfs.views.pieces import LITERAL, ZEROS, FileTable, Pieces
 
@@ -42,30 +42,33 @@ class Case:
             path.write_bytes(content[number])
         fields = {"id": 0, "inode": 0, "stride": 1, "offset": 0, "file_size": 0}
         shards = list(map(lend, self.paths))
-        self.table = Table(fields | {"arrays": encoded.arrays}, encoded.payload, shards)
+        self.piece_map = PieceMap(fields | {"arrays": encoded.arrays}, encoded.payload, shards)
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_every_way_of_reading_gives_the_pieces_bytes(tmp_path, seed):
     case, small = Case(tmp_path, seed), SmallReads()
-    table = case.table
-    for shard in table.shards:
+    piece_map = case.piece_map
+    for shard in piece_map.shards:
         shard.can_ask_not_to_wait = False  # The test's folder may be on any filesystem.
     for index, expected in enumerate(case.expected):
-        assert table.size_of(index) == len(expected)
+        assert piece_map.size_of(index) == len(expected)
         if not expected:
             continue
-        assert b"".join(table.read_file(index)) == expected
-        base, start = table.bytes_of(index)[0], case.rng.randrange(len(expected))
+        assert b"".join(piece_map.read_file(index)) == expected
+        base, start = piece_map.bytes_of(index)[0], case.rng.randrange(len(expected))
         stop = case.rng.randrange(start, len(expected)) + 1
-        assert b"".join(table.read(base + start, base + stop)) == expected[start:stop]
+        assert b"".join(piece_map.read(base + start, base + stop)) == expected[start:stop]
         stop = min(stop, start + 9000)
         small._quick._slow_until = 0
-        assert small.of_table(table, base + start, base + stop) == expected[start:stop]
-        if table.records and (record := RECORD.unpack_from(table.records, index * RECORD.size))[0]:
+        assert small.of_map(piece_map, base + start, base + stop) == expected[start:stop]
+        if (
+            piece_map.records
+            and (record := RECORD.unpack_from(piece_map.records, index * RECORD.size))[0]
+        ):
             size, header_at, header_size, source, at = record
-            body = os.pread(table.shards[source].fd, size - header_size, at)
-            assert bytes(table.literal[header_at:][:header_size]) + body == expected
+            body = os.pread(piece_map.shards[source].fd, size - header_size, at)
+            assert bytes(piece_map.literal[header_at:][:header_size]) + body == expected
 
 
 def alter(path):
@@ -79,17 +82,20 @@ def test_a_shard_that_is_evicted_or_altered_gives_nothing(tmp_path, damage):
     case = Case(tmp_path, 1)
     for path in case.paths:
         damage(path)
-    table = case.table
-    stored = [n for n in range(table.count) if table.size_of(n)]
-    stored = [n for n in stored if max(table.pieces(*table.bytes_of(n)))[0] >= 0]
+    piece_map = case.piece_map
+    stored = [n for n in range(piece_map.count) if piece_map.size_of(n)]
+    stored = [n for n in stored if max(piece_map.pieces(*piece_map.bytes_of(n)))[0] >= 0]
     assert stored
     for index in stored:
-        assert table.read_file(index) is None and table.read(*table.bytes_of(index)) is None
-    assert SmallReads().of_shard(table.shards[0], 0, 9) is None
+        assert (
+            piece_map.read_file(index) is None
+            and piece_map.read(*piece_map.bytes_of(index)) is None
+        )
+    assert SmallReads().of_shard(piece_map.shards[0], 0, 9) is None
 
 
 def test_a_shard_that_the_disk_cannot_stat_gives_nothing(tmp_path, monkeypatch):
-    shard, small = Case(tmp_path, 1).table.shards[0], SmallReads()
+    shard, small = Case(tmp_path, 1).piece_map.shards[0], SmallReads()
     assert small.of_shard(shard, 0, 9) is not None
 
     def fstat(fd):

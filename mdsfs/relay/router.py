@@ -7,16 +7,16 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, Protocol
 
 from mdsfs.options import Options
 from mdsfs.relay.kernel import wire
 from mdsfs.relay.kernel.forwarding import Forwarder
 from mdsfs.relay.kernel.handshake import REQUEST_BYTES
-from mdsfs.relay.process.child import Child
 from mdsfs.relay.protocol import KIND_MASK, NAMED, Message
 from mdsfs.relay.warm.answers import WarmReads
 from mdsfs.relay.warm.page_cache import PageCache
-from mdsfs.relay.warm.piece_maps import Tables
+from mdsfs.relay.warm.piece_maps import PieceMaps
 from mdsfs.relay.warm.read_ahead import ReadAhead
 from mdsfs.relay.warm.workers import Workers
 
@@ -30,6 +30,14 @@ _IDLE_TICK_SECONDS = 0.25
 
 Handler = Callable[[bytes, int, int], object]
 """Takes a request, with its id and its inode."""
+
+
+class Daemon(Protocol):
+    """The daemon that serves now. Neither method waits."""
+
+    def send_request(self, data: bytes) -> bool: ...
+
+    def send(self, kind: str, fields: dict[str, Any], payload: bytes) -> None: ...
 
 
 class Router:
@@ -51,21 +59,21 @@ class Router:
         # With cores to spare, one thread reads a file while another hands the last to the kernel.
         copiers = Workers(lock, _COPYING_THREADS, 2 if len(os.sched_getaffinity(0)) > 3 else 1)
         self._pages = PageCache(device, copiers, counts)
-        self._forwarder = Forwarder(device, self._pages, counts, options.fetch_timeout)
-        self._tables = Tables()
+        self._forwarder = Forwarder(device, self._pages.open, counts, options.fetch_timeout)
+        self._maps = PieceMaps()
         file = appearance.fixed_attributes(folder=False)
-        self._ahead = ReadAhead(device, self._tables, self._pages, file, mount_point)
+        self._ahead = ReadAhead(device, self._maps, self._pages, file, mount_point)
         self._warm = WarmReads(
             device,
             lock,
             counts,
-            self._tables,
+            self._maps,
             self._pages,
             self._ahead,
             file,
             self._forwarder,
         )
-        self._daemon: Child | None = None
+        self._daemon: Daemon | None = None
         self._report_at = self._active_until = 0.0
         self._is_idle = False
         self._wake = wake
@@ -90,9 +98,9 @@ class Router:
             **dict.fromkeys([wire.FLUSH, wire.GETXATTR], self._decline),
         }
 
-    def connect(self, daemon: Child) -> None:
-        # Until now the old tables served readers. But new code may have mended a wrong one.
-        self._tables.clear()
+    def connect(self, daemon: Daemon) -> None:
+        # Drop the old daemon's maps, since an upgrade may have fixed a bug in them.
+        self._maps.clear()
         self._daemon = daemon
         self._forwarder.connect(daemon.send_request)
 
@@ -125,12 +133,12 @@ class Router:
         elif item.kind == "data":
             self._forwarder.on_data(item)
         elif item.kind == "lend":
-            self._tables.lend(item)
+            self._maps.lend(item)
         elif item.kind == "table":
-            self._tables.add(item)
+            self._maps.add(item)
             self._ahead.start()
         elif item.kind == "drop":
-            self._tables.drop(item)
+            self._maps.drop(item)
         elif item.kind == "alive":
             self._forwarder.on_alive()
 
