@@ -11,7 +11,7 @@ from mdsfs.relay.warm.piece_map import LentShard, PieceMap
 class _Shelf:
     """Tables in the order of where they begin."""
 
-    __slots__ = ("begins", "tables")
+    __slots__ = ("begins", "maps")
 
     def __init__(self) -> None:
         self.begins: list[int] = []
