@@ -9,6 +9,7 @@ All integers are little-endian, and nothing is aligned.
 import struct
 from collections.abc import Iterator, Sequence
 from copy import copy
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
 from typing import Any
@@ -20,11 +21,18 @@ from mdsfs.errors import DamagedError, MalformedError, MdsfsError
 from mdsfs.formats.block import Block
 from mdsfs.formats.encodings.arrays import ShapedArray
 from mdsfs.formats.encodings.plain import UNDECIDED, RawBytes
-from mdsfs.formats.model import MALFORMED, Column, ColumnTable, Ints, Read, ShardEntry, ShardTable
+from mdsfs.formats.model import (
+    MALFORMED,
+    Column,
+    ColumnTable,
+    Ints,
+    Read,
+    Shapes,
+    ShardEntry,
+    ShardTable,
+)
 
 _Table = NDArray[np.uint32]
-_Dtypes = dict[int, NDArray[np.uint8]]
-_Kinds = dict[int, set[tuple[np.dtype[Any], int]]]
 
 BOUNDS = struct.Struct("<II")
 _AS_STORED = RawBytes.measure_many
@@ -50,6 +58,26 @@ def check_first_offset(offsets: NDArray[np.uint32], *, has_preamble: bool) -> No
     header = header_size(len(offsets) - 1)
     if offsets[0] < header or (offsets[0] > header and not has_preamble):
         raise DamagedError(f"its samples start at byte {offsets[0]}, its header ends at {header}")
+
+
+@dataclass(frozen=True, slots=True)
+class _StoredHeaders:
+    """What the headers of one column's arrays say, gathered block by block."""
+
+    dtypes: NDArray[np.uint8] | None
+    kinds: set[tuple[np.dtype[Any], int]] = field(default_factory=set)
+    shapes: list[Shapes] = field(default_factory=list)
+
+    def add(self, array: ShapedArray, block: Block, rows: Ints, starts: Ints, sizes: Ints) -> None:
+        kinds = array.kinds(block, starts)
+        self.kinds.update(kinds)
+        if {rank for _, rank in kinds} != {1}:
+            self.shapes.extend(array.shapes(block, starts, rows))
+        if self.dtypes is not None:
+            self.dtypes[rows] = array.dtype_chars(block, starts, sizes)
+
+    def flat_dtype(self) -> np.dtype[Any] | None:
+        return next((dtype for dtype, _ in self.kinds if self.kinds == {(dtype, 1)}), None)
 
 
 class Framing:
@@ -124,15 +152,13 @@ class Framing:
         offsets = self.offsets(read, shard).astype(np.int64)
         table = np.full((len(self._kept), shard.samples), MALFORMED, np.uint32)
         table[: len(self.columns)] = 0
-        untyped = [number for number, array in self._shaped.items() if array.dtype is None]
-        dtypes = {number: np.zeros(shard.samples, np.uint8) for number in untyped}
-        kinds: _Kinds = {number: set() for number in self._shaped}
+        headers = {
+            n: _StoredHeaders(np.zeros(shard.samples, np.uint8) if array.dtype is None else None)
+            for n, array in self._shaped.items()
+        }
         for first, last in _row_blocks(offsets, len(self.columns)):
             bounds = offsets[first : last + 1]
-            self._fill_block(Block(read, bounds), first, bounds, table, dtypes, kinds)
-        flat = {
-            n: dtype for n, found in kinds.items() for dtype, _ in found if found == {(dtype, 1)}
-        }
+            self._fill_block(Block(read, bounds), first, bounds, table, headers)
         arrays, count, columns = dict(zip(self._kept, table, strict=True)), len(self.columns), {}
         constant = cache(lambda size: np.full(shard.samples, size, np.uint32))
         for n, column in enumerate(self.columns):
@@ -140,7 +166,15 @@ class Framing:
                 sizes = value_sizes, arrays.get(2 * count + n, value_sizes)
             else:
                 sizes = constant(column.encoding.value_size), constant(column.encoding.file_size)
-            columns[column.name] = ColumnTable(arrays[n], *sizes, dtypes.get(n), flat.get(n))
+            found = headers.get(n) or _StoredHeaders(None)
+            columns[column.name] = ColumnTable(
+                arrays[n],
+                *sizes,
+                found.dtypes,
+                found.flat_dtype(),
+                found.shapes,
+                column.encoding.shape,
+            )
         return ShardTable(columns)
 
     def value_sizes(self, block: Block, starts: Ints, lengths: Ints) -> Ints:
@@ -156,7 +190,12 @@ class Framing:
         return is_fixed and encoding.max_growth is not None and not self.allows_mismatched_samples
 
     def _fill_block(
-        self, block: Block, first: int, bounds: Ints, table: _Table, dtypes: _Dtypes, kinds: _Kinds
+        self,
+        block: Block,
+        first: int,
+        bounds: Ints,
+        table: _Table,
+        headers: dict[int, _StoredHeaders],
     ) -> None:
         lengths = np.diff(bounds)
         rows = np.flatnonzero(lengths >= self._min_sample_size)
@@ -186,10 +225,7 @@ class Framing:
         table[:, places] = found.reshape(3 * len(self.columns), len(rows))[self._kept]
         for number, array in self._shaped.items():
             valid = found[1, number] != MALFORMED
-            starts, value_sizes = stored[number][:, valid]
-            kinds[number] |= array.kinds(block, starts)
-            if number in dtypes:
-                dtypes[number][first + rows[valid]] = array.dtype_chars(block, starts, value_sizes)
+            headers[number].add(array, block, first + rows[valid], *stored[number][:, valid])
 
     def _mismatch(self, row: int) -> MdsfsError:
         kind = MalformedError if self.allows_mismatched_samples else DamagedError

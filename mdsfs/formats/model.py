@@ -19,6 +19,9 @@ Read = Callable[[int, int], bytes]
 Unpacked = tuple[int, Iterator[bytes]]
 """The size of a raw shard, and its bytes in order."""
 
+Shapes = tuple[Ints, Ints]
+"""The rows of some arrays that have one number of axes, and their shapes: `[N]`, `[N, axes]`."""
+
 UNCOMPRESSED = "none"
 
 MALFORMED = 0xFFFF_FFFF
@@ -86,6 +89,10 @@ class ColumnTable:
     """`ord(dtype.char)` of each array, if the index does not fix the column's dtype."""
     flat_dtype: np.dtype[Any] | None = None
     """Set if the values store their shapes, and all have one axis and this dtype."""
+    shapes: Sequence[Shapes] = ()
+    """The stored shapes, in order of row. An array of one axis is left out: its size tells it."""
+    fixed_shape: tuple[int, ...] | None = None
+    """The shape of every value, if this shard's entry in the index fixes it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +105,8 @@ class ShardTable:
     def nbytes(self) -> int:
         """An array that is shared counts once."""
         arrays = (a for c in self.columns.values() for a in (c.starts, c.value_sizes, c.file_sizes))
-        return sum({id(array): array.nbytes for array in arrays}.values())
+        shapes = (a for c in self.columns.values() for group in c.shapes for a in group)
+        return sum({id(array): array.nbytes for array in (*arrays, *shapes)}.values())
 
 
 class Schema(Protocol):

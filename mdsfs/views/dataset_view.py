@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import MalformedError
-from mdsfs.formats.model import Column, Ints, ShardTable
+from mdsfs.formats.model import Column, Ints, Shapes, ShardTable
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.headers import npy_files
 from mdsfs.views.pieces import MISSING, FileTable, Pieces, group_by_shard
@@ -106,6 +106,10 @@ class DatasetView(ABC):
     def array_dtypes(self, shard: int, table: ShardTable, rows: Ints, column: str) -> Ints | int:
         """Returns `ord(dtype.char)` of each array, in a column that has no fixed dtype."""
         return 0
+
+    def array_shapes(self, shard: int, table: ShardTable, rows: Ints, column: str) -> list[Shapes]:
+        """Returns the shapes that do not have exactly one axis, with their places in `rows`."""
+        return []
 
 
 class RowsByShard:

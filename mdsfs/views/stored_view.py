@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mdsfs.formats.encodings.arrays import BareArray
 from mdsfs.formats.encodings.optional import Optional
-from mdsfs.formats.model import MALFORMED, Column, ColumnTable, Ints, Schema, ShardTable
+from mdsfs.formats.model import MALFORMED, Column, ColumnTable, Ints, Schema, Shapes, ShardTable
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView, Rows, RowsByShard
@@ -124,6 +124,21 @@ class StoredView(DatasetView):
         if (found := table.columns.get(column)) is None or found.dtypes is None:
             return 0
         return found.dtypes.take(self.stored_rows(shard, rows)).astype(np.int64)
+
+    def array_shapes(self, shard: int, table: ShardTable, rows: Ints, column: str) -> list[Shapes]:
+        if (found := table.columns.get(column)) is None:
+            return []
+        # Beside arrays of other shapes, a shard's index may fix a shape that is then not stored.
+        if found.fixed_shape is not None:
+            return [(np.arange(len(rows)), np.tile(found.fixed_shape, (len(rows), 1)))]
+        if not found.shapes:
+            return []
+        groups, stored = [], self.stored_rows(shard, rows)
+        for known_rows, shapes in found.shapes:
+            nearest = known_rows.searchsorted(stored).clip(max=len(known_rows) - 1)
+            if len(places := np.flatnonzero(known_rows.take(nearest) == stored)):
+                groups.append((places, shapes.take(nearest.take(places), axis=0)))
+        return groups
 
     def _places_in(self, schema: Schema) -> dict[str, int]:
         """Returns where this view's columns stand in a schema, which lives as long as the mount."""

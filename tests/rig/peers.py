@@ -4,9 +4,16 @@ import json
 import subprocess
 import textwrap
 
-from tests.rig.environment import TOOLS, environment_with
+from tests.rig.environment import ROOT, TOOLS, environment_with
 
 PEERS_PYTHON = TOOLS / "peers" / "bin" / "python"
+
+
+def peers_environment(changes=None) -> dict[str, str]:
+    """Like `environment_with`, and it lets the peers' Python import this checkout's loader."""
+    environment = environment_with(changes)
+    paths = filter(None, [environment.get("PYTHONPATH"), str(ROOT / "loader")])
+    return environment | {"PYTHONPATH": ":".join(paths)}
 
 
 class Peers:
@@ -18,7 +25,7 @@ class Peers:
         """Run `code`, which may be indented, with `args` in sys.argv[1:]. Give its output."""
         done = subprocess.run(
             [self.python, "-c", textwrap.dedent(code), *map(str, args)],
-            env=environment_with(env),
+            env=peers_environment(env),
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             capture_output=True,

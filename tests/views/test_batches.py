@@ -177,6 +177,57 @@ def test_arrays_of_several_dtypes_stay_bytes_and_are_named(tmp_path):
     np.testing.assert_array_equal(load(alone)["x"], arrays[2], strict=True)
 
 
+@pytest.mark.parametrize("name", ["size=5,shapes=true", " Shapes=True, size=5"])
+def test_shapes_are_the_only_addition_to_a_batch(varied, tmp_path, name):
+    plain, shaped = (contents(varied, tmp_path, n, "seed=3,lanes=2") for n in (5, name))
+    assert contents(varied, tmp_path, "size=5", "seed=3,lanes=2") == plain
+    for without, batch in zip(map(load, plain), map(load, shaped), strict=True):
+        for column in "tokens", "points", "any":
+            truth = [row(i)[column].shape for i in batch["__index__"]]
+            np.testing.assert_array_equal(
+                batch.pop(f"{column}.shapes"), np.array(truth), strict=True
+            )
+        np.testing.assert_equal(batch, without)
+
+
+def test_shapes_are_padded_to_the_most_axes_in_their_batch(tmp_path):
+    arrays = [np.zeros(shape, np.uint8) for shape in [(4, 6, 10), (300, 2), (5,), (7,)]]
+    scalar, empty = bytes([0, 9]), bytes([2 << 2, 0, 3])
+    samples = [{"x": value} for value in (*arrays, scalar, empty)]
+    sources = [
+        write_mds(tmp_path / "a", {"x": "ndarray:uint8"}, samples, per_shard=3),
+        write_mds(tmp_path / "b", {"x": "ndarray:uint8:1,2"}, [{"x": [[1, 2]]}]),
+        write_mds(tmp_path / "c", {"y": "int"}, [{"y": 1}]),
+    ]
+    batches = contents(sources, tmp_path / "cache", "size=2,shapes=true")
+    assert [load(batch)["x.shapes"].tolist() for batch in batches] == [
+        [[4, 6, 10], [300, 2, -1]],
+        [[5], [7]],
+        [[-1, -1], [0, 3]],
+        [[1, 2], [-1, -1]],
+    ]
+
+    async def described(context):
+        batches = series(context, "size=2,shapes=true")
+        for number in range(batches.count):
+            await batches.file(number).open()
+        return (await batches.describe(0)).files.sizes.tolist()
+
+    assert with_context(described, sources, tmp_path / "cache") == list(map(len, batches))
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("shapes=true", "needs a size"), ("size=0", "from 1"), ("size=1,shapes=2", "true or false")],
+)
+def test_a_bad_key_of_a_batch_folder_is_named(varied, tmp_path, name, reason):
+    async def work(context):
+        with pytest.raises(BadNameError, match=reason):
+            series(context, name)
+
+    with_context(work, varied, tmp_path)
+
+
 def test_columns_whose_names_are_taken_get_an_underscore(tmp_path):
     names = ["__index__", "__metadata__", "x.offsets", "x.offsets_", 'a/"b"']
     sample = {"x": "hi"} | {name: number for number, name in enumerate(names, 1)}

@@ -21,7 +21,7 @@ from mdsfs.formats.encodings.npy import (
     npy_header,
 )
 from mdsfs.formats.encodings.plain import UNDECIDED, RawBytes, require_header
-from mdsfs.formats.model import Encoding, Ints, Outline, Read
+from mdsfs.formats.model import Encoding, Ints, Outline, Read, Shapes
 from mdsfs.memory import MemoryCache
 
 ArrayHeader = tuple[np.dtype[Any], tuple[int, ...], int]
@@ -124,6 +124,13 @@ class ShapedArray(Array):
     def kinds(self, block: Block, starts: Ints) -> set[tuple[np.dtype[Any], int]]:
         """Returns the dtypes and ranks among these values, which `outline` must have checked."""
         return {(dtype, rank) for (dtype, _, rank), _ in self._group_by_prefix(block, starts)}
+
+    def shapes(self, block: Block, starts: Ints, rows: Ints) -> Iterator[Shapes]:
+        """Yields the shapes of those of these checked values that do not have exactly one axis."""
+        for (_, word, rank), chosen in self._group_by_prefix(block, starts):
+            if rank != 1:
+                shapes = block.gather(starts[chosen] + self._prefix_size, word, rank)
+                yield rows[chosen], shapes.astype(np.int64)
 
     def _group_by_prefix(
         self, block: Block, starts: Ints

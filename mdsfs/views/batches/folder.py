@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from mdsfs.errors import BadNameError
+from mdsfs.plans.names import parse_number, parse_pairs
 from mdsfs.views.batches.layout import fixed_size
 from mdsfs.views.batches.maker import Batch, BatchMaker
 from mdsfs.views.dataset_view import DatasetView
@@ -22,10 +23,25 @@ def batches_folder(maker: BatchMaker, view: DatasetView, order: Order) -> Folder
     return Folder(on_demand=partial(_sized_folder, maker, view, order))
 
 
+def _parse_name(name: str) -> tuple[int, bool]:
+    """Returns the batch size, and whether the files have shapes."""
+    if "=" not in name:
+        if not (name.isascii() and name.isdigit()) or name.startswith("0") or int(name) > MAX_SIZE:
+            raise BadNameError(
+                f"a batch size is a number from 1 to {MAX_SIZE}, with no leading zero"
+            )
+        return int(name), False
+    given = parse_pairs(name, "batch folder", ("size", "shapes"), "size=8,shapes=true")
+    if "size" not in given:
+        raise BadNameError("a batch folder needs a size, as in size=8,shapes=true")
+    if (shapes := given.get("shapes", "false").lower()) not in ("true", "false"):
+        raise BadNameError(f"shapes is true or false, not {given['shapes']!r}")
+    return parse_number("size", given["size"], range(1, MAX_SIZE + 1)), shapes == "true"
+
+
 def _sized_folder(maker: BatchMaker, view: DatasetView, order: Order, name: str) -> Folder:
-    if not (name.isascii() and name.isdigit()) or name.startswith("0") or int(name) > MAX_SIZE:
-        raise BadNameError(f"a batch size is a number from 1 to {MAX_SIZE}, with no leading zero")
-    longest = min(int(name), -(-order.count // order.lanes))
+    size, shapes = _parse_name(name)
+    longest = min(size, -(-order.count // order.lanes))
     if view.values_in(longest) > MAX_VALUES:
         raise BadNameError(
             f"a batch has at most {MAX_VALUES:,} values: with {view.values_in(1)} in each sample, "
@@ -37,7 +53,7 @@ def _sized_folder(maker: BatchMaker, view: DatasetView, order: Order, name: str)
             f"a batch of average samples has at most {MAX_MEAN_BYTES >> 30} GiB: here, that is "
             f"{MAX_MEAN_BYTES * view.count // raw_size} samples"
         )
-    return Folder(series=_Batches(maker, view, order, int(name)))
+    return Folder(series=_Batches(maker, view, order, size, shapes))
 
 
 class _Batches(Series):
@@ -46,7 +62,9 @@ class _Batches(Series):
     The longer lanes come first, so a batch that only they have leaves no gap in the numbers.
     """
 
-    def __init__(self, maker: BatchMaker, view: DatasetView, order: Order, size: int) -> None:
+    def __init__(
+        self, maker: BatchMaker, view: DatasetView, order: Order, size: int, shapes: bool
+    ) -> None:
         steps, longer = divmod(order.count, order.lanes)
         count = longer * (steps // size + 1) + (order.lanes - longer) * -(-steps // size)
         super().__init__(count, Naming(10, ".safetensors"), bucketed=True)
@@ -55,6 +73,7 @@ class _Batches(Series):
         self._view = view
         self._order = order
         self._size = size
+        self._shapes = shapes
         self._fixed_sizes: dict[int, int | None] = {}
 
     def file(self, number: int) -> File:
@@ -75,12 +94,14 @@ class _Batches(Series):
         order = self._order
         turn, lane = divmod(number, order.lanes)
         positions = range(lane, order.count, order.lanes)
-        return Batch(self._view, order, positions[turn * self._size : (turn + count) * self._size])
+        positions = positions[turn * self._size : (turn + count) * self._size]
+        return Batch(self._view, order, positions, self._shapes)
 
     def fixed_size(self, batch: Batch) -> int | None:
         count = len(batch.positions)
         if count not in self._fixed_sizes:
-            self._fixed_sizes[count] = fixed_size(self.maker.columns(self._view), count)
+            columns = self.maker.columns(self._view, self._shapes)
+            self._fixed_sizes[count] = fixed_size(columns, count)
         return self._fixed_sizes[count]
 
     def look_ahead(self, number: int, likely_size: int) -> None:

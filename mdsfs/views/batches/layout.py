@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdsfs.errors import DatasetError, MalformedError, MdsfsError
-from mdsfs.formats.model import Ints, ShardTable
+from mdsfs.formats.model import Ints, Shapes, ShardTable
 from mdsfs.views.batches.tensors import (
     BYTES,
     INDEX,
     OFFSETS,
     PRESENT,
+    SHAPES,
     BatchColumn,
     Tensor,
     header,
@@ -26,6 +27,10 @@ from mdsfs.views.pieces import MISSING, FileTable, Pieces
 MAX_FILE_BYTES = 4 << 30
 
 _INT64 = np.dtype("<i8")
+_ITEM_SIZES = np.array(
+    [np.dtype(c).itemsize if c in "bBhHiIlLqQefdFD" else 1 for c in map(chr, range(128))]
+)
+"""The item size for each `ord(dtype.char)`."""
 
 
 class BatchBuilder:
@@ -44,6 +49,7 @@ class BatchBuilder:
         self._dtypes = {
             c.column: np.zeros_like(located.numbers) for c in columns if c.dtype is None
         }
+        self._shapes: dict[str, list[Shapes]] = {c.column: [] for c in columns if c.has_shapes}
 
     def is_light(self, shard: int) -> bool:
         """Whether `add` is quick. A column costs as much as a few hundred values."""
@@ -54,6 +60,9 @@ class BatchBuilder:
         self._values[shard] = view.value_files(shard, table, rows, self._names)
         for name, dtypes in self._dtypes.items():
             dtypes[self._located.places[shard]] = view.array_dtypes(shard, table, rows, name)
+        for name, groups in self._shapes.items():
+            for places, shapes in view.array_shapes(shard, table, rows, name):
+                groups.append((self._located.places[shard][places], shapes))
 
     def finish(self) -> Pieces:
         """Returns one batch of all the rows."""
@@ -71,6 +80,12 @@ class BatchBuilder:
         offsets = np.zeros((columns, total + 1), np.int64)
         sizes.cumsum(axis=1, out=offsets[:, 1:])
 
+        shapes = {
+            column.column: self._all_shapes(column, sizes[number])
+            for number, column in enumerate(self._columns)
+            if column.has_shapes
+        }
+
         # Each file is some ranges of the values' pieces, with literal pieces between them.
         literals: list[bytes] = []
         ranges: list[tuple[int, int]] = []
@@ -81,7 +96,7 @@ class BatchBuilder:
             try:
                 if not is_sound:
                     self._check(sizes, rows)
-                file_size, parts = self._parts(offsets, rows)
+                file_size, parts = self._parts(offsets, shapes, rows)
             except (MalformedError, DatasetError) as error:
                 errors.append(error)
                 file_size, parts = MISSING, []
@@ -107,7 +122,25 @@ class BatchBuilder:
                 "be made"
             )
 
-    def _parts(self, all_offsets: Ints, rows: slice) -> tuple[int, list[bytes | int]]:
+    def _all_shapes(self, column: BatchColumn, sizes: Ints) -> Ints:
+        """Returns the shape of each of a column's values, padded with -1."""
+        groups = self._shapes[column.column]
+        axes = max([1, *(shapes.shape[1] for _, shapes in groups)])
+        padded = np.full((len(sizes), axes), -1, _INT64)
+        if column.dtype is None:
+            padded[:, 0] = sizes // _ITEM_SIZES.take(self._dtypes[column.column])
+        else:
+            padded[:, 0] = sizes // column.dtype.itemsize
+        if column.present is not None:
+            padded[~column.present[self._located.shards], 0] = -1
+        for places, shapes in groups:
+            padded[places, 0] = -1
+            padded[places, : shapes.shape[1]] = shapes
+        return padded
+
+    def _parts(
+        self, all_offsets: Ints, shapes: dict[str, Ints], rows: slice
+    ) -> tuple[int, list[bytes | int]]:
         """Returns a batch's size and parts. A part is bytes, or the number of a column."""
         count, metadata = rows.stop - rows.start, dict[str, str]()
         offsets = all_offsets[:, rows.start : rows.stop + 1] - all_offsets[:, rows.start, None]
@@ -126,6 +159,10 @@ class BatchBuilder:
             if column.present is not None:
                 present = column.present[self._located.shards[rows]]
                 parts.append(_computed(column.tensor + PRESENT, present))
+            if column.has_shapes:
+                parts.append(
+                    _computed(column.tensor + SHAPES, _trimmed(shapes[column.column][rows]))
+                )
         parts.sort(key=lambda part: -part[0].dtype.itemsize)
         head = header((tensor for tensor, _ in parts), metadata)
         size = len(head) + sum(tensor.nbytes for tensor, _ in parts)
@@ -151,6 +188,13 @@ def _rows_tensor(column: BatchColumn, count: int) -> Tensor:
     assert column.dtype is not None and column.row_shape is not None
     shape = (count, *column.row_shape)
     return Tensor(column.tensor, column.dtype, shape, prod(shape) * column.dtype.itemsize)
+
+
+def _trimmed(shapes: Ints) -> Ints:
+    """Drops the axes that only other batches need, so that a file depends on its own rows alone."""
+    if shapes.shape[1] == 1:
+        return shapes
+    return shapes[:, : max(1, np.count_nonzero(shapes.max(axis=0) >= 0))]
 
 
 def _computed(name: str, array: NDArray[Any]) -> tuple[Tensor, bytes | int]:

@@ -33,6 +33,7 @@ class Batch:
     view: DatasetView
     order: Order
     positions: range
+    shapes: bool
 
 
 class BatchMaker:
@@ -44,19 +45,20 @@ class BatchMaker:
         self._shards = shards
         self._reader = reader
         self._layouts = layouts
-        self._columns = WeakKeyDictionary[DatasetView, Sequence[BatchColumn]]()
+        self._columns = WeakKeyDictionary[DatasetView, dict[bool, Sequence[BatchColumn]]]()
         self.prefetcher = BatchPrefetcher(self._whole_if_ready, nursery)
 
-    def columns(self, view: DatasetView) -> Sequence[BatchColumn]:
-        if (columns := self._columns.get(view)) is None:
-            columns = self._columns[view] = batch_columns(view)
-        return columns
+    def columns(self, view: DatasetView, shapes: bool) -> Sequence[BatchColumn]:
+        known = self._columns.setdefault(view, {})
+        if shapes not in known:
+            known[shapes] = batch_columns(view, shapes)
+        return known[shapes]
 
     def pieces_now(self, batch: Batch) -> Pieces | None:
         pieces: Pieces | None = self._layouts.get(batch)
         if pieces is not None or not _is_light(batch):
             return pieces
-        builder = self._builder(batch, self.columns(batch.view))
+        builder = self._builder(batch, self.columns(batch.view, batch.shapes))
         if len(builder.shards) > _LIGHT_SHARDS:
             return None
         for shard in builder.shards:
@@ -103,7 +105,7 @@ class BatchMaker:
         cached = await cached_rows(self._reader, rows.view, rows.order, rows.positions, size)
         if cached is None:
             return None
-        (located, tables), columns = cached, self.columns(rows.view)
+        (located, tables), columns = cached, self.columns(rows.view, rows.shapes)
 
         def lay_out() -> FileTable:
             builder = BatchBuilder(rows.view, columns, located)
@@ -132,7 +134,8 @@ class BatchMaker:
 
     async def _lay_out(self, batch: Batch) -> Pieces:
         light = _is_light(batch)
-        builder = await run(partial(self._builder, batch, self.columns(batch.view)), light=light)
+        columns = self.columns(batch.view, batch.shapes)
+        builder = await run(partial(self._builder, batch, columns), light=light)
 
         async def add(shard: int) -> None:
             table = await self._shards.table(shard)

@@ -18,6 +18,7 @@ from mdsfs.views.dataset_view import DatasetView
 INDEX = "__index__"
 OFFSETS = ".offsets"
 PRESENT = ".present"
+SHAPES = ".shapes"
 BYTES = np.dtype(np.uint8)
 
 _METADATA = "__metadata__"
@@ -34,6 +35,7 @@ class BatchColumn:
     """None for a flat tensor with offsets."""
     present: NDArray[np.bool_] | None
     """Which shards have the column, or None if all do."""
+    has_shapes: bool
 
 
 class Tensor(NamedTuple):
@@ -43,7 +45,7 @@ class Tensor(NamedTuple):
     nbytes: int
 
 
-def batch_columns(view: DatasetView) -> list[BatchColumn]:
+def batch_columns(view: DatasetView, shapes: bool) -> list[BatchColumn]:
     """They are the same for every batch, so that a reader meets no new keys in mid-epoch."""
     columns = []
     taken = {INDEX, _METADATA}
@@ -57,13 +59,15 @@ def batch_columns(view: DatasetView) -> list[BatchColumn]:
         if present is not None or dtype is None:
             shape = None
         suffixes = ["", *[OFFSETS] * (shape is None), *[PRESENT] * (present is not None)]
+        has_shapes = shapes and encoding.is_array and encoding.shape is None
+        suffixes += [SHAPES] * has_shapes
         tensor = name
         while any(tensor + suffix in taken for suffix in suffixes) or (
             tensor != name and tensor in view.columns
         ):
             tensor += "_"
         taken.update(tensor + suffix for suffix in suffixes)
-        columns.append(BatchColumn(name, tensor, dtype, shape, present))
+        columns.append(BatchColumn(name, tensor, dtype, shape, present, has_shapes))
     return columns
 
 
