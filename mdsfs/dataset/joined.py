@@ -21,14 +21,14 @@ class Dataset:
     """`given` has, for each SOURCE on the command line, the folders that it matched."""
 
     def __init__(self, given: Sequence[Sequence[Source]]) -> None:
+        self.given = given
         self.sources = [source for group in given for source in group]
         indexes = [source.index for source in self.sources]
         self.format = _one_format(self.sources)
         self.columns = _join_columns(self.sources)
         self.modified = max(source.modified for source in self.sources)
         self.settled = max(source.settled for source in self.sources)
-        versions = " ".join(source.version for source in self.sources)
-        self.fingerprint = hashlib.sha256(versions.encode()).hexdigest()[:32]
+        self.fingerprint = _digest([source.version for source in self.sources])
 
         self.samples = np.concatenate([index.samples for index in indexes])
         self.raw_sizes = np.concatenate([index.raw_sizes for index in indexes])
@@ -47,6 +47,17 @@ class Dataset:
         self.groups = [range(start, stop) for start, stop in pairwise(bounds)]
         # Searching a memoryview gives plain ints, at a fraction of the cost of a numpy call.
         self._firsts = self.firsts.data
+
+    def source_fingerprints(self) -> list[str]:
+        """One for each SOURCE, which the SOURCEs after it do not change.
+
+        It covers the numbers of its first shard and sample, since orders and lists depend on them.
+        """
+        found = []
+        for sources, shards in zip(self.given, self.groups, strict=True):
+            numbers = f"{shards.start} {self.firsts[shards.start]}"
+            found.append(_digest([numbers, *(source.version for source in sources)]))
+        return found
 
     def locate(self, sample: int) -> tuple[int, int]:
         """The shard that holds a sample, and its row there."""
@@ -75,6 +86,10 @@ class Dataset:
             has = [any(c.name == column for c in schema.columns) for schema in source.index.schemas]
             found.append(np.array(has, np.bool_)[source.index.schema_numbers])
         return np.concatenate(found)
+
+
+def _digest(words: Sequence[str]) -> str:
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()[:32]
 
 
 def _one_format(sources: Sequence[Source]) -> str:

@@ -3,6 +3,7 @@
 Every function raises `BadNameError`, with a message that the user sees in the log.
 """
 
+import os
 import re
 from collections.abc import Sequence
 from fractions import Fraction
@@ -10,7 +11,7 @@ from urllib.parse import unquote
 
 from mdsfs.errors import BadNameError
 
-MAX_NAME = 255
+MAX_NAME_BYTES = 1000
 SEEDS = range(1 << 64)
 
 # Python prints a small float with an exponent, and a name is often an f-string.
@@ -19,8 +20,8 @@ _DECIMAL = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e-?[0-9]{1,2})?", re.IGNORECA
 
 def parse_pairs(name: str, kind: str, keys: Sequence[str], example: str) -> dict[str, str]:
     """The keys in lower case, and their values as typed. `kind` is "plan", say."""
-    if len(name) > MAX_NAME:
-        raise BadNameError(f"a {kind}'s name has at most {MAX_NAME} characters")
+    if len(os.fsencode(name)) > MAX_NAME_BYTES:
+        raise BadNameError(f"a {kind}'s name has at most {MAX_NAME_BYTES:,} bytes")
     given: dict[str, str] = {}
     for pair in filter(str.strip, name.split(",")):
         key, equals, value = map(str.strip, pair.partition("="))

@@ -17,6 +17,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "layout": LAYOUT,
         "format": dataset.format,
         "fingerprint": dataset.fingerprint,
+        "source_fingerprints": dataset.source_fingerprints(),
         "num_samples": dataset.num_samples,
         "num_shards": dataset.num_shards,
         "sources": [

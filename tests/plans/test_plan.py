@@ -38,7 +38,7 @@ def test_spellings_of_one_plan_agree(name):
         ("seed=\N{SUPERSCRIPT TWO}", "whole number"),
         ("seed=1\nx", r"'1\\nx'"),
         (f"seed={2**64}", "seed must be from 0 to"),
-        ("seed=" + "1" * 5000, "at most 255 characters"),
+        ("seed=" + "1" * 5000, "at most 1,000 bytes"),
         ("seed=7,lanes=0", "from 1 to 65536"),
         ("seed=7,lanes=65537", "from 1 to 65536"),
         ("seed=7,window=0", "from 1 to 4096"),

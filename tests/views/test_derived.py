@@ -257,6 +257,44 @@ def test_a_whole_chain_mixes_packed_rows_by_share(joined, folders):
     assert facts_of(respelt) == facts_of(packed)
 
 
+def test_a_sources_fingerprint_covers_its_steps_and_no_later_source(
+    joined, mount, mdsfs, folders, tmp_path
+):
+    lists, cache = tmp_path / "lists", tmp_path / "cache"
+    lists.mkdir()
+    np.save(lists / "leaked.npy", [i for i in LEAKED if i < 67])
+    np.save(lists / "more.npy", [i for i in LEAKED | {51} if i < 67])
+    mdsfs("scan", *folders[:2], cache_dir=cache)
+    fewer = mount(*folders[:2], lists_dir=lists, cache_dir=cache)
+
+    def sources_of(folder):
+        return facts_of(folder)["source_fingerprints"]
+
+    paths = [
+        "", "select/except=leaked", "select/list=leaked", "select/slice=0:0.5",
+        "select/slice=0:0.5,seed=1", "select/slice=0:0.5,by=shard", "select/columns=n",
+        "packed/length=8", "packed/length=8,eos=0", "select/slice=0:0.5/packed/length=8",
+    ]  # fmt: skip
+    for path in paths:
+        assert sources_of(fewer / path) == sources_of(joined / path)[:2]
+        assert sources_of(joined / path / "shuffled/seed=1") == sources_of(joined / path)
+    assert len({each for path in paths for each in sources_of(joined / path)}) == 3 * len(paths)
+    first, second = sources_of(fewer / "select/except=more")
+    leaked = sources_of(fewer / "select/except=leaked")
+    assert first == leaked[0] and second != leaked[1]
+    assert sources_of(joined / "select/except=leaked,sources=1") == leaked[1:]
+    assert sources_of(mount(folders[1]) / "") != sources_of(joined / "")[1:2]
+
+
+def test_each_steps_name_may_have_1000_bytes(joined):
+    steps = {"select": "slice=0:0.5", "packed": "length=8", "shuffled": "seed=1"}
+    short = joined / "/".join(f"{step}/{name}" for step, name in steps.items())
+    long = joined / "/".join(f"{step}/{name:,>1000}" for step, name in steps.items())
+    assert at(long, "rows", 3, "json").read_bytes() == at(short, "rows", 3, "json").read_bytes()
+    for step, name in steps.items():
+        assert "at most 1,000 bytes" in refusal(joined, f"{step}/{name:,>1001}")
+
+
 def test_one_plan_name_keeps_its_own_order_in_each_folder(joined):
     above = ["", "select/sources=1/", "packed/length=5/"]
     for folder in (joined / f"{each}shuffled/seed=1" for each in above):

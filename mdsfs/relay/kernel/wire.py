@@ -76,7 +76,7 @@ class Appearance(NamedTuple):
     def statfs(self) -> bytes:
         """A full disk, of the size of the raw dataset."""
         blocks = max(1, -(-self.total_bytes // 4096))
-        return STATFS_OUT.pack(blocks, self.total_files, 4096, 255, 4096)
+        return STATFS_OUT.pack(blocks, self.total_files, 4096, 1024, 4096)
 
 
 class Device:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import trio
+import xxhash
 
 from mdsfs.errors import BadNameError
 from mdsfs.formats.model import Column
@@ -96,7 +97,40 @@ class Selector:
             "version": selection.version,
         }
         view = SelectedView(self._context, columns, groups, subset)
-        return Step(view, fingerprint_of(samples_key, sorted(columns)), {"selection": keys})
+        by_source = await trio.to_thread.run_sync(
+            self._source_fingerprints, selection, sources, (listed, excepted),
+            abandon_on_cancel=True, limiter=self._limiter,
+        )  # fmt: skip
+        fingerprint = fingerprint_of(samples_key, sorted(columns))
+        return Step(view, fingerprint, {"selection": keys}, source_fingerprints=by_source)
+
+    def _source_fingerprints(
+        self, selection: Selection, sources: Sequence[int], lists: Sequence[SampleList | None]
+    ) -> list[str]:
+        """Each covers only that SOURCE's columns and its part of each list.
+
+        A SOURCE that is added later may bring new columns, and may make a list longer.
+        """
+        dataset, found = self._dataset, []
+        whole = dataset.source_fingerprints()
+        for source in sources:
+            shards = dataset.groups[source]
+            bounds = dataset.firsts[[shards.start, shards.stop]]
+            digests = [
+                each
+                and xxhash.xxh3_128_hexdigest(
+                    each.numbers[slice(*each.numbers.searchsorted(bounds))]
+                )
+                for each in lists
+            ]
+            schemas = (
+                schema for folder in dataset.given[source] for schema in folder.index.schemas
+            )
+            columns = {column.name for schema in schemas for column in schema.columns}
+            kept = sorted(columns & (selection.columns or columns))
+            cut = [str(fraction) for fraction in selection.slice], selection.seed, selection.by
+            found.append(fingerprint_of(whole[source], selection.version, *cut, *digests, kept))
+        return found
 
     def _columns(self, selection: Selection) -> Mapping[str, Column]:
         known = self._dataset.columns
