@@ -14,7 +14,7 @@ from tests.formats.mounted import assert_npy, content, members, row_of, sample_p
 from tests.rig.environment import TOOLS
 from tests.rig.needs import need
 
-OLD, NEW = "0.2.71", "0.2.76"
+OLD, NEW = "0.2.71", "0.2.78"
 
 
 @pytest.fixture(scope="module", params=[OLD, NEW])
