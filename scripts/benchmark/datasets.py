@@ -1,4 +1,4 @@
-"""One corpus, in the form that each contender reads. Each form is built once and kept."""
+"""The corpora, in the form that each contender reads. Each form is built once and kept."""
 
 import functools
 import io
@@ -7,11 +7,13 @@ import os
 import shutil
 import sys
 import tarfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import zstandard
+from PIL import Image
 
 from mdsfs.scan import file_format
 from scripts.benchmark.runs import time_command
@@ -42,6 +44,25 @@ def key_of(sample: int) -> str:
     return f"document-{sample * 7919:014d}"
 
 
+def jpegs(count: int) -> Iterator[bytes]:
+    """Distinct JPEGs of about 500 × 375 pixels and 110 KB, like ImageNet's on average.
+
+    Each is cut from one canvas of noise at many scales, which compresses as a photograph does.
+    """
+    draw, side = np.random.default_rng(0), 2048
+    canvas = np.full((side, side, 3), 128.0)
+    for cells, strength in (8, 60), (64, 30), (512, 20), (side, 17):
+        noise = Image.fromarray(draw.integers(0, 256, (cells, cells, 3), np.uint8))
+        canvas += (np.asarray(noise.resize((side, side))) / 128 - 1) * strength
+    picture = Image.fromarray(canvas.clip(0, 255).astype(np.uint8))
+    for _ in range(count):
+        width, height = draw.integers((420, 315), (580, 435)).tolist()
+        left, top = draw.integers(side - 580, size=2).tolist()
+        file = io.BytesIO()
+        picture.crop((left, top, left + width, top + height)).save(file, "JPEG", quality=95)
+        yield file.getvalue()
+
+
 def kept(build):
     """Turn `build(self, folder, *args)` into a method that gives the folder, built if need be."""
 
@@ -67,6 +88,7 @@ class Datasets:
     def __init__(self, folder: Path, sizes: Sizes):
         self.folder = folder
         self.corpus = Corpus(shards=SHARDS, per_shard=sizes.per_shard)
+        self.images_per_shard = sizes.per_shard // 20
 
     def sums(self, shards: int = SHARDS) -> np.ndarray:
         """Each sample's sum, from the generator and not through any reader."""
@@ -247,6 +269,33 @@ class Datasets:
                         member = tarfile.TarInfo(f"{i:010d}.{name}")
                         member.size = len(value)
                         archive.addfile(member, io.BytesIO(value))
+
+    def image_sums(self) -> np.ndarray:
+        """The sum of each image's bytes, from the generator and not through any reader."""
+        return np.load(self.image_truth() / "sums.npy")
+
+    @kept
+    def image_truth(self, folder):
+        """Each image as a file, named by its number."""
+        sums = []
+        for index, image in enumerate(jpegs(SHARDS * self.images_per_shard)):
+            (folder / f"{index:06d}.jpg").write_bytes(image)
+            sums.append(np.frombuffer(image, np.uint8).sum())
+        np.save(folder / "sums.npy", sums)
+
+    @kept
+    def images_mds(self, folder):
+        """Raw shards. `image` has a JPEG as bytes, and `label` the sample's number."""
+        paths = enumerate(sorted(self.image_truth().glob("*.jpg")))
+        samples = ({"image": path.read_bytes(), "label": index} for index, path in paths)
+        columns = {"image": "bytes", "label": "int"}
+        write_mds(folder, columns, samples, per_shard=self.images_per_shard)
+
+    @kept
+    def images_litdata(self, folder):
+        """The samples of `images_mds`, from litdata's own writer."""
+        writer = [PEERS_PYTHON, "-m", "scripts.benchmark.peer_writers"]
+        time_command([*writer, self.image_truth(), folder, self.images_per_shard, "images"])
 
     @kept
     def by_peers(self, folder):

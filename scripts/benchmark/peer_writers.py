@@ -1,4 +1,4 @@
-"""Writes the corpus with litdata's and PFIO's own writers. This runs in the peers' environment."""
+"""Writes the corpora with litdata's and PFIO's own writers. This runs in the peers' environment."""
 
 import sys
 from pathlib import Path
@@ -30,6 +30,14 @@ def write_tokens(truth: Path, folder: Path, per_shard: int) -> None:
     writer.merge()
 
 
+def write_images(truth: Path, folder: Path, per_shard: int) -> None:
+    writer = BinaryWriter(str(folder), chunk_size=per_shard)
+    for index, path in enumerate(sorted(truth.glob("*.jpg"))):
+        writer.add_item(index, {"image": path.read_bytes(), "label": index})
+    writer.done()
+    writer.merge()
+
+
 def write_samples(truth: Path, folder: Path, per_shard: int) -> None:
     samples = _samples(truth)
     names = (truth / "names.txt").read_text().split()
@@ -49,5 +57,7 @@ def write_samples(truth: Path, folder: Path, per_shard: int) -> None:
 
 
 if __name__ == "__main__":
-    write = write_tokens if sys.argv[4:] == ["tokens"] else write_samples
+    write = {"": write_samples, "tokens": write_tokens, "images": write_images}[
+        "".join(sys.argv[4:])
+    ]
     write(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
