@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from mdsfs.cache.space import room_for
 from mdsfs.dataset.joined import Dataset
+from mdsfs.prefetch.readers import Reader, Readers
 from mdsfs.shards.provider import Shards
 from mdsfs.watch.counters import Counters
 
@@ -13,6 +14,8 @@ class ShardCache:
         self._dataset = dataset
         self._shards = shards
         self.counters = counters
+        self.claims = shards.claims
+        self.readers = Readers()
 
     @property
     def budget(self) -> int:
@@ -24,13 +27,20 @@ class ShardCache:
     def is_open(self, shard: int) -> bool:
         return self._shards.is_open(shard)
 
+    def claim(self, reader: Reader, shards: Sequence[int]) -> list[int]:
+        """Replaces the reader's claim, and returns the shards that nobody claims any more."""
+        return self._shards.claim(reader, shards)
+
     def prefetch(self, shards: Sequence[int]) -> None:
         self._shards.prefetch(shards)
-
-    def release(self, shard: int) -> None:
-        """Lets a prefetch evict the shard."""
-        self._shards.release(shard)
 
     def finished(self, shard: int) -> None:
         """Makes the shard the first to be evicted."""
         self._shards.release(shard, finished=True)
+
+    def make_way(self, reader: Reader, shards: Sequence[int]) -> None:
+        """If these shards have no room, ends the claims of readers that this one has overtaken."""
+        if overtaken := self.readers.overtaken_by(reader):
+            fitting = self.claims.fitting(reader, (), shards, self.budget)
+            for other in overtaken if len(fitting) < len(set(shards)) else ():
+                self.readers.forget(other)

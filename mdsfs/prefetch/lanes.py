@@ -1,230 +1,145 @@
-"""Follows each lane of a plan, and tells the cache which shards it will need and is done with."""
+"""Follows each reader of a plan's lanes, and claims the shards that it needs now and next."""
 
 import logging
-import time
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from mdsfs.plans.epoch import Epoch
 from mdsfs.prefetch.cache import ShardCache
 from mdsfs.prefetch.needs import Needs, first_window, in_order_of_need, needs_of
+from mdsfs.prefetch.readers import Reader
+from mdsfs.shards.claims import Claims
 
 log = logging.getLogger(__name__)
-
-MAX_FOLLOWED = 1024
-IDLE_SECONDS = 30.0
-"""How long a lane that nobody reads keeps its claim on the cache."""
 
 _ADVICE_KEY = "plan"
 
 
-class _Claims:
-    """Shards, and the room that they take, each counted once however many lanes claim it."""
-
-    def __init__(self, room: Callable[[int], int]) -> None:
-        self.bytes = 0
-        self._room = room
-        self._counts: Counter[int] = Counter()
-        self._rooms: dict[int, int] = {}
-
-    def __contains__(self, shard: int) -> bool:
-        return shard in self._counts
-
-    def add(self, shards: Iterable[int]) -> None:
-        for shard in shards:
-            if shard not in self._counts:
-                # Remembered, since a shard's size may be a guess until it arrives.
-                self._rooms[shard] = self._room(shard)
-                self.bytes += self._rooms[shard]
-            self._counts[shard] += 1
-
-    def remove(self, shards: Iterable[int]) -> None:
-        for shard in shards:
-            self._counts[shard] -= 1
-            if not self._counts[shard]:
-                del self._counts[shard]
-                self.bytes -= self._rooms.pop(shard)
-
-
 @dataclass(eq=False, slots=True)
 class _Lane:
-    read_at: float
-    quiet: range = range(0)
-    """Reading these steps changes nothing."""
-    near: range | None = None
-    """Reading outside these steps is a jump."""
+    """What is known of one reader of a lane. Two jobs on the same lane each have one."""
+
+    plan: str
     needed: Sequence[int] = ()
-    held: Sequence[int] = ()
-    """The needed shards, and the spare ones for which there was room."""
+    """The shards of its current windows. Its claim has these, and spare ones that had room."""
     deferred: Sequence[int] = ()
-    """Held shards whose fetching waits until the needed ones have arrived."""
+    """Claimed shards that are not fetched until the needed ones have arrived."""
     successor: tuple[str, int] | None = None
-    """Near the end, the key of this lane in the next epoch."""
+    """Near the end of an epoch, the same lane of the next epoch."""
     for_successor: Sequence[int] = ()
-    """The held shards of that lane's first window."""
+    """The claimed shards of that lane's first window."""
 
 
 class LanePrefetcher:
     """A mount has one, because all its plans share one cache. It runs on the serving loop."""
 
-    def __init__(
-        self, cache: ShardCache, *, fetch: bool, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, cache: ShardCache, *, fetch: bool) -> None:
         self._cache = cache
+        self._readers = cache.readers
         self._fetch = fetch
-        self._clock = clock
-        self._lanes: OrderedDict[tuple[str, int], _Lane] = OrderedDict()
-        self._ending: set[_Lane] = set()
-        self._needed = _Claims(cache.room)
-        self._held = _Claims(cache.room)
-        self._idle_checked_at = clock()
+        self._lanes: dict[Reader, _Lane] = {}
+        self._ending: set[Reader] = set()
+        self._needed = Claims(cache.room)
+        """Only a count of the room that current windows take. It keeps nothing in the cache."""
         self._advised: tuple[str, int] | None = None
 
     def reading(self, epoch: Epoch, positions: range) -> None:
         step, number = divmod(positions.start, epoch.lanes)
-        key = (epoch.identity, number)
-        now = self._clock()
-        lane = self._lanes.get(key)
-        if lane is None:
-            lane = self._lanes[key] = _Lane(now)
-            while len(self._lanes) > MAX_FOLLOWED:
-                self._release(self._lanes.popitem(last=False)[1], self._cache.release)
-        lane.read_at = now
+        steps = range(step, step + len(positions))
+        reader = self._readers.follow((epoch.identity, number), steps, proof=1, trust_first=True)
+        if reader is None:
+            return
+        lane = self._lanes.get(reader) or self._add(reader, epoch.identity)
         if lane.deferred and all(map(self._cache.is_open, lane.needed)):
             self._cache.prefetch(lane.deferred)
             lane.deferred = ()
-        if step in lane.quiet:
-            return
-        self._lanes.move_to_end(key)
-        self._release_idle(now)
-        if lane.near is not None and step not in lane.near:
-            # The job has resumed elsewhere, or it reads at random. Only the next read can tell, and
-            # fetching two windows for each random read would thrash the cache.
-            self._release(lane, self._cache.release)
-            reach = len(lane.near) // 2
-            lane.near = range(step - reach, step + reach)
-            return
-        self._advance(epoch, number, lane, range(step, step + len(positions)))
+        if step not in reader.quiet:
+            self._advance(epoch, number, reader, steps)
 
-    def _advance(self, epoch: Epoch, number: int, lane: _Lane, steps: range) -> None:
-        needs = needs_of(epoch, number, steps)
-        fresh, starting = lane.near is None, not lane.needed
+    def _add(self, reader: Reader, plan: str) -> _Lane:
+        reader.on_forget = self._forget
+        lane = self._lanes[reader] = _Lane(plan)
+        return lane
+
+    def _advance(self, epoch: Epoch, number: int, reader: Reader, steps: range) -> None:
+        lane, needs = self._lanes[reader], needs_of(epoch, number, steps)
+        starting = not lane.needed
+        fresh = starting and reader.is_first
         ending = needs.until >= epoch.lane_length(number)
         if fresh or (starting and not ending):
-            # An epoch's last samples may never be read, so a new lane is the sign that it is over.
+            # An epoch's last samples may never be read, so a new reader is the sign of its end.
             while self._ending:
                 self._end(self._ending.pop(), epoch)
-        before = dict.fromkeys(lane.held)
-        self._unclaim(lane)
         if starting:
             needs.current = in_order_of_need(needs.current, epoch, number, steps.start)
+        lane.successor = None
         if needs.is_last and epoch.plan.counts_epochs:
             following = epoch.following()
             lane.successor = following.identity, number
             needs.upcoming = first_window(following, number)
-        self._claim(lane, needs, before, fresh=fresh, lanes=epoch.lanes)
-        if lane.successor:
-            lane.for_successor = _among(needs.upcoming, lane.held)
 
-        wanted_later = needs.again.union(needs.upcoming)
-        for shard in before:
-            if shard not in self._held:
-                (self._cache.release if shard in wanted_later else self._cache.finished)(shard)
+        claimed = self._claim(reader, needs, lanes_to_come=epoch.lanes if fresh else 0)
+        upcoming = _among(needs.upcoming, claimed)
+        lane.for_successor, lane.deferred = upcoming if lane.successor else (), ()
         if self._fetch and self._needed.bytes <= self._cache.budget:
-            self._start_fetching(lane, needs, starting=starting)
+            self._cache.prefetch(needs.current)
+            if starting and not all(map(self._cache.is_open, needs.current)):
+                # The reader is waiting for this window, so the next must not take its bandwidth.
+                lane.deferred = upcoming
+            else:
+                self._cache.prefetch(upcoming)
         if self._needed.bytes > self._cache.budget or self._advised:
             self._advise(epoch)
 
-        lane.quiet = range(steps.start - needs.reach, needs.until)
-        lane.near = range(lane.quiet.start, needs.until + 2 * needs.reach)
-        if ending:
-            self._ending.add(lane)
+        quiet = range(steps.start - needs.reach, needs.until)
+        self._readers.move(reader, range(quiet.start, needs.until + 2 * needs.reach), quiet)
+        (self._ending.add if ending else self._ending.discard)(reader)
 
-    def _claim(
-        self, lane: _Lane, needs: Needs, before: Container[int], *, fresh: bool, lanes: int
-    ) -> None:
-        lane.needed = needs.current
-        self._needed.add(lane.needed)
-        self._held.add(lane.needed)
-        lane.held = list(lane.needed)
-        own = sum(map(self._cache.room, lane.needed))
+    def _claim(self, reader: Reader, needs: Needs, *, lanes_to_come: int) -> list[int]:
+        """Claims the current windows, and spare shards within the reader's share of the rest."""
+        cache, budget = self._cache, self._cache.budget
+        cache.make_way(reader, needs.current + needs.upcoming)
+        self._lanes[reader].needed = needs.current
+        self._needed.replace(reader, needs.current)
+        own = sum(map(cache.room, needs.current))
+        spare = _among(needs.previous, cache.claims.of(reader))
         # The node's other lanes may be about to start, and their first windows come first.
-        hold_back = fresh and 2 * own * lanes > self._cache.budget
-        spare = [shard for shard in needs.previous if shard in before]
-        if self._fetch and not hold_back:
+        if self._fetch and 2 * own * lanes_to_come <= budget:
             spare += needs.upcoming
-        self._hold_spare(lane, spare, own)
-
-    def _hold_spare(self, lane: _Lane, shards: Sequence[int], own: int) -> None:
-        """Claims as many as fit in this lane's share of the room that no current window needs."""
-        budget, held = self._cache.budget, list(lane.held)
         share = (budget - self._needed.bytes) * own // max(self._needed.bytes, 1)
-        for shard in shards:
-            room = 0 if shard in self._held else self._cache.room(shard)
-            if room and (share <= 0 or self._held.bytes + room > budget):
-                break
-            share -= room
-            self._held.add([shard])
-            held.append(shard)
-        lane.held = held
+        claimed = cache.claims.fitting(reader, needs.current, spare, budget, share)
+        wanted_later = needs.again.union(needs.upcoming)
+        for shard in cache.claim(reader, claimed):
+            if shard not in wanted_later:
+                cache.finished(shard)
+        return claimed
 
-    def _start_fetching(self, lane: _Lane, needs: Needs, *, starting: bool) -> None:
-        self._cache.prefetch(needs.current)
-        upcoming = _among(needs.upcoming, lane.held)
-        if starting and not all(map(self._cache.is_open, needs.current)):
-            # The reader is waiting for this window, so the next must not take its bandwidth.
-            lane.deferred = upcoming
-        else:
-            self._cache.prefetch(upcoming)
-
-    def _end(self, lane: _Lane, starting: Epoch) -> None:
-        """Gives up an ended lane's shards, but for those that it fetched for the next epoch."""
-        kept, key = lane.for_successor, lane.successor
-        if key and key[0] == starting.identity:
-            successor = self._lanes.setdefault(key, _Lane(self._clock()))
-            if not successor.held:
-                successor.held = kept
-                self._held.add(kept)
+    def _end(self, reader: Reader, starting: Epoch) -> None:
+        """Ends a claim at the end of an epoch. What was fetched for the next epoch is passed on."""
+        cache, lane = self._cache, self._lanes[reader]
+        is_next = lane.successor is not None and lane.successor[0] == starting.identity
+        if is_next and (successor := self._readers.await_first(lane.successor)):
+            self._add(successor, starting.identity)
+            cache.claim(successor, lane.for_successor)
         # Another plan, such as one for validation, may run in between, and may need the room.
-        cache = self._cache
-        self._release(
-            lane, lambda shard: (cache.release if shard in kept else cache.finished)(shard)
-        )
+        for shard in cache.claim(reader, ()):
+            if shard not in lane.for_successor:
+                cache.finished(shard)
+        if reader in self._lanes:
+            self._readers.forget(reader)
 
-    def _unclaim(self, lane: _Lane) -> None:
-        self._needed.remove(lane.needed)
-        self._held.remove(lane.held)
-        self._ending.discard(lane)
-        lane.needed = lane.held = lane.deferred = lane.for_successor = ()
-        lane.successor = None
-        lane.quiet = range(0)
-
-    def _release(self, lane: _Lane, tell: Callable[[int], None]) -> None:
-        held = lane.held
-        self._unclaim(lane)
-        for shard in held:
-            if shard not in self._held:
-                tell(shard)
-
-    def _release_idle(self, now: float) -> None:
-        if now - self._idle_checked_at < 1:
-            return
-        self._idle_checked_at = now
-        for lane in self._lanes.values():
-            if now - lane.read_at > IDLE_SECONDS:
-                self._release(lane, self._cache.release)
+    def _forget(self, reader: Reader) -> None:
+        del self._lanes[reader]
+        self._ending.discard(reader)
+        self._needed.replace(reader, ())
+        self._cache.claim(reader, ())
 
     def _advise(self, epoch: Epoch) -> None:
         budget, advice = self._cache.budget, self._cache.counters.advice
-        lanes = [
-            lane
-            for (identity, _), lane in self._lanes.items()
-            if identity == epoch.identity and lane.needed
-        ]
+        lanes = self._being_read(epoch.identity)
         rooms = [self._cache.room(k) for k in {k for lane in lanes for k in lane.needed}]
         if sum(rooms) <= budget:
-            if self._advised and not self._is_read(self._advised[0]):
+            if self._advised and not self._being_read(self._advised[0]):
                 self._advised = None
                 del advice[_ADVICE_KEY]
             return
@@ -244,8 +159,8 @@ class LanePrefetcher:
             self._advised = (epoch.identity, fitting // 2)
             log.warning("%s", advice[_ADVICE_KEY])
 
-    def _is_read(self, identity: str) -> bool:
-        return any(key[0] == identity and lane.needed for key, lane in self._lanes.items())
+    def _being_read(self, identity: str) -> list[_Lane]:
+        return [lane for lane in self._lanes.values() if lane.plan == identity and lane.needed]
 
 
 def _among(shards: Iterable[int], others: Iterable[int]) -> list[int]:

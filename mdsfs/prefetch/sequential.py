@@ -1,75 +1,86 @@
 """Prefetches for readers that go through a dataset in its own order."""
 
 from bisect import bisect_right
-from collections import deque
 from functools import cached_property
 
 import numpy as np
 
 from mdsfs.formats.model import Ints
 from mdsfs.prefetch.cache import ShardCache
+from mdsfs.prefetch.readers import LATE_SECONDS, Reader
 
-_STEPS_TO_START = 3
-"""A prefetch starts after this many reads in order, so that random reads cause none."""
+_ROWS_TO_START = 3
+"""A prefetch starts after this many rows in order, so that random reads cause none."""
+_WORKERS = 8
+"""A data loader's workers are taken to be up to this many files apart."""
 
 
 class SequentialPrefetcher:
+    """A shard's place is its number among the shards that have rows."""
+
     def __init__(self, cache: ShardCache, firsts: Ints, depth: int) -> None:
         """`firsts` bounds each shard's rows, and `depth` is how many shards to fetch ahead."""
         self._cache = cache
         self._firsts = firsts
         self._depth = depth
-        # A data loader's workers each follow the order, but their reads arrive mixed together.
-        self._recent_rows: deque[int] = deque([-2], maxlen=16)
-        self._recent_places: deque[int] = deque([-1], maxlen=8)
-        self._stride = 0
-        self._steps = 0
-        self._fetched_after = -1
-        self._last_shard = -1
+        self._rows, self._files = object(), object()
+        self._lagging: dict[Reader, dict[int, float]] = {}
+        """For each reader, the shards that it has passed but a worker still reads, and when."""
 
     def reading(self, rows: range) -> None:
-        if not rows or rows[-1] == self._recent_rows[-1]:
+        if not rows:
             return
-        stride = rows[0] - self._recent_rows[-1]
-        if rows[0] - 1 in self._recent_rows or 0 < stride == self._stride:
-            self._steps = min(self._steps + len(rows), 4 * _STEPS_TO_START)
-        else:
-            self._steps //= 2
-        self._stride = stride
-        self._recent_rows.append(rows[-1])
-        if self._steps >= _STEPS_TO_START:
-            self._fetch_after(bisect_right(self._firsts.data, rows[-1]) - 1)
+        readers, firsts = self._cache.readers, self._firsts.data
+        reader = readers.follow(self._rows, rows, proof=_ROWS_TO_START, trust_first=False)
+        if reader is None or rows[-1] in reader.quiet:
+            return
+        shard = bisect_right(firsts, rows[-1]) - 1
+        place = bisect_right(self._with_rows, shard) - 1
+        behind, ahead = self._fetch_after(reader, place)
+        reach = _WORKERS * len(rows)
+        start = min(firsts[behind], rows.start - reach)
+        near = range(start, max(firsts[ahead + 1], rows.stop + reach))
+        readers.move(reader, near, quiet=range(start, firsts[shard + 1]))
 
     def at_shard(self, shard: int) -> None:
         """Records a read in a view that has a file for each shard."""
-        if shard == self._last_shard:
+        cache, place = self._cache, bisect_right(self._with_rows, shard - 1)
+        span, is_start = range(place, place + 1), place == 0
+        reader = cache.readers.follow(self._files, span, proof=1 - is_start, trust_first=False)
+        if reader is None or place == len(self._with_rows):
             return
-        self._last_shard = shard
-        place = int(self._with_rows.searchsorted(shard))
-        if place == 0 or place - 1 in self._recent_places:
-            self._fetch_after(shard)
-        if place not in self._recent_places:
-            self._recent_places.append(place)
+        if place not in reader.quiet:
+            self._fetch_after(reader, place)
+            start = place - _WORKERS
+            cache.readers.move(reader, range(start, place + 2), quiet=range(start, place + 1))
+        elif place < reader.quiet[-1]:
+            if shard not in self._lagging[reader]:
+                cache.claim(reader, [*cache.claims.of(reader), shard])
+            self._lagging[reader][shard] = reader.read_at
 
     @cached_property
-    def _with_rows(self) -> Ints:
-        return np.flatnonzero(np.diff(self._firsts))
+    def _with_rows(self) -> "memoryview[int]":
+        return np.flatnonzero(np.diff(self._firsts)).data
 
-    def _fetch_after(self, shard: int) -> None:
-        """Prefetches as many of the next shards as fit beside this one, and releases the last."""
-        if shard == self._fetched_after:
-            return
-        self._fetched_after = shard
-        cache, place = self._cache, int(self._with_rows.searchsorted(shard))
-        for behind in self._with_rows[max(0, place - 2) : place].tolist():
-            cache.release(behind)
-        room, ahead = cache.budget - cache.room(shard), []
-        for number in self._with_rows[place + 1 :][: self._depth].tolist():
-            room -= cache.room(number)
-            if room < 0:
-                break
-            ahead.append(number)
-        # Leave room for the previous shard, which slower workers need, unless only two shards fit.
-        if len(ahead) > 1 and room < cache.room(shard):
-            ahead.pop()
-        cache.prefetch(ahead)
+    def _fetch_after(self, reader: Reader, place: int) -> tuple[int, int]:
+        """Claims the shard here and as many around it as fit. Returns its two neighbours."""
+        cache, shards = self._cache, self._with_rows
+        reader.on_forget = self._forget
+        lagging = self._lagging[reader] = {
+            shard: read_at
+            for shard, read_at in self._lagging.get(reader, {}).items()
+            if reader.read_at - read_at < LATE_SECONDS
+        }
+        needed, behind = [shards[place], *lagging], shards[max(place - 1, 0)]
+        ahead = list(shards[place + 1 :][: self._depth])
+        # Slower workers need the previous shard, so only the very next one comes before it.
+        spare = [*ahead[:1], behind, *ahead[1:]]
+        cache.make_way(reader, needed + spare)
+        claimed = cache.claims.fitting(reader, needed, spare, cache.budget)
+        cache.claim(reader, claimed)
+        cache.prefetch([shard for shard in ahead if shard in claimed])
+        return behind, shards[min(place + 1, len(shards) - 1)]
+
+    def _forget(self, reader: Reader) -> None:
+        del self._lagging[reader]
+        self._cache.claim(reader, ())

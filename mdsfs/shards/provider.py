@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -50,6 +50,7 @@ class _Load:
     wanted: WantedShard
     by_ranges: bool
     done: trio.Event = field(default_factory=trio.Event)
+    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
     waiters: int = 0
     shard: OpenShard | None = None
     """Pinned once for each waiter, so that it is not evicted before they have used it."""
@@ -64,6 +65,8 @@ class Shards:
         self._dataset, self._options = opened.dataset, opened.options
         self._counters, self._trace = opened.counters, opened.trace
         self._context, self._uses, self._tables = context, context.uses, context.tables
+        self.claims = context.claims
+        """For looking only. `claim` changes them."""
         self._nursery = nursery
         self._open = OpenFiles()
         self._quick_reads = QuickReads()
@@ -137,27 +140,43 @@ class Shards:
                     for number in idle:
                         nursery.start_soon(self._open_cached, number)
 
+    def claim(self, owner: Hashable, numbers: Iterable[int]) -> list[int]:
+        """Replaces the shards that `owner` needs kept. It must end with an empty claim.
+
+        No prefetch evicts a claimed shard. Returns the shards that nobody claims any more.
+        """
+        unclaimed = self.claims.replace(owner, numbers)
+        for number in unclaimed:
+            self._to_prefetch.pop(number, None)
+            self._tables.release(number)
+            # A download that has begun may go on, since a slow reader often claims it again.
+            if number not in self._counters.transfers:
+                self._cancel_if_unwanted(number)
+        if unclaimed:
+            for pending in self._loads.values():
+                pending.wanted.wake_up.set()
+        return unclaimed
+
     def prefetch(self, numbers: Iterable[int]) -> None:
-        """Loads these shards in the background, in this order."""
+        """Loads claimed shards in the background, in this order."""
         if not self._options.prefetch_shards:
             return
         queue = self._to_prefetch
         for number in numbers:
-            if self._dataset.samples[number] and number not in self._backoff:
-                self._uses.expected(number)
-                if not self._open.still_has(number) and len(queue) < _MAX_QUEUED_PREFETCHES:
+            if number in self.claims and self._dataset.samples[number]:
+                self._uses.used(number)
+                is_due = number not in self._backoff and not self._open.still_has(number)
+                if is_due and len(queue) < _MAX_QUEUED_PREFETCHES:
                     queue[number] = None
         for _ in range(min(len(queue), self._options.max_downloads - self._prefetchers)):
             self._prefetchers += 1
             self._nursery.start_soon(self._prefetch_queued)
 
     def release(self, number: int, *, finished: bool = False) -> None:
-        """Readers have moved on, so a prefetch may evict the shard. A `finished` one goes first."""
-        self._to_prefetch.pop(number, None)
-        self._uses.released(number, finished=finished)
+        """Lets the shard's table leave memory. A `finished` shard is also evicted first."""
+        if finished:
+            self._uses.finished(number)
         (self._tables.drop if finished else self._tables.release)(number)
-        for pending in self._loads.values():
-            pending.wanted.wake_up.set()
 
     def lend(self, number: int, on_drop: Callable[[int], None]) -> LentFile | None:
         """Gives the file of a shard that is open on a local disk, or None.
@@ -209,6 +228,7 @@ class Shards:
             pending.waiters -= 1
             if pending.shard is not None:
                 pending.shard.unpin()
+            self._cancel_if_unwanted(number)
             raise
         self._counters.misses += pending.wanted.needed_download
         self._counters.hits += not pending.wanted.needed_download
@@ -222,7 +242,25 @@ class Shards:
         self._loads[number, by_ranges] = pending
         return pending
 
+    def _cancel_if_unwanted(self, number: int) -> None:
+        """A load goes on only while a reader waits for it or its shard is claimed."""
+        for key in (number, False), (number, True):
+            if (pending := self._loads.get(key)) is None or pending.waiters:
+                continue
+            if number not in self.claims:
+                del self._loads[key]
+                pending.scope.cancel()
+
     async def _load(self, pending: _Load) -> None:
+        try:
+            with pending.scope:
+                await self._load_and_keep(pending)
+        finally:
+            if not pending.scope.cancel_called:
+                del self._loads[pending.wanted.number, pending.by_ranges]
+            pending.done.set()
+
+    async def _load_and_keep(self, pending: _Load) -> None:
         number = pending.wanted.number
         try:
             await self._uses.save()
@@ -243,9 +281,6 @@ class Shards:
                 self._open.keep(shard, pins=pending.waiters)
             elif isinstance(shard, RangedShard):
                 self._ranged.put(number, shard)
-        finally:
-            del self._loads[number, pending.by_ranges]
-            pending.done.set()
 
     async def _run(self, shard: OpenShard, work: Callable[[OpenShard], T]) -> T:
         call, number = partial(shard.run, work), shard.number

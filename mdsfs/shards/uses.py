@@ -1,4 +1,4 @@
-"""When each shard was last used. That sets the order of eviction, and what a prefetch must keep."""
+"""When each shard was last used. That sets the order of eviction."""
 
 import logging
 import time
@@ -12,8 +12,6 @@ from mdsfs.shards.retry import in_thread
 
 log = logging.getLogger(__name__)
 
-_KEEP_USED_NS = 30 * 10**9
-_KEEP_EXPECTED_NS = 600 * 10**9
 _SAVE_SECONDS = 1.0
 
 
@@ -24,26 +22,14 @@ class Uses:
         self._name = partial(shard_name, dataset)
         self._cache = cache
         self._unsaved: dict[int, int] = {}
-        self._keep_until: dict[int, int] = {}
         self._saving = trio.Lock()
 
     def used(self, number: int) -> None:
-        now = self._unsaved[number] = time.time_ns()
-        self._keep_until[number] = now + _KEEP_USED_NS
+        self._unsaved[number] = time.time_ns()
 
-    def expected(self, number: int) -> None:
-        now = self._unsaved[number] = time.time_ns()
-        self._keep_until[number] = now + _KEEP_EXPECTED_NS
-
-    def released(self, number: int, *, finished: bool) -> None:
-        self._keep_until.pop(number, None)
-        if finished:
-            self._unsaved[number] = 0
-
-    def in_use(self) -> frozenset[str]:
-        now = time.time_ns()
-        self._keep_until = {n: until for n, until in self._keep_until.items() if until > now}
-        return frozenset(map(self._name, self._keep_until))
+    def finished(self, number: int) -> None:
+        """Makes the shard the first to be evicted, until it is used again."""
+        self._unsaved[number] = 0
 
     async def save(self) -> None:
         with trio.move_on_after(_SAVE_SECONDS):

@@ -112,11 +112,12 @@ def test_a_prefetch_that_gave_way_starts_with_a_clean_slate(data, store, client)
     assert reader.read(0) == data.raw[0]
 
 
-def test_a_prefetch_evicts_nothing_in_use(faulty, client, cache_dir, tmp_path):
+def test_a_prefetch_evicts_nothing_that_is_claimed(faulty, client, cache_dir, tmp_path):
     data = Data(Corpus(4, 1_000, 100), tmp_path / "even")
     store = faulty(data.folder)
     reader = client(store, cache_size=data.room_for(2))
     reader.read(0)
+    reader.call(reader.shards.claim, "another owner", [0])
     reader.prefetch(1, 2, 3)
     wait_until(lambda: len(cached(cache_dir)) == 2)
     time.sleep(0.3)

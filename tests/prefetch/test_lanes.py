@@ -2,61 +2,18 @@
 
 import pytest
 
-from mdsfs.prefetch.lanes import IDLE_SECONDS, MAX_FOLLOWED, LanePrefetcher
-from mdsfs.watch.counters import Counters
+from mdsfs.prefetch.lanes import LanePrefetcher
+from mdsfs.prefetch.readers import IDLE_SECONDS, LATE_SECONDS, MAX_FOLLOWED
 from tests.plans.epochs import epoch_of, shards_of
+from tests.prefetch.cache import Cache
 
 SOURCE = [400] * 96
 
 
-class Cache:
-    """Prefetches at once, into free room or that of finished shards. A miss evicts the oldest."""
-
-    def __init__(self, budget):
-        self.budget, self.counters = budget, Counters()
-        self.held, self.done, self.awaited = {}, {}, set()
-        self.downloads, self.misses = [], []
-        self.on_the_way = set()
-
-    def room(self, shard):
-        return 1
-
-    def is_open(self, shard):
-        return shard in self.held and shard not in self.on_the_way
-
-    def prefetch(self, shards):
-        for shard in shards:
-            self.awaited.add(shard)
-            self._load(shard)
-
-    def release(self, shard):
-        self.awaited.discard(shard)
-
-    def finished(self, shard):
-        self.release(shard)
-        if shard in self.held:
-            self.done[shard] = None
-
-    def read(self, shard):
-        if shard not in self.held:
-            self.misses.append(shard)
-        self._load(shard)
-
-    def _load(self, shard):
-        if shard not in self.held:
-            self.downloads.append(shard)
-            if len(self.held) == self.budget:
-                victim = next(iter(self.done or self.held))
-                self.done.pop(victim, None)
-                del self.held[victim]
-        self.done.pop(shard, None)
-        self.held[shard] = self.held.pop(shard, None)
-
-
 class Node:
     def __init__(self, budget, fetch=True):
-        self.cache, self.now = Cache(budget), 0.0
-        self.prefetcher = LanePrefetcher(self.cache, fetch=fetch, clock=lambda: self.now)
+        self.cache = Cache(budget)
+        self.prefetcher = LanePrefetcher(self.cache, fetch=fetch)
 
     def read(self, name, *sources, turns=None, lanes=None, size=20):
         """Read these batches of each lane, or all. Give the shards in the order first read."""
@@ -128,17 +85,51 @@ def test_an_epoch_cut_short_by_drop_last_leaves_its_room_to_the_next():
 def test_an_abandoned_plan_gives_up_its_room():
     node = Node(budget=16)
     node.read("seed=1", turns=range(50))
-    node.now += IDLE_SECONDS + 1
+    node.cache.now += IDLE_SECONDS + 1
     node.read("seed=2", turns=range(50))
     assert node.cache.awaited == set(Node(16).read("seed=2", turns=range(320)))
 
 
 def test_a_reader_that_jumps_about_starts_no_prefetch_until_it_settles():
     node = Node(budget=24)
-    node.read("seed=1", turns=[0, 900, 300, 1500, 700], size=20)
-    assert node.cache.awaited == set()
+    node.read("seed=1", turns=[0])
+    first = set(node.cache.awaited)
+    node.read("seed=1", turns=[900, 300, 1500, 700, 700])
+    assert node.cache.awaited == first
     node.read("seed=1", turns=[701])
-    assert len(node.cache.awaited) == 16
+    assert node.cache.awaited == set(Node(24).read("seed=1", turns=range(700, 960)))
+
+
+def test_a_job_that_resumes_at_an_earlier_step_gets_the_room_of_its_old_place():
+    node = Node(budget=17)
+    node.read("seed=1", turns=range(1000, 1010))
+    node.cache.now += LATE_SECONDS + 1
+    node.read("seed=1", turns=range(2))
+    assert node.cache.awaited == set(Node(24).read("seed=1", turns=range(320)))
+
+
+@pytest.mark.parametrize("distance", [200, 490, 900])
+def test_two_jobs_on_one_lane_both_get_their_next_windows(distance):
+    node = Node(budget=48)
+    turns = [turn + ahead for turn in range(1000) for ahead in (0, distance)]
+    node.read("seed=1", turns=turns[:4])
+    node.cache.misses.clear()
+    node.read("seed=1", turns=turns[4:])
+    assert node.cache.misses == []
+    assert len(node.cache.downloads) <= 2 * (1000 // 160 + 3) * 8
+
+
+@pytest.mark.parametrize("delay", [0, 10])
+def test_a_late_report_of_finished_windows_leaves_the_next_window_claimed(delay):
+    node = Node(budget=24)
+    node.read("seed=1", turns=range(600))
+    claimed, downloads = set(node.cache.awaited), len(node.cache.downloads)
+    node.cache.now += delay
+    epoch = epoch_of("seed=1", SOURCE)
+    for turn in range(100, 600):
+        node.prefetcher.reading(epoch, range(20 * turn, 20 * turn + 20))
+    assert node.cache.awaited == claimed
+    assert delay or len(node.cache.downloads) == downloads
 
 
 def test_with_prefetch_off_finished_shards_still_go_first():
@@ -154,7 +145,7 @@ def test_the_window_that_is_advised_fits_and_the_advice_then_goes(caplog):
     assert "window=3 would fit" in node.cache.counters.advice["plan"]
     assert caplog.text.count("window=3 would fit") == 1
 
-    node.now += IDLE_SECONDS + 1
+    node.cache.now += IDLE_SECONDS + 1
     node.cache.downloads.clear()
     node.read("seed=1,lanes=2,window=3")
     assert len(node.cache.downloads) == len(set(node.cache.downloads))
@@ -222,6 +213,6 @@ def test_a_lane_that_never_starts_its_next_epoch_gives_up_its_room():
     node.read("seed=1,epoch=1,lanes=2,window=4", lanes=[0], turns=range(2))
     other = set(Node(24).read("seed=1,epoch=1,lanes=2,window=4", lanes=[1], turns=range(8)))
     assert other <= node.cache.awaited
-    node.now += IDLE_SECONDS + 1
+    node.cache.now += IDLE_SECONDS + 1
     node.read("seed=1,epoch=1,lanes=2,window=4", lanes=[0], turns=range(2, 30))
     assert not other & node.cache.awaited

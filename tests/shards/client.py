@@ -95,6 +95,7 @@ class Client:
         return self.start(number, span).result(60)
 
     def prefetch(self, *numbers: int) -> None:
+        self.call(self.shards.claim, "prefetch", numbers)
         self.call(self.shards.prefetch, numbers)
 
     def close(self) -> None:

@@ -69,7 +69,7 @@ async def run_download(wanted: WantedShard, work: Callable[[Download], T | Block
     """Waits for one of the --max-downloads slots, and then runs `work` in a thread."""
     context, counters = wanted.context, wanted.counters
     async with context.slots.hold(wanted.ticket):
-        download = Download(wanted, keep=None if wanted.ticket.urgent else context.uses.in_use())
+        download = Download(wanted, keep=None if wanted.ticket.urgent else context.claimed_names())
         counters.transfers[wanted.number] = download.transfer
         try:
             return await in_thread(partial(work, download))

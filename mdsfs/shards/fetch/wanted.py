@@ -22,6 +22,7 @@ from mdsfs.cache.files import (
 )
 from mdsfs.cache.folder import CacheFolder, shard_name
 from mdsfs.cache.marks import UnconfirmedMarks
+from mdsfs.cache.space import room_for
 from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import ChangedError, DamagedError, MdsfsError, TryAgainError
@@ -29,6 +30,7 @@ from mdsfs.formats.model import Read, ShardTable
 from mdsfs.journal import Journal
 from mdsfs.memory import MemoryCache
 from mdsfs.options import Options
+from mdsfs.shards.claims import Claims
 from mdsfs.shards.fetch.slots import DownloadSlots, Ticket
 from mdsfs.shards.retry import FetchDeadline, retry_in_thread
 from mdsfs.shards.shard import FileShard, OpenShard, StaleError, Tables
@@ -83,6 +85,7 @@ class LoadContext:
         self.scan = scan
         self.slots = DownloadSlots(opened.options.max_downloads)
         self.uses = Uses(opened.dataset, opened.cache)
+        self.claims = Claims(partial(room_for, opened.dataset))
         self.marks = UnconfirmedMarks(opened.cache)
         self.tables = Tables(48 << 20, lambda t: t.nbytes + 600 * (1 + len(t.columns)))
         self.recent_samples = MemoryCache[tuple[int, int], bytes](32 << 20, lambda s: len(s) + 256)
@@ -90,6 +93,10 @@ class LoadContext:
         self.versions = ServedVersions(opened.journal)
         self.raw_sizes: dict[int, int] = {}
         """The true sizes of shards whose index gives only an estimate."""
+
+    def claimed_names(self) -> frozenset[str]:
+        """The files in the cache that a prefetch must not evict."""
+        return frozenset(shard_name(self.opened.dataset, number) for number in self.claims)
 
 
 class WantedShard:
