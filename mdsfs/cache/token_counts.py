@@ -1,6 +1,6 @@
-"""Keeps the token counts of selections, which take long to work out, in the cache folder.
+"""Keeps a packing's counts of tokens and rows, which take long to work out, in the cache folder.
 
-    v1/counts/KEY.counts    an i64 for each shard that was counted, then their u64 xxh3-64
+    v1/counts/KEY.counts    an i64 (or four, for fit=best) for each shard, then their u64 xxh3-64
 
 Integers are little-endian. A file that is missing or damaged is merely worked out again.
 """

@@ -1,124 +1,153 @@
-"""Parses a packing's folder name, and cuts a shard's documents into rows.
+"""Parses a packing's folder name."""
 
-docs/orders.md specifies it. With `length=6` and an end token `$`, three documents give two rows:
-
-    documents   a a a $ | b b b b $ | c $
-    rows        a a a $ b b | b b $ c $ pad
-    spans       0       1     1     2
-
-A span is the part of one document, with its end token, that lies in one row.
-"""
-
-import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from mdsfs.errors import BadNameError
-from mdsfs.formats.model import Ints, bounds_of
-from mdsfs.plans.hashing import derive_key, permute_with_one_key
-from mdsfs.plans.names import SEEDS, parse_label, parse_number, parse_pairs, parse_version
+from mdsfs.plans.names import (
+    SEEDS,
+    parse_decimal,
+    parse_label,
+    parse_number,
+    parse_pairs,
+    parse_version,
+)
 
 MAX_LENGTH = 1 << 22
 
-_KEYS = ("length", "column", "eos", "pad", "seed", "version")
+Figures = tuple[int | float, ...]
+"""One for each column, or none if the key was left out."""
+
+_KEYS = ("length", "column", "columns", "bos", "eos", "pad", "fit", "long", "seed", "version")
 
 
 @dataclass(frozen=True, slots=True)
 class Packing:
     length: int
-    column: str | None = None
-    """None stands for the only token column."""
-    eos: int | None = None
-    pad: int = 0
+    columns: tuple[str, ...] = ()
+    """If it is empty, the only token column is packed."""
+    bos: Figures = ()
+    eos: Figures = ()
+    pad: Figures = (0,)
+    fit: str = "cut"
+    long: str = "cut"
     seed: int | None = None
     version: int = 1
 
     @property
-    def end_tokens(self) -> int:
-        """How many tokens are put after each document."""
-        return 0 if self.eos is None else 1
+    def added_tokens(self) -> int:
+        """How many tokens `bos` and `eos` add to each document."""
+        return bool(self.bos) + bool(self.eos)
 
-    def check_ids(self, dtype: np.dtype[Any]) -> None:
-        limits = np.iinfo(dtype)
-        for key, token in (("eos", self.eos), ("pad", self.pad)):
-            if token is not None and not limits.min <= token <= limits.max:
-                raise BadNameError(
-                    f"{key}={token} does not fit the column's dtype: {dtype.name} holds the ids "
-                    f"from {limits.min} to {limits.max}"
-                )
+    def check_figures(self, dtypes: Mapping[str, np.dtype[Any]]) -> None:
+        for key, figures in (("bos", self.bos), ("eos", self.eos), ("pad", self.pad)):
+            for figure, (column, dtype) in zip(figures, dtypes.items(), strict=False):
+                if dtype.kind == "f":
+                    high: int | float = float(np.finfo(dtype).max)
+                    low, what = -high, "numbers"
+                elif dtype.kind == "b":
+                    low, high, what = 0, 1, "whole numbers"
+                else:
+                    low, high, what = np.iinfo(dtype).min, np.iinfo(dtype).max, "ids"
+                if not low <= figure <= high or (dtype.kind != "f" and isinstance(figure, float)):
+                    raise BadNameError(
+                        f"{key}={figure} does not fit the dtype of {column!r}: {dtype.name} holds "
+                        f"the {what} from {low} to {high}"
+                    )
+
+    def describe(self, columns: Sequence[str]) -> dict[str, Any]:
+        """Returns the keys for `dataset.json`, which also go into the fingerprint.
+
+        `columns`, `bos`, `fit` and `long` appear only where they matter, so that a name without
+        them has the keys and the fingerprint that it had before they existed.
+        """
+
+        def shown(figures: Figures) -> object:
+            return list(figures) if len(figures) > 1 else figures[0] if figures else None
+
+        keys = {
+            "length": self.length,
+            "column": columns[0],
+            "eos": shown(self.eos),
+            "pad": shown(self.pad),
+            "seed": self.seed,
+            "version": self.version,
+        }
+        if len(columns) > 1:
+            keys["columns"] = list(columns)
+        if self.bos:
+            keys["bos"] = shown(self.bos)
+        if self.fit == "best":
+            keys |= {"fit": self.fit, "long": self.long}
+        return keys
 
 
 def parse_packing(name: str) -> Packing:
-    """Raises `BadNameError`. Whether the column exists and holds the ids is checked later."""
+    """Raises `BadNameError`. Whether the columns exist and hold the figures is checked later."""
     given = parse_pairs(name, "packing", _KEYS, "length=4096,eos=0")
     if "length" not in given:
         raise BadNameError("a packing needs a length, as in length=4096,eos=0")
     # An f-string spells a missing id or seed as None.
     optional = {key: text for key, text in given.items() if text.lower() != "none"}
-    eos = _token("eos", optional["eos"]) if "eos" in optional else None
+    columns = _columns(given)
+    count = max(len(columns), 1)
+    bos, eos, pad = (_figures(key, optional.get(key), count) for key in ("bos", "eos", "pad"))
+    fit = _choice("fit", given, ("cut", "best"))
+    long = _choice("long", given, ("cut", "truncate", "drop"))
+    if long != "cut" and fit != "best":
+        raise BadNameError(f"long={long} needs fit=best")
     return Packing(
         length=parse_number("length", given["length"], range(1, MAX_LENGTH + 1)),
-        column=parse_label("column", given["column"]) if "column" in given else None,
+        columns=columns,
+        bos=bos,
         eos=eos,
-        pad=_token("pad", optional["pad"]) if "pad" in optional else eos or 0,
+        pad=pad or eos or (0,) * count,
+        fit=fit,
+        long=long,
         seed=parse_number("seed", optional["seed"], SEEDS) if "seed" in optional else None,
         version=parse_version(given.get("version", "1"), "packing", 1),
     )
 
 
-def _token(key: str, text: str) -> int:
-    if not re.fullmatch(r"-?[0-9]+", text):
-        raise BadNameError(f"{key} must be a token's id, as in {key}=0, not {text!r}")
-    return int(text)
+def _columns(given: Mapping[str, str]) -> tuple[str, ...]:
+    if "column" in given:
+        if "columns" in given:
+            raise BadNameError("give column or columns, not both")
+        if "+" in given["column"]:
+            raise BadNameError(
+                "column takes one name: use columns=a+b for several, or write a + in a name as %2B"
+            )
+        return (parse_label("column", given["column"]),)
+    parts = given["columns"].split("+") if "columns" in given else ()
+    columns = tuple(parse_label("columns", part) for part in parts)
+    if len(set(columns)) < len(columns):
+        raise BadNameError("columns names a column twice")
+    return columns
 
 
-class Spans(NamedTuple):
-    """The spans of some rows, row after row."""
-
-    counts: Ints
-    """How many spans each row has."""
-    firsts: Ints
-    """Bounds each row's spans. The arrays below have an element for each span."""
-    documents: Ints
-    """The document's index in `PackedShard.samples`."""
-    offsets: Ints
-    """How many of the document's tokens are in earlier rows."""
-    lengths: Ints
+def _choice(key: str, given: Mapping[str, str], choices: Sequence[str]) -> str:
+    """The first choice is the default."""
+    if (choice := given.get(key, choices[0]).lower()) not in choices:
+        raise BadNameError(f"{key} must be {' or '.join(choices)}, not {given[key]!r}")
+    return choice
 
 
-@dataclass(frozen=True, slots=True)
-class PackedShard:
-    """One shard's documents, end to end. Those that add no token are left out."""
-
-    length: int
-    samples: Ints
-    """Each document's place among the shard's samples."""
-    bounds: Ints
-    """Where each document starts and the last one ends, in tokens. End tokens count."""
-
-    @classmethod
-    def of(cls, packing: Packing, shard: int, samples: Ints, lengths: Ints) -> "PackedShard":
-        """`samples` are the shard's selected samples in order, and `lengths` count their tokens."""
-        if packing.seed is not None and len(samples):
-            key = derive_key("pack", packing.seed, shard)
-            order = permute_with_one_key(key, len(samples), np.arange(len(samples)))
-            samples, lengths = samples[order], lengths[order]
-        lengths = lengths + packing.end_tokens
-        return cls(packing.length, samples[lengths > 0], bounds_of(lengths[lengths > 0]))
-
-    @property
-    def nbytes(self) -> int:
-        return self.samples.nbytes + self.bounds.nbytes
-
-    def spans(self, rows: Ints) -> Spans:
-        starts = rows * self.length
-        stops = np.minimum(starts + self.length, self.bounds[-1])
-        lowest = self.bounds.searchsorted(starts, "right") - 1
-        counts = self.bounds.searchsorted(stops) - lowest
-        firsts = bounds_of(counts)
-        documents = np.arange(firsts[-1]) + (lowest - firsts[:-1]).repeat(counts)
-        begins = np.maximum(self.bounds[documents], starts.repeat(counts))
-        ends = np.minimum(self.bounds[documents + 1], stops.repeat(counts))
-        return Spans(counts, firsts, documents, begins - self.bounds[documents], ends - begins)
+def _figures(key: str, text: str | None, count: int) -> Figures:
+    if text is None:
+        return ()
+    parts = [part.strip() for part in text.split("+")]
+    if len(parts) != count:
+        raise BadNameError(
+            f"{key} takes one figure for each packed column, so {count} here, not {len(parts)}: "
+            "two columns look like columns=input_ids+labels,pad=0+-100"
+        )
+    usage = f"{key} must be a token's id or another column's number, as in {key}=0"
+    figures = (
+        parse_decimal(part.removeprefix("-"), usage) * (-1 if part.startswith("-") else 1)
+        for part in parts
+    )
+    # Too large a figure is refused later, and as a float it might not even exist.
+    return tuple(int(f) if f.denominator == 1 or abs(f) > 1e300 else float(f) for f in figures)

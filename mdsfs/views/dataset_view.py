@@ -62,6 +62,10 @@ class DatasetView(ABC):
         """Returns about how many bytes all the rows have together."""
         return int(self.dataset.raw_sizes[np.diff(self.firsts) > 0].sum())
 
+    def is_quick(self, shard: int) -> bool:
+        """False while making any of a shard's files takes too long for the serving loop."""
+        return True
+
     def sizes_now(self, shard: int, rows: Rows, column: str, *, bare: bool) -> Rows | None:
         """Returns the sizes of files, if they are known without the shard. Some may be `MISSING`.
 

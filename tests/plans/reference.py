@@ -164,21 +164,66 @@ def selection(sources, bounds=(0, 1), seed=0, by="sample", only=None, listed=Non
     return [i for i in kept if (listed is None or i in listed) and i not in excepted]
 
 
-def packing(shards, length, eos=None, pad=None, seed=None):
-    """Each row as (tokens, lengths, documents).
+def best_fit(documents, length, long, seed, k):
+    """One shard's rows, each a list of (number, tokens). `documents` are already shuffled."""
+    whole_rows, rests = [], []
+    for number, tokens in documents:
+        if len(tokens) > length and long != "cut":
+            tokens = tokens[:length] if long == "truncate" else []
+        while len(tokens) >= length:
+            whole_rows.append([(number, tokens[:length])])
+            tokens = tokens[length:]
+        if tokens:
+            rests.append((number, tokens))
+    rests.sort(key=lambda rest: -len(rest[1]))
+    sizes = [len(tokens) for _, tokens in rests]
+
+    rooms, last_taken, row_of = [], {}, []
+    for i, size in enumerate(sizes):
+        if not any(room >= size for room in rooms):
+            rooms.append(length)
+        fitting = [row for row, room in enumerate(rooms) if room >= size]
+        row = min(fitting, key=lambda row: (rooms[row], -last_taken.get(row, 0)))
+        rooms[row] -= size
+        last_taken[row] = i
+        row_of.append(row)
+
+    for i in range(len(sizes) - 1):
+        gap = sizes[i] - sizes[i + 1]
+        if gap and splitmix(key("swap", seed, k), i) % 2 and rooms[row_of[i + 1]] >= gap:
+            rooms[row_of[i + 1]] -= gap
+            rooms[row_of[i]] += gap
+            row_of[i], row_of[i + 1] = row_of[i + 1], row_of[i]
+
+    rows = [[rest for i, rest in enumerate(rests) if row_of[i] == r] for r in range(len(rooms))]
+    rows += whole_rows
+    places = {permute(key("rows", seed, k), len(rows), r): row for r, row in enumerate(rows)}
+    return [places[place] for place in range(len(rows))]
+
+
+def packing(shards, length, eos=None, pad=None, seed=None, bos=None, fit="cut", long="cut"):
+    """Each row of one column as (tokens, lengths, documents).
 
     `shards` has, for each shard of the mount, its selected samples as (number, tokens).
     """
-    end = [] if eos is None else [eos]
+    start, end = ([] if token is None else [token] for token in (bos, eos))
     filler = (eos or 0) if pad is None else pad
+    if seed is None and fit == "best":
+        seed = "none"
     rows = []
     for k, documents in enumerate(shards):
+        documents = [(number, [*start, *tokens, *end]) for number, tokens in documents]
         if seed is not None:
             state, count = key("pack", seed, k), len(documents)
             documents = [documents[permute(state, count, i)] for i in range(count)]
-        line = [(number, token) for number, tokens in documents for token in [*tokens, *end]]
-        for start in range(0, len(line), length):
-            numbers, tokens = zip(*line[start : start + length], strict=True)
+        if fit == "best":
+            fitted = best_fit(documents, length, long, seed, k)
+            lines = [[(n, token) for n, tokens in row for token in tokens] for row in fitted]
+        else:
+            line = [(number, token) for number, tokens in documents for token in tokens]
+            lines = [line[at : at + length] for at in range(0, len(line), length)]
+        for line in lines:
+            numbers, tokens = zip(*line, strict=True)
             spans = Counter(numbers)
             padding = [filler] * (length - len(tokens))
             rows.append(([*tokens, *padding], list(spans.values()), list(spans)))

@@ -53,7 +53,8 @@ class BatchBuilder:
 
     def is_light(self, shard: int) -> bool:
         """Whether `add` is quick. A column costs as much as a few hundred values."""
-        return len(self._names) * (len(self._located.rows[shard]) + 256) <= 1 << 14
+        work = len(self._names) * (len(self._located.rows[shard]) + 256)
+        return work <= 1 << 14 and self._view.is_quick(shard)
 
     def add(self, shard: int, table: ShardTable) -> None:
         view, rows = self._view, self._located.rows[shard]

@@ -59,7 +59,7 @@ class BatchMaker:
         if pieces is not None or not _is_light(batch):
             return pieces
         builder = self._builder(batch, self.columns(batch.view, batch.shapes))
-        if len(builder.shards) > _LIGHT_SHARDS:
+        if len(builder.shards) > _LIGHT_SHARDS or not all(map(batch.view.is_quick, builder.shards)):
             return None
         for shard in builder.shards:
             if (table := self._shards.table_now(shard)) is None:

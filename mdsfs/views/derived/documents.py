@@ -1,7 +1,9 @@
-"""Finds the documents that a packing takes from each shard, and counts their tokens."""
+"""Finds the documents that a packing takes from each shard, and counts their tokens and rows."""
 
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -9,8 +11,11 @@ import trio
 import xxhash
 
 from mdsfs.cache.token_counts import load_counts, save_counts
-from mdsfs.errors import BadNameError
+from mdsfs.errors import BadNameError, MdsfsError
 from mdsfs.formats.model import MALFORMED, Ints
+from mdsfs.plans.best_fit import Histogram, count_rows
+from mdsfs.plans.packed_rows import Parts
+from mdsfs.plans.packing import Packing
 from mdsfs.plans.subset import Subset
 from mdsfs.scan.reader import Scan
 from mdsfs.scan.token_columns import encoding_in
@@ -19,24 +24,36 @@ from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.derived.selected import SelectedView
 from mdsfs.views.derived.step import fingerprint_of
 
+MAX_FITTED_DOCUMENTS = 250_000_000
+MAX_FITTED_PARTS = 1 << 22
+"""In one shard. Its layout takes 32 bytes for each part, and must fit the memory budget."""
+
 _UNKNOWN = -1
+_LEAVE_OUT = "leave it out with select/except=LIST"
+_BEST_FIT_COUNTS = "best fit, version 1"
+"""Part of the name of the counts in the cache. Change it if their layout changes."""
 
 
 @dataclass(frozen=True, slots=True)
 class Documents:
-    """The values of one token column, in the mount or in a selection."""
+    """The values of the columns that are packed, in the mount or in a selection."""
 
     view: DatasetView
-    column: str
-    dtype: np.dtype[Any]
+    dtypes: Mapping[str, np.dtype[Any]]
+    """The columns, the token column first."""
+
+    @property
+    def column(self) -> str:
+        return next(iter(self.dtypes))
 
     @property
     def subset(self) -> Subset | None:
         return self.view.subset if isinstance(self.view, SelectedView) else None
 
     def counts(self) -> Ints:
-        """Returns how many each shard gives. One that lacks the column gives none."""
-        counts: Ints = np.diff(self.view.firsts) * self.view.dataset.shards_with(self.column)
+        """Returns how many each shard gives. One that has none of the columns gives none."""
+        has_any = np.any([self.view.dataset.shards_with(name) for name in self.dtypes], axis=0)
+        counts: Ints = np.diff(self.view.firsts) * has_any
         return counts
 
     def samples(self, shard: int) -> Ints:
@@ -46,79 +63,203 @@ class Documents:
         return np.flatnonzero(self.subset.mask(shard))
 
 
-class TokenCounter:
+class Totals(NamedTuple):
+    """Each array has an element for each shard. The cache keeps them in this order."""
+
+    rows: Ints
+    tokens: Ints
+    """Those in the rows, with `bos` and `eos`, and without padding."""
+    long_documents: Ints
+    dropped_tokens: Ints
+
+
+class RowCounter:
     """Takes each shard's count from the cheapest place: the index, the scan's totals, its sizes."""
 
     def __init__(self, context: Context) -> None:
         self._scans = context.scans
         self._cache_folder = context.opened.cache.path
         self._locks = WeakValueDictionary[str, trio.Lock]()
-        self._limiter = trio.CapacityLimiter(4)
+        # With one limiter, a few long counts for fit=best would hold up every other packing.
+        self._sum_limiter = trio.CapacityLimiter(4)
+        self._fit_limiter = trio.CapacityLimiter(4)
 
-    async def count(self, documents: Documents) -> Ints:
-        """Returns the tokens that each shard gives. Raises `BadNameError`."""
-        dataset, subset = documents.view.dataset, documents.subset
-        tokens = await trio.to_thread.run_sync(_from_index, documents)
+    async def count(self, documents: Documents, packing: Packing) -> Totals:
+        """Raises `BadNameError`."""
+        counts = await trio.to_thread.run_sync(documents.counts)
+        if packing.fit == "best":
+            return await self._best_fit(documents, packing, counts)
+        tokens = await self._tokens(documents, counts) + packing.added_tokens * counts
+        return Totals(-(-tokens // packing.length), tokens, *np.zeros((2, len(tokens)), np.int64))
+
+    async def _tokens(self, documents: Documents, counts: Ints) -> Ints:
+        dataset, column = documents.view.dataset, documents.column
+        tokens = await trio.to_thread.run_sync(_from_index, documents, counts)
         if not (tokens == _UNKNOWN).any():
             return tokens
-        scan = await self._scan_of(documents.column)
-        totals = np.diff(scan.token_bounds[documents.column]) // documents.dtype.itemsize
-        if scan.tokens[documents.column].malformed is None:
+        scan = await self._scan_for(documents, np.flatnonzero(tokens == _UNKNOWN))
+        # Several columns have to be compared document by document, so totals are not enough.
+        if scan and len(documents.dtypes) == 1 and scan.tokens[column].malformed is None:
             whole = np.diff(documents.view.firsts) == dataset.samples
-            tokens = np.where((tokens == _UNKNOWN) & whole, totals, tokens)
+            tokens = np.where((tokens == _UNKNOWN) & whole, _token_totals(documents, scan), tokens)
         if len(shards := np.flatnonzero(tokens == _UNKNOWN)):
-            # A scan that is made again may be of other shards, under the same index.
-            tags = "\n".join(scan.tags).encode()
-            scanned = xxhash.xxh3_128_hexdigest(shards.tobytes() + totals.tobytes() + tags)
-            samples = subset.identity if subset else dataset.fingerprint
-            key = fingerprint_of(samples, documents.column, documents.dtype.name, scanned)
-            async with self._locks.setdefault(key, trio.Lock()):
-                tokens[shards] = await trio.to_thread.run_sync(
-                    self._load_or_count, documents, shards, scan, key,
-                    abandon_on_cancel=True, limiter=self._limiter,
-                )  # fmt: skip
+
+            def add_up() -> Ints:
+                return np.array([self._lengths(documents, scan, k).sum() for k in shards.tolist()])
+
+            key = _counts_key(documents, shards, scan)
+            tokens[shards] = await self._kept(key, len(shards), add_up, self._sum_limiter)
         return tokens
 
-    async def _scan_of(self, column: str) -> Scan:
-        scan = await self._scans.current()
-        if scan is None or column not in scan.tokens:
+    async def _best_fit(self, documents: Documents, packing: Packing, counts: Ints) -> Totals:
+        if counts.sum() > MAX_FITTED_DOCUMENTS:
             raise BadNameError(
-                f"packing needs the length of every document in {column!r}, which only a scan "
-                f"knows: run `{self._scans.command}`, and this mount will take it up"
+                f"fit=best packs at most {MAX_FITTED_DOCUMENTS:,} documents, not {counts.sum():,}: "
+                "select fewer, or use fit=cut"
             )
+        totals = np.zeros((len(Totals._fields), len(counts)), np.int64)
+        if len(shards := np.flatnonzero(counts)):
+            scan = await self._scan_for(documents, shards)
+            rules = _BEST_FIT_COUNTS, packing.length, packing.added_tokens, packing.long
+            key = fingerprint_of(_counts_key(documents, shards, scan), *rules)
+            fit = partial(self._fit, documents, packing, scan, shards)
+            found = await self._kept(key, len(totals) * len(shards), fit, self._fit_limiter)
+            totals[:, shards] = found.reshape(len(totals), -1)
+        return Totals(*totals)
+
+    async def _scan_for(self, documents: Documents, shards: Ints) -> Scan | None:
+        """Returns None if the index fixes every length in these shards."""
+        scan = None
+        for column, dtype in documents.dtypes.items():
+            lengths = await trio.to_thread.run_sync(_fixed_lengths, documents, column)
+            if (lengths[shards] != _UNKNOWN).all():
+                continue
+            scan = scan or await self._scans.current()
+            is_tokens = dtype.kind in "iu"
+            if not scan or column in scan.differing or (is_tokens and column not in scan.tokens):
+                raise BadNameError(
+                    f"packing needs the length of every document in {column!r}, which only a scan "
+                    f"knows: run `{self._scans.command}`, and this mount will take it up"
+                )
         return scan
 
-    def _load_or_count(self, documents: Documents, shards: Ints, scan: Scan, key: str) -> Ints:
-        if (counts := load_counts(self._cache_folder, key, len(shards))) is None:
-            counts = np.array([self._count(documents, shard, scan) for shard in shards.tolist()])
-            save_counts(self._cache_folder, key, counts)
-        return counts
+    async def _kept(
+        self, key: str, length: int, count: Callable[[], Ints], limiter: trio.CapacityLimiter
+    ) -> Ints:
+        """Returns the counts from the cache, or else from `count`, which runs once for all."""
+        async with self._locks.setdefault(key, trio.Lock()):
+            counts = await trio.to_thread.run_sync(load_counts, self._cache_folder, key, length)
+            if counts is None:
+                counts = await trio.to_thread.run_sync(
+                    count, abandon_on_cancel=True, limiter=limiter
+                )
+                await trio.to_thread.run_sync(save_counts, self._cache_folder, key, counts)
+            return counts
 
-    def _count(self, documents: Documents, shard: int, scan: Scan) -> int:
+    def _fit(self, documents: Documents, packing: Packing, scan: Scan | None, shards: Ints) -> Ints:
+        totals = np.zeros((len(Totals._fields), len(shards)), np.int64)
+
+        def histograms() -> Iterator[Histogram]:
+            for place, shard in enumerate(shards.tolist()):
+                sizes = self._lengths(documents, scan, shard) + packing.added_tokens
+                parts = Parts.of(packing, sizes)
+                whole_rows, long = int(parts.whole_rows.sum()), (sizes > packing.length).sum()
+                if (count := whole_rows + np.count_nonzero(parts.rests)) > MAX_FITTED_PARTS:
+                    raise BadNameError(
+                        f"fit=best places at most {MAX_FITTED_PARTS:,} documents or parts of them "
+                        f"in a shard, and shard {shard} has {count:,}: use fit=cut"
+                    )
+                tokens = whole_rows * packing.length + parts.rests.sum()
+                totals[:, place] = whole_rows, tokens, long, sizes.sum() - tokens
+                yield parts.histogram()
+
+        try:
+            fitted_rows = count_rows(packing.length, histograms())
+        except OSError as error:
+            raise MdsfsError(f"the process that counts rows for fit=best failed: {error}") from None
+        totals[0] += fitted_rows
+        return totals.ravel()
+
+    def _lengths(self, documents: Documents, scan: Scan | None, shard: int) -> Ints:
+        """Returns the tokens in each of a shard's documents, after checking every column."""
         trio.from_thread.check_cancelled()
-        if (found := scan.sizes(shard, documents.column)) is None:
-            raise BadNameError(f"the scan of shard {shard} is damaged: run `{self._scans.command}`")
-        sizes = found.value_sizes
-        if documents.subset is not None:
-            sizes = sizes * documents.subset.mask(shard)
-        if sizes.max() == MALFORMED:
-            sample = documents.view.dataset.firsts[shard] + sizes.argmax()
-            raise BadNameError(
-                f"the tokens of sample {sample} are malformed: leave it out with select/except=LIST"
-            )
-        return int(sizes.sum(dtype=np.int64)) // documents.dtype.itemsize
+        dataset, subset = documents.view.dataset, documents.subset
+        kept = None if subset is None else subset.mask(shard)
+
+        def sample(place: np.intp | int) -> str:
+            return f"sample {dataset.firsts[shard] + documents.samples(shard)[place]}"
+
+        lengths: list[Ints] = []
+        for column, dtype in documents.dtypes.items():
+            if (encoding := encoding_in(dataset.schema(shard), column)) is None:
+                raise BadNameError(
+                    f"{sample(0)} lacks the column {column!r}, as does all of shard {shard}: "
+                    "leave the shard out with select/sources=N or select/except=LIST"
+                )
+            if encoding.value_size is not None:
+                sizes = np.full(dataset.samples[shard], encoding.value_size, np.uint32)
+            elif scan and (found := scan.sizes(shard, column)):
+                sizes = found.value_sizes
+            else:
+                command = self._scans.command
+                raise BadNameError(f"the scan of shard {shard} is damaged: run `{command}`")
+            sizes = sizes if kept is None else sizes.compress(kept)
+            if sizes.max() == MALFORMED:
+                raise BadNameError(
+                    f"the tokens of {sample(sizes.argmax())} are malformed in {column!r}: "
+                    f"{_LEAVE_OUT}"
+                )
+            lengths.append((sizes // dtype.itemsize).astype(np.int64))
+            if len(lengths) > 1 and (differs := lengths[0] != lengths[-1]).any():
+                place = differs.argmax()
+                raise BadNameError(
+                    f"{sample(place)} has the length {lengths[0][place]} in {documents.column!r} "
+                    f"but {lengths[-1][place]} in {column!r}: {_LEAVE_OUT}"
+                )
+        return lengths[0]
 
 
-def _from_index(documents: Documents) -> Ints:
-    """Returns `_UNKNOWN` for the shards whose tokens the index does not count."""
-    dataset, counts = documents.view.dataset, documents.counts()
-    sizes, totals = [], []
-    for index in (source.index for source in dataset.sources):
-        encodings = [encoding_in(schema, documents.column) for schema in index.schemas]
-        fixed = [_UNKNOWN if e is None or e.value_size is None else e.value_size for e in encodings]
+def _counts_key(documents: Documents, shards: Ints, scan: Scan | None) -> str:
+    """Names counts in the cache, so the same documents must always give the same key."""
+    counted = shards.tobytes()
+    if scan is not None:
+        # A scan that is made again may be of other shards, under the same index.
+        counted += _token_totals(documents, scan).tobytes() + "\n".join(scan.tags).encode()
+    subset, dataset = documents.subset, documents.view.dataset
+    columns = (text for name, dtype in documents.dtypes.items() for text in (name, dtype.name))
+    samples = subset.identity if subset else dataset.fingerprint
+    return fingerprint_of(samples, *columns, xxhash.xxh3_128_hexdigest(counted))
+
+
+def _token_totals(documents: Documents, scan: Scan) -> Ints:
+    bounds = scan.token_bounds.get(documents.column, np.zeros(1, np.int64))
+    totals: Ints = np.diff(bounds) // documents.dtypes[documents.column].itemsize
+    return totals
+
+
+def _fixed_lengths(documents: Documents, column: str) -> Ints:
+    """Returns each shard's length: `_UNKNOWN` if that varies, and 0 if it lacks the column."""
+    sizes = []
+    for index in (source.index for source in documents.view.dataset.sources):
+        encodings = [encoding_in(schema, column) for schema in index.schemas]
+        stated = [e.value_size if e else 0 for e in encodings]
+        fixed = [_UNKNOWN if size is None else size for size in stated]
         sizes.append(np.array(fixed, np.int64)[index.schema_numbers])
-        stated = index.token_counts
-        totals.append(np.full(len(index.samples), _UNKNOWN) if stated is None else stated)
-    lengths = np.concatenate(sizes) // documents.dtype.itemsize
+    lengths: Ints = np.concatenate(sizes) // documents.dtypes[column].itemsize
+    return lengths
+
+
+def _from_index(documents: Documents, counts: Ints) -> Ints:
+    """Returns `_UNKNOWN` for the shards whose documents have to be looked at one by one."""
+    dataset = documents.view.dataset
+    lengths, *others = (_fixed_lengths(documents, column) for column in documents.dtypes)
+    for other in others:
+        lengths[(other != lengths) | (other == 0)] = _UNKNOWN
+    totals = [
+        np.full(len(index.samples), _UNKNOWN)
+        if index.token_counts is None or others
+        else index.token_counts
+        for index in (source.index for source in dataset.sources)
+    ]
     tokens = np.where(counts == dataset.samples, np.concatenate(totals), _UNKNOWN)
     return np.where((lengths >= 0) | (counts == 0), lengths * counts, tokens)

@@ -1,7 +1,7 @@
-"""A packing as a dataset: rows of a fixed number of tokens, each cut from one shard."""
+"""A packing as a dataset: rows of a fixed number of tokens, each made from one shard."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,19 @@ from mdsfs.formats.limits import MAX_SAMPLES
 from mdsfs.formats.model import MALFORMED, Column, Ints, ShardTable, bounds_of
 from mdsfs.plans.caches import GrowingCache
 from mdsfs.plans.names import quote_names
-from mdsfs.plans.packing import PackedShard, Packing, Spans, parse_packing
+from mdsfs.plans.packed_rows import PackedShard, Spans, pack_shard
+from mdsfs.plans.packing import Packing, parse_packing
 from mdsfs.scan.token_columns import token_dtypes
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView, Rows
-from mdsfs.views.derived.documents import Documents, TokenCounter
+from mdsfs.views.derived.documents import Documents, RowCounter, Totals
 from mdsfs.views.derived.step import Step, fingerprint_of
 from mdsfs.views.pieces import LENGTH, LITERAL, SOURCE, START, FileTable, Pieces
 
 _LENGTHS, _DOCUMENTS = "lengths", "documents"
 _SPAN_DTYPES: dict[str, np.dtype[Any]] = {_LENGTHS: np.dtype("<i4"), _DOCUMENTS: np.dtype("<i8")}
 _PACKED_SHARDS_BYTES = 32 << 20
+_DECLARE = "for tokens that are bytes or arrays of no fixed dtype, mount with --column-dtype"
 
 
 class Packer:
@@ -32,26 +34,46 @@ class Packer:
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._counter = TokenCounter(context)
+        self._counter = RowCounter(context)
         self._cache = GrowingCache[PackedShard](_PACKED_SHARDS_BYTES)
 
     async def open(self, above: Step, name: str) -> Step:
         """Raises `BadNameError`."""
         packing = parse_packing(name)
-        column, dtype = _token_column(above.view, packing.column)
-        packing.check_ids(dtype)
-        documents = Documents(above.view, column, dtype)
-        tokens = await self._counter.count(documents) + packing.end_tokens * documents.counts()
-        keys = asdict(replace(packing, column=column))
-        fingerprint = fingerprint_of(above.fingerprint, dtype.name, keys)
-        view = PackedView(self._context, documents, packing, tokens, fingerprint, self._cache)
+        dtypes = _packed_columns(above.view, packing.columns)
+        packing.check_figures(dtypes)
+        documents = Documents(above.view, dtypes)
+        counted = await self._counter.count(documents, packing)
+        keys, types = packing.describe(list(dtypes)), "+".join(d.name for d in dtypes.values())
+        fingerprint = fingerprint_of(above.fingerprint, types, keys)
+        view = PackedView(self._context, documents, packing, counted, fingerprint, self._cache)
         if view.count > MAX_SAMPLES:
             raise BadNameError(
                 f"a packing has at most {MAX_SAMPLES:,} rows, not {view.count:,}: raise length"
             )
-        total = int(tokens.sum())
+        total = int(counted.tokens.sum())
         totals = {"num_tokens": total, "num_padding_tokens": view.count * packing.length - total}
+        if packing.fit == "best":
+            totals["num_long_documents"] = int(counted.long_documents.sum())
+            totals["num_dropped_tokens"] = int(counted.dropped_tokens.sum())
         return Step(view, fingerprint, {**above.keys, "packing": keys}, totals)
+
+
+def _packed_columns(view: DatasetView, names: Sequence[str]) -> dict[str, np.dtype[Any]]:
+    dtypes = dict([_token_column(view, names[0] if names else None)])
+    arrays = {n: c.encoding.dtype for n, c in view.columns.items() if c.encoding.is_array}
+    choices = {
+        n: dtype for n, dtype in arrays.items() if dtype is not None and dtype.kind in "iufb"
+    }
+    for name in names[1:]:
+        if name not in choices:
+            hint = f"; {_DECLARE}" if name in view.columns else ""
+            raise BadNameError(
+                f"there is no column {name!r} of arrays of numbers here: those columns are "
+                f"{quote_names(list(choices))}{hint}"
+            )
+        dtypes[name] = choices[name]
+    return dtypes
 
 
 def _token_column(view: DatasetView, name: str | None) -> tuple[str, np.dtype[Any]]:
@@ -60,14 +82,22 @@ def _token_column(view: DatasetView, name: str | None) -> tuple[str, np.dtype[An
         (name,) = dtypes
     if name is not None and name in dtypes:
         return name, dtypes[name]
-    declare = "for tokens that are bytes or arrays of no fixed dtype, mount with --column-dtype"
     if not dtypes:
-        raise BadNameError(f"no column here holds arrays of integers; {declare} NAME=DTYPE")
+        raise BadNameError(f"no column here holds arrays of integers; {_DECLARE} NAME=DTYPE")
     choices = f"the token columns are {quote_names(list(dtypes))}"
     if name is None:
         raise BadNameError(f"say which column to pack, with column=NAME: {choices}")
-    hint = f"; {declare}" if name in view.columns else ""
+    hint = f"; {_DECLARE}" if name in view.columns else ""
     raise BadNameError(f"there is no token column {name!r} here: {choices}{hint}")
+
+
+@dataclass(frozen=True, slots=True)
+class _PackedColumn:
+    stored_name: str
+    width: int
+    bos: bytes
+    eos: bytes
+    pad: bytes
 
 
 class PackedView(DatasetView):
@@ -76,34 +106,44 @@ class PackedView(DatasetView):
         context: Context,
         documents: Documents,
         packing: Packing,
-        tokens: Ints,
+        totals: Totals,
         identity: str,
         cache: GrowingCache[PackedShard],
     ) -> None:
-        """`tokens` has each shard's count, with the end tokens."""
-        # As in a batch file, a column whose name is taken gets an underscore.
-        name = documents.column + "_" * (documents.column in _SPAN_DTYPES)
-        columns = [_array_column(name, documents.dtype, packing.length)]
+        self._packed_columns: dict[str, _PackedColumn] = {}
+        columns = []
+        for place, (stored_name, dtype) in enumerate(documents.dtypes.items()):
+            # As in a batch file, a column whose name is taken gets underscores.
+            name = stored_name
+            while name in _SPAN_DTYPES or (name != stored_name and name in documents.dtypes):
+                name += "_"
+            figures = (packing.bos, packing.eos, packing.pad)
+            added = (np.array(each[place : place + 1], dtype).tobytes() for each in figures)
+            self._packed_columns[name] = _PackedColumn(stored_name, dtype.itemsize, *added)
+            columns.append(_array_column(name, dtype, packing.length))
         columns += [_array_column(name, dtype) for name, dtype in _SPAN_DTYPES.items()]
-        firsts, above = bounds_of(-(-tokens // packing.length)), documents.view
+        firsts, above = bounds_of(totals.rows), documents.view
         super().__init__(above.dataset, {c.name: c for c in columns}, firsts, above.groups)
-        self.parts_per_value = 1 + above.count // max(self.count, 1)
+        dropped = int(totals.long_documents.sum()) if packing.long == "drop" else 0
+        self.parts_per_value = 1 + (above.count - dropped) // max(self.count, 1)
         self._known_sizes = context.known_sizes
         self._documents = documents
         self._packing = packing
-        self._tokens = tokens
+        self._tokens = totals.tokens.copy()  # A view would keep the other totals in memory.
         self._identity = identity
         self._cache = cache
-        self._width = documents.dtype.itemsize
-        self._end = np.array([packing.eos] * packing.end_tokens, documents.dtype).tobytes()
-        self._pad = np.array(packing.pad, documents.dtype).tobytes()
 
     def stored_bytes(self) -> int:
-        return self.count * self._packing.length * self._width
+        widths = sum(column.width for column in self._packed_columns.values())
+        return self.count * self._packing.length * widths
+
+    def is_quick(self, shard: int) -> bool:
+        return self._packing.fit == "cut" or self._cache.peek((self._identity, shard)) is not None
 
     def sizes_now(self, shard: int, rows: Rows, column: str, *, bare: bool) -> Rows | None:
-        known = self._known_sizes(shard, self._documents.column)
-        if known is None or column not in _SPAN_DTYPES:
+        if column not in _SPAN_DTYPES or not self.is_quick(shard):
+            return None
+        if (known := self._known_sizes(shard, self._documents.column)) is None:
             return None
         try:
             counts = self._packed(shard, known.value_sizes).spans(np.atleast_1d(rows)).counts
@@ -115,63 +155,64 @@ class PackedView(DatasetView):
     def value_files(
         self, shard: int, table: ShardTable, rows: Ints, columns: Sequence[str]
     ) -> FileTable:
-        stored = table.columns[self._documents.column]
-        packed = self._packed(shard, stored.value_sizes)
-        spans = packed.spans(rows)
-        samples = packed.samples.take(spans.documents)
+        spans = self._packed(shard, table.columns[self._documents.column].value_sizes).spans(rows)
         files = []
         for name in columns:
             if name == _LENGTHS:
                 files.append(_span_files(spans, spans.lengths, name))
             elif name == _DOCUMENTS:
-                files.append(_span_files(spans, samples + self.dataset.firsts[shard], name))
+                files.append(_span_files(spans, spans.samples + self.dataset.firsts[shard], name))
             else:
-                starts, sizes = stored.starts.take(samples), stored.value_sizes.take(samples)
-                self._check_sizes(shard, packed, spans, sizes)
-                files.append(self._token_files(shard, rows, spans, starts, sizes))
+                files.append(self._row_files(shard, table, spans, self._packed_columns[name]))
         return FileTable.concatenate(files) if len(files) > 1 else files[0]
 
-    def _token_files(
-        self, shard: int, rows: Ints, spans: Spans, starts: NDArray[Any], sizes: NDArray[Any]
+    def _row_files(
+        self, shard: int, table: ShardTable, spans: Spans, column: _PackedColumn
     ) -> FileTable:
-        """Each span is two pieces: tokens from the shard, and then any end token and padding."""
-        skipped, lengths = spans.offsets * self._width, spans.lengths * self._width
-        pieces = np.zeros((len(lengths), 2, 3), np.int64)
-        pieces[:, 0, SOURCE] = shard
-        pieces[:, 0, START] = starts + skipped
-        pieces[:, 0, LENGTH] = np.minimum(lengths, sizes - skipped)
-        pieces[:, 1, LENGTH] = lengths - pieces[:, 0, LENGTH]
-        padding, length = 0, self._packing.length
-        last_row, rest = divmod(self._tokens.item(shard), length)
-        if rest and rows.max() == last_row:
-            padding = length - rest
-            pieces[spans.firsts[1:][rows == last_row] - 1, 1, LENGTH] += padding * self._width
+        """Each span is a piece for any `bos`, one from the shard, and one for `eos` and padding."""
+        stored, width = table.columns[column.stored_name], column.width
+        sizes = spans.stored_lengths * width
+        # The layout may have come from the scan or another column, and the bytes come from here.
+        if (stored.value_sizes.take(spans.samples) != sizes).any():
+            raise _disagreement(shard)
+        skipped, lengths = spans.offsets * width, spans.lengths * width
+        pieces = np.empty((len(lengths), 3 if column.bos else 2, 3), np.int64)
+        if column.bos:
+            bos = np.where(skipped, 0, width)
+            pieces[:, 0, SOURCE], pieces[:, 0, START], pieces[:, 0, LENGTH] = LITERAL, 0, bos
+            skipped += bos - width
+            lengths -= bos
+        from_shard = np.minimum(lengths, sizes - skipped)
+        pieces[:, -2, SOURCE] = shard
+        pieces[:, -2, START] = stored.starts.take(spans.samples) + skipped
+        pieces[:, -2, LENGTH] = from_shard
         # Even zeros are literal, since the relay is slower on a table that has `ZEROS` pieces.
-        pieces[:, 1, SOURCE] = LITERAL
-        literal = self._end + self._pad * padding
-        sizes = np.full(len(rows), length * self._width)
-        return FileTable(sizes, 2 * spans.firsts, Pieces(pieces.reshape(-1, 3), literal))
+        pieces[:, -1, SOURCE] = LITERAL
+        pieces[:, -1, START] = len(column.bos)
+        pieces[:, -1, LENGTH] = lengths - from_shard
+        # Padding only ever follows the end of a document, so it shares a piece with the `eos`.
+        if most_padding := int(spans.padding.max(initial=0)):
+            pieces[spans.firsts[1:] - 1, -1, LENGTH] += spans.padding * width
+        literal = column.bos + column.eos + column.pad * most_padding
+        row_size, count = self._packing.length * width, len(spans.counts)
+        all_pieces = Pieces(pieces.reshape(-1, 3), literal, count * row_size)
+        return FileTable(np.full(count, row_size), pieces.shape[1] * spans.firsts, all_pieces)
 
     def _packed(self, shard: int, value_sizes: NDArray[np.uint32]) -> PackedShard:
         if (packed := self._cache.get((self._identity, shard))) is None:
-            samples = self._documents.samples(shard)
+            documents = self._documents
+            samples = documents.samples(shard)
             sizes = value_sizes.take(samples).astype(np.int64)
             if sizes.max() == MALFORMED:
                 sample = self.dataset.firsts[shard] + samples[sizes.argmax()]
                 raise MalformedError(f"the tokens of the mount's sample {sample} are malformed")
-            packed = PackedShard.of(self._packing, shard, samples, sizes // self._width)
-            if packed.bounds[-1] != self._tokens[shard]:
+            lengths = sizes // documents.dtypes[documents.column].itemsize
+            packed = pack_shard(self._packing, shard, samples, lengths)
+            rows = self.firsts[shard + 1] - self.firsts[shard]
+            if (packed.num_tokens, packed.num_rows) != (self._tokens[shard], rows):
                 raise _disagreement(shard)
             self._cache.put((self._identity, shard), packed)
         return packed
-
-    def _check_sizes(
-        self, shard: int, packed: PackedShard, spans: Spans, sizes: NDArray[Any]
-    ) -> None:
-        """The layout may have come from the scan, and the bytes come from the shard."""
-        lengths = packed.bounds.take(spans.documents + 1) - packed.bounds.take(spans.documents)
-        if ((lengths - self._packing.end_tokens) * self._width != sizes).any():
-            raise _disagreement(shard)
 
 
 def _disagreement(shard: int) -> DamagedError:

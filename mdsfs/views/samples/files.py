@@ -76,6 +76,8 @@ class SampleFile(File):
 
     def open_now(self) -> bytes | None:
         self.open_again()
+        if not self._series.view.is_quick(self._shard):
+            return None
         try:
             return self._series.context.shards.use_now(self._shard, self._read_if_light)
         except (MalformedError, DamagedError):
@@ -111,7 +113,7 @@ class SampleFile(File):
     def _layout_now(self) -> Pieces | LargeRow | None:
         series, context = self._series, self._series.context
         self._layout = self._layout or context.layouts.get((series, self._position))
-        if self._layout is None:
+        if self._layout is None and series.view.is_quick(self._shard):
             try:
                 work = partial(series.pieces, self._row, LIGHT_TO_CONVERT)
                 self._layout = context.shards.use_now(self._shard, work)
