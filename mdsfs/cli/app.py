@@ -7,6 +7,7 @@ from mdsfs.cli.cache import cache
 from mdsfs.cli.info import info
 from mdsfs.cli.install import install
 from mdsfs.cli.mount import helper, mount, restart, unmount
+from mdsfs.cli.run import run
 from mdsfs.cli.scan import scan
 from mdsfs.cli.show import show
 from mdsfs.cli.stats import stats
@@ -18,6 +19,7 @@ from mdsfs.cli.warm import warm
 @click.group(
     commands=[
         mount,
+        run,
         unmount,
         restart,
         status,

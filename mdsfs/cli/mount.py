@@ -4,7 +4,7 @@ import faulthandler
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
@@ -33,20 +33,13 @@ def split_sources(listed: str) -> list[str]:
     return _BETWEEN_SOURCES.split(listed.strip())
 
 
-@command(
-    "mount",
-    "mdsfs mount s3://bucket/corpus ~/corpus --cache-size 50G",
-    "mdsfs mount 's3://bucket/parts/*' ./extra ~/corpus -f",
+places_argument = click.argument(
+    "places", metavar="SOURCE... MOUNTPOINT", nargs=-1, type=click.Path(readable=False)
 )
-@click.argument("places", metavar="SOURCE... MOUNTPOINT", nargs=-1, type=click.Path(readable=False))
-@click.option("-f", "--foreground", is_flag=True, help="Stay until it is unmounted or stopped.")
-@with_options(DECLARED)
-def mount(places: Sequence[str], foreground: bool, options: Options) -> int:
-    """Mount a dataset on an empty folder.
 
-    Returns once the mount serves. A SOURCE is a folder or a URL that holds index.json; several
-    are joined in order. With no arguments, it takes MDSFS_SOURCE and MDSFS_MOUNTPOINT.
-    """
+
+def split_places(places: Sequence[str]) -> tuple[Sequence[str], str]:
+    """The sources and the mount point, from the arguments or else from the environment."""
     if not places:
         source, target = (
             os.environ.get(f"MDSFS_{n}", "").strip() for n in ("SOURCE", "MOUNTPOINT")
@@ -56,7 +49,24 @@ def mount(places: Sequence[str], foreground: bool, options: Options) -> int:
         raise click.UsageError(
             "Give a SOURCE and a MOUNTPOINT, or set MDSFS_SOURCE and MDSFS_MOUNTPOINT."
         )
-    return _mount(places[:-1], places[-1], options, foreground=foreground)
+    return places[:-1], places[-1]
+
+
+@command(
+    "mount",
+    "mdsfs mount s3://bucket/corpus ~/corpus --cache-size 50G",
+    "mdsfs mount 's3://bucket/parts/*' ./extra ~/corpus -f",
+)
+@places_argument
+@click.option("-f", "--foreground", is_flag=True, help="Stay until it is unmounted or stopped.")
+@with_options(DECLARED)
+def mount(places: Sequence[str], foreground: bool, options: Options) -> int:
+    """Mount a dataset on an empty folder.
+
+    Returns once the mount serves. A SOURCE is a folder or a URL that holds index.json; several
+    are joined in order. With no arguments, it takes MDSFS_SOURCE and MDSFS_MOUNTPOINT.
+    """
+    return _mount(*split_places(places), options, foreground=foreground)
 
 
 @command("unmount", "mdsfs unmount ~/corpus")
@@ -104,7 +114,7 @@ def helper(
     source: str, target: str, listed: Sequence[str], sloppy: bool, fake: bool, verbose: bool
 ) -> int:
     """The helper that mount(8) runs for the type mdsfs."""
-    # For umount, fusermount3 and a profile's credential_process. HOME is found through passwd.
+    # For fusermount3 and a profile's credential_process. HOME is found through passwd.
     os.environ.setdefault("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
     options = load_options(from_lists(listed, sloppy=sloppy))
     sources = split_sources(source)
@@ -115,21 +125,16 @@ def helper(
 
 def _mount(sources: Sequence[str], target: str, options: Options, *, foreground: bool) -> int:
     path = mountpoint.locate(target)
-    names = [public_name(source) for source in sources]
-    if str(path) in names:
-        raise UsageError("the source and the mount point are one folder; choose an empty folder")
-    lock = MountLock(path, _LOCK_TIMEOUTS * options.fetch_timeout + _LOCK_SECONDS)
-    try:
-        if mount := mountpoint.live_mount_on(path):
-            _check_same(mount, sources, options)
+    with lock_for(path, options) as lock:
+        if not mount_unless_served(sources, path, options, lock, foreground=foreground):
             click.echo(
                 printable(f"{path} already serves this dataset, with its own options"), err=True
             )
-        else:
-            _run_relay(sources, names, path, options, foreground, lock)
-    finally:
-        lock.release()
     return 0
+
+
+def lock_for(path: Path, options: Options) -> MountLock:
+    return MountLock(path, _LOCK_TIMEOUTS * options.fetch_timeout + _LOCK_SECONDS)
 
 
 def _check_same(mount: Mount, sources: Sequence[str], options: Options) -> None:
@@ -157,19 +162,30 @@ def _check_same(mount: Mount, sources: Sequence[str], options: Options) -> None:
         )
 
 
-def _run_relay(
+def mount_unless_served(
     sources: Sequence[str],
-    names: list[str],
     path: Path,
     options: Options,
-    foreground: bool,
     lock: MountLock,
-) -> None:
+    *,
+    foreground: bool = False,
+    before_serving: Callable[[], None] = lambda: None,
+) -> int | None:
+    """Gives the pid of the new relay, if one was needed. The relay itself never returns from here.
+
+    `before_serving` runs in the relay, once it has mounted.
+    """
     from mdsfs.mounting.version_guard import VersionGuard
     from mdsfs.relay.process.background import fork_to_background
     from mdsfs.relay.process.lifecycle import MountRequest, Relay
     from mdsfs.relay.process.service import Service
 
+    names = [public_name(source) for source in sources]
+    if str(path) in names:
+        raise UsageError("the source and the mount point are one folder; choose an empty folder")
+    if mount := mountpoint.live_mount_on(path):
+        _check_same(mount, sources, options)
+        return None
     service = Service(os.environ if foreground else {})
     versions = VersionGuard(path, names, service.pin_file)
     mountpoint.check_free(path, options)
@@ -179,12 +195,19 @@ def _run_relay(
     else:
         if not options.log_file:
             command_log().configure(options.log_level, default_log_file(path))
-        detach = fork_to_background()
+        forked = fork_to_background()
+        if isinstance(forked, int):
+            return forked
+        detach = forked
 
     def on_mounted() -> None:
-        lock.release()
+        before_serving()
         if detach:
+            lock.leave_to_parent()
             detach()
+        else:
+            lock.release()
 
     request = MountRequest(sources, names, path, options, in_background=not foreground)
     Relay(request, command_log(), service, versions, on_mounted).run()
+    raise SystemExit(0)

@@ -48,17 +48,32 @@ class MountLock:
 
     def _try(self) -> bool:
         self._file = self._path.open("ab")
-        with suppress(BlockingIOError, FileNotFoundError):
+        with suppress(BlockingIOError):
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
+            if self._is_in_place():
                 return True
         self._file.close()
         return False
 
+    def _is_in_place(self) -> bool:
+        with suppress(FileNotFoundError):
+            return os.path.samestat(os.fstat(self._file.fileno()), self._path.stat())
+        return False
+
     def release(self) -> None:
-        if not self._file.closed:
-            self._path.unlink(missing_ok=True)
-            self._file.close()
+        # A fork that failed to mount has released it already, and the file may be another's now.
+        if not self._file.closed and self._is_in_place():
+            self._path.unlink()
+        self._file.close()
+
+    def leave_to_parent(self) -> None:
+        self._file.close()
+
+    def __enter__(self) -> "MountLock":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Makes the mount, and gives the descriptor on which the kernel sends its requests."""
 
-import ctypes
+import errno
 import os
 import socket
 import subprocess
@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from mdsfs.errors import MdsfsError
+from mdsfs.mounting.kernel_calls import call
 from mdsfs.mounts import FSTYPE, Mount
 
 _READ_AHEAD_KB = 1024
@@ -18,24 +19,45 @@ _READ_ONLY_NOSUID_NODEV = 7
 def mount(path: Path, source: str, *, allow_other: bool) -> int:
     name = os.fsencode(source)[:_LONGEST_NAME]
     options = "default_permissions" + ",allow_other" * allow_other
-    by_root = os.geteuid() == 0
+    # Root too may need fusermount3: in an unprivileged pod, it asks a helper on the node to mount.
+    with suppress(OSError):
+        return _mount(path, name, options)
     try:
-        return (_mount if by_root else _ask_fusermount)(path, name, options)
+        return _ask_fusermount(path, name, options)
     except OSError as error:
+        _check_device()
         raise MdsfsError(
-            f"The kernel refused to mount on {path} ({error.strerror}). In a container, FUSE needs "
-            "/dev/fuse and CAP_SYS_ADMIN; a user needs fusermount3, and write permission on the "
-            "mount point."
+            f"cannot mount on {path} ({error.filename or 'it was refused'}: {error.strerror}). "
+            "A user needs fusermount3, and write permission on the mount point. A container needs "
+            "CAP_SYS_ADMIN, and no AppArmor profile that forbids mounts."
         ) from None
+
+
+def _check_device() -> None:
+    try:
+        os.close(os.open("/dev/fuse", os.O_RDWR))
+    except OSError as error:
+        containers = (
+            "A Kubernetes pod needs `privileged: true` or a device plugin, since a hostPath volume "
+            "gives no right to a device. Docker needs --device /dev/fuse --cap-add SYS_ADMIN."
+        )
+        if error.errno == errno.EACCES:
+            problem = "you may not open the FUSE device /dev/fuse; its mode should be 0666"
+        elif error.errno == errno.EPERM:
+            problem = f"this container may not use the FUSE device /dev/fuse. {containers}"
+        else:
+            problem = f"there is no FUSE device at /dev/fuse; run `modprobe fuse`. {containers}"
+        raise MdsfsError(problem) from None
 
 
 def _mount(path: Path, name: bytes, options: str) -> int:
     fd = os.open("/dev/fuse", os.O_RDWR)
     data = f"{options},fd={fd},rootmode=40000,user_id={os.getuid()},group_id={os.getgid()}"
-    flags = ctypes.c_ulong(_READ_ONLY_NOSUID_NODEV)
-    libc = ctypes.CDLL(None, use_errno=True)
-    if libc.mount(name, os.fsencode(path), FSTYPE.encode(), flags, data.encode()):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        call("mount", name, bytes(path), FSTYPE.encode(), _READ_ONLY_NOSUID_NODEV, data.encode())
+    except OSError:
+        os.close(fd)
+        raise
     return fd
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.mounting import commands
+from mdsfs.mounting.kernel_calls import call, has_sys_admin
 from mdsfs.mounts import FSTYPE, Mount, mount_on, mount_table
 from mdsfs.options import Options
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 ANSWER_SECONDS = 25
 """Longer than it takes to replace a daemon that hangs."""
 _DEAD = (errno.ENOTCONN, errno.ECONNABORTED)
+_MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 
 
 def locate(typed: str) -> Path:
@@ -28,6 +30,16 @@ def locate(typed: str) -> Path:
     if not typed.strip() or "://" in typed:
         raise UsageError("the mount point must be a folder on this machine, given last")
     return Path(os.path.realpath(os.path.expanduser(typed)))
+
+
+def create(path: Path) -> None:
+    try:
+        if not mount_on(path):
+            path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise MdsfsError(
+            f"cannot create the mount point {path}: {error.strerror}; choose another folder"
+        ) from None
 
 
 def our_mount_on(path: Path) -> Mount:
@@ -116,13 +128,9 @@ def clear_dead_mounts(path: Path) -> None:
 def check_free(path: Path, options: Options) -> None:
     """Say what would go wrong before the index is fetched, more clearly than the kernel would."""
     mount = mount_on(path)
-    if mount and mount.fstype not in ("autofs", FSTYPE):
-        raise MdsfsError(
-            f"the mount point {path} is busy: {mount.fstype} is mounted on it; "
-            "unmount that, or choose another folder"
-        )
     try:
-        occupied = not mount and os.listdir(path)
+        # Another filesystem's mount is as good as a folder: every container volume is one.
+        occupied = not (mount and mount.fstype in ("autofs", FSTYPE)) and os.listdir(path)
     except FileNotFoundError:
         raise MdsfsError(f"the mount point {path} does not exist; create it with mkdir") from None
     except OSError as error:
@@ -130,31 +138,16 @@ def check_free(path: Path, options: Options) -> None:
             f"cannot mount on {path}: {error.strerror}; choose an empty folder of your own"
         ) from None
     if occupied:
+        what = f"the {mount.fstype} that is mounted on it" if mount else "it"
         raise MdsfsError(
-            f"the mount point {path} is busy: it is not empty, and a mount would hide its files; "
-            "choose an empty folder"
+            f"the mount point {path} is busy: {what} is not empty, and a mount would hide its "
+            "files; choose an empty folder"
         )
     for own in (options.cache_dir, options.log_file, options.trace, options.lists_dir):
         if own and Path(os.path.realpath(own)).is_relative_to(path):
             raise MdsfsError(f"{own} would lie inside the mount, which is read-only; move it out")
-    _check_device()
-    if os.geteuid() != 0:
+    if os.geteuid() != 0 and not has_sys_admin():
         _check_unprivileged(path, options)
-
-
-def _check_device() -> None:
-    try:
-        os.close(os.open("/dev/fuse", os.O_RDWR))
-    except PermissionError:
-        raise MdsfsError(
-            "you may not open the FUSE device /dev/fuse; its mode should be 0666, "
-            "and a container needs --device /dev/fuse"
-        ) from None
-    except OSError:
-        raise MdsfsError(
-            "there is no FUSE device at /dev/fuse; run `modprobe fuse`, "
-            "or start the container with --device /dev/fuse --cap-add SYS_ADMIN"
-        ) from None
 
 
 def _check_unprivileged(path: Path, options: Options) -> None:
@@ -174,24 +167,30 @@ def _check_unprivileged(path: Path, options: Options) -> None:
 
 
 def unmount(path: Path, *, lazy: bool) -> None:
-    if os.geteuid() == 0:
-        command = ["umount", "--no-canonicalize", *(["--lazy"] if lazy else [])]
-    else:
-        command = ["fusermount3", "-u", *(["-z"] if lazy else [])]
+    try:
+        try:
+            call("umount2", bytes(path), _UMOUNT_NOFOLLOW | _MNT_DETACH * lazy)
+        except PermissionError:
+            _ask_fusermount(path, lazy=lazy)
+    except OSError as error:
+        if error.errno == errno.EBUSY:
+            raise MdsfsError(
+                f"{path} is busy: a process has a file open or its working folder there; "
+                "end it, or use --lazy"
+            ) from None
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        raise MdsfsError(
+            f"cannot unmount {path} ({cause}); only its owner or root can do so"
+        ) from None
+
+
+def _ask_fusermount(path: Path, *, lazy: bool) -> None:
     done = subprocess.run(
-        [*command, path],
-        env={"PATH": os.environ.get("PATH", os.defpath), "LC_ALL": "C"},
+        ["fusermount3", "-u", *(["-z"] if lazy else []), path],
+        env={**os.environ, "LC_ALL": "C"},
         capture_output=True,
         text=True,
         errors="replace",
     )
-    if not done.returncode:
-        return
-    if re.search(r"(target is|resource) busy", done.stderr):
-        raise MdsfsError(
-            f"{path} is busy: a process has a file open or its working folder there; "
-            "end it, or use --lazy"
-        )
-    raise MdsfsError(
-        f"cannot unmount {path} ({done.stderr.strip()}); only its owner or root can do so"
-    )
+    if done.returncode:
+        raise OSError(errno.EBUSY if "resource busy" in done.stderr else 0, done.stderr.strip())

@@ -49,7 +49,8 @@ class Node:
             stdout=subprocess.PIPE,
         )
         assert self._holder.stdout.readline() == b"ready\n"
-        self._namespace = os.readlink(f"/proc/{self._holder.pid}/ns/mnt")
+        self.pid = self._holder.pid
+        self._namespace = os.readlink(f"/proc/{self.pid}/ns/mnt")
         assert self._namespace != os.readlink("/proc/self/ns/mnt")
         # Our copy of another test's mount would keep its daemon alive after it is unmounted.
         self.unmount_all()
@@ -82,7 +83,7 @@ class Node:
         }
         done = subprocess.run(
             [
-                *("nsenter", f"--target={self._holder.pid}", "--mount"),
+                *("nsenter", f"--target={self.pid}", "--mount"),
                 *("setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"),
                 *command,
             ],
@@ -97,7 +98,7 @@ class Node:
 
     def path(self, inside) -> Path:
         """A file of the node, from outside it."""
-        return Path(f"/proc/{self._holder.pid}/root{inside}")
+        return Path(f"/proc/{self.pid}/root{inside}")
 
     def append(self, file, line):
         with self.path(file).open("a") as opened:
@@ -110,7 +111,7 @@ class Node:
         return folder
 
     def mounts(self) -> list[Path]:
-        lines = Path(f"/proc/{self._holder.pid}/mounts").read_text().splitlines()
+        lines = Path(f"/proc/{self.pid}/mounts").read_text().splitlines()
         return [Path(line.split()[1]) for line in lines if line.split()[2] == "fuse.mdsfs"]
 
     def unmount_all(self):

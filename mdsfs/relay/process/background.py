@@ -5,14 +5,13 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
 
 from mdsfs.errors import MdsfsError
 from mdsfs.relay.process.signals import die_of, stop_signals
 
 
-def fork_to_background() -> Callable[[], None]:
-    """Returns only in the child, with the function that lets the parent go.
+def fork_to_background() -> int | Callable[[], None]:
+    """Gives the child a function that lets the parent go, and then the parent the child's pid.
 
     Call it before any thread starts. Until it lets go, the child keeps the parent's standard
     error, for its own failures, and the parent's process group: under x-systemd.automount, any
@@ -24,6 +23,7 @@ def fork_to_background() -> Callable[[], None]:
     if child := os.fork():
         os.close(to_parent)
         _await_child(child, from_child)
+        return child
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     os.close(from_child)
 
@@ -60,7 +60,8 @@ def inherited_descriptors() -> list[int]:
     return inherited
 
 
-def _await_child(child: int, from_child: int) -> NoReturn:
+def _await_child(child: int, from_child: int) -> None:
+    """The signals that stop a command stay blocked: it is too late to call the mount off."""
     received: list[int] = []
 
     def pass_on(signum: int, frame: object) -> None:
@@ -68,13 +69,15 @@ def _await_child(child: int, from_child: int) -> NoReturn:
         os.kill(child, signal.SIGTERM)
 
     signals = stop_signals()
-    for signum in signals:
-        signal.signal(signum, pass_on)
+    handlers = {signum: signal.signal(signum, pass_on) for signum in signals}
     signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
     serving = os.read(from_child, 1)
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    for signum, handler in handlers.items():
+        signal.signal(signum, handler)
+    os.close(from_child)
     if serving and not received:
-        os._exit(0)
+        return
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if received:
         die_of(received[0])

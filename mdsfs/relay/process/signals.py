@@ -17,7 +17,8 @@ def stop_signals() -> list[signal.Signals]:
 def die_of(signum: int) -> NoReturn:
     """A shell ends its script after Ctrl-C only if the command really died of the signal."""
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signum, signal.SIG_DFL)
+        if signum != signal.SIGKILL:
+            signal.signal(signum, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signum])
         signal.raise_signal(signum)
     os._exit(128 + signum)
