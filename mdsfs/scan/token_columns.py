@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdsfs.formats.model import Column, Encoding, Ints, Read, Schema
-
-# Copying this many bytes that nobody wants costs about as much as one more read.
-_GAP = 8 << 10
+from mdsfs.shards.spans import read_spans
 
 
 def token_dtypes(columns: Iterable[Column]) -> dict[str, np.dtype[Any]]:
@@ -48,12 +46,6 @@ class Run:
     def read(self, read: Read, offset: int, size: int) -> bytes:
         rows = touched(self.bounds, offset, size)
         bounds = self.bounds[rows.start : rows.stop + 1]
-        shifts = self.starts[rows.start : rows.stop] - bounds[:-1]
-        starts, stops = (bounds[:-1] + shifts).tolist(), (bounds[1:] + shifts).tolist()
-        first = starts[0] = offset + int(shifts[0])
-        last = stops[-1] = offset + size + int(shifts[-1])
-        spans = zip(starts, stops, strict=True)
-        if last - first > size + min(_GAP * len(rows), 16 * size):
-            return b"".join([read(start, stop - start) for start, stop in spans])
-        block = memoryview(read(first, last - first))
-        return b"".join([block[start - first : stop - first] for start, stop in spans])
+        wanted = bounds.clip(offset, offset + size)
+        starts = self.starts[rows.start : rows.stop] + (wanted[:-1] - bounds[:-1])
+        return read_spans(read, starts, wanted[1:] - wanted[:-1])

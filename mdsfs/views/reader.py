@@ -7,15 +7,14 @@ from functools import partial
 from itertools import chain
 from typing import TypeVar
 
-import numpy as np
 import trio
 
 from mdsfs.errors import MdsfsError
 from mdsfs.formats.model import ShardTable
 from mdsfs.prefetch.cache import ShardCache
-from mdsfs.relay.protocol import MAX_GAP
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.shard import OpenShard
+from mdsfs.shards.spans import MergedReads
 from mdsfs.shards.together import together
 from mdsfs.views.pieces import LITERAL, SOURCE, ZEROS, Extent, Pieces, group_by_shard
 
@@ -34,28 +33,16 @@ _SOURCE_SHIFT = 40
 
 
 class _Blocks:
-    """Joins pieces that lie close together in their source into blocks, each of which is a read."""
+    """The reads that some pieces need, grouped by their source."""
 
     def __init__(self, pieces: Pieces) -> None:
         sources, starts, lengths = pieces.table.T
         # Numbering the bytes of all sources in one line lets one sort group and order them.
-        addresses = (sources << _SOURCE_SHIFT) + starts * (sources != ZEROS)
-        order = addresses.argsort(kind="stable")
-        begins, sizes = addresses.take(order), lengths.take(order)
-        ends = np.maximum.accumulate(begins + sizes)
-        is_first = np.ones(len(order), np.bool_)
-        is_first[1:] = begins[1:] - ends[:-1] > np.minimum(16 * sizes[1:], MAX_GAP)
-        firsts = is_first.nonzero()[0]
-        blocks = begins.take(firsts)
-        self._numbers = np.empty_like(order)
-        self._numbers[order] = is_first.cumsum() - 1
-        self._starts = addresses - blocks.take(self._numbers)
-        self._stops = self._starts + lengths
-        self._literal = pieces.literal
-
-        offsets = (blocks & ((1 << _SOURCE_SHIFT) - 1)).tolist()
-        spans = (np.maximum.reduceat(ends, firsts) - blocks).tolist()
-        _, runs = group_by_shard(blocks >> _SOURCE_SHIFT)
+        merged = MergedReads((sources << _SOURCE_SHIFT) + starts * (sources != ZEROS), lengths)
+        self._merged, self._literal = merged, pieces.literal
+        offsets = (merged.offsets & ((1 << _SOURCE_SHIFT) - 1)).tolist()
+        spans = merged.sizes.tolist()
+        _, runs = group_by_shard(merged.offsets >> _SOURCE_SHIFT)
         self._reads = {source: (offsets[run], spans[run]) for source, run in runs.items()}
         self.shards = [source for source in runs if source >= 0]
 
@@ -72,32 +59,22 @@ class _Blocks:
         literal = memoryview(self._literal)
         blocks += [literal[offset:] for offset in self._reads.get(LITERAL, ((), ()))[0]]
         blocks += map(memoryview, chain.from_iterable(map(found.__getitem__, self.shards)))
-        cuts = zip(self._numbers.tolist(), self._starts.tolist(), self._stops.tolist(), strict=True)
-        return b"".join([blocks[number][start:stop] for number, start, stop in cuts])
+        return self._merged.join(blocks)
 
 
 def read_pieces(pieces: Pieces, shard: OpenShard) -> bytes:
     """Reads pieces that need no other shard than this one."""
-    table, literal = pieces.table, memoryview(pieces.literal)
-    block, base = None, 0
-    if len(table) > _FEW_PIECES:
-        _, starts, lengths = table[table[:, SOURCE] >= 0].T
-        base, end = int(starts.min(initial=1 << 32)), int((starts + lengths).max(initial=0))
-        if not 0 < end - base <= 2 * pieces.size:
-            blocks = _Blocks(pieces)
-            return blocks.join({number: blocks.read(shard) for number in blocks.shards})
-        # The usual case for a large file: its pieces lie close together, and one read has them all.
-        block = memoryview(shard.read(base, end - base))
+    if len(pieces.table) > _FEW_PIECES:
+        blocks = _Blocks(pieces)
+        return blocks.join({number: blocks.read(shard) for number in blocks.shards})
+    # Most files have two pieces, and merging would take longer than it saves.
+    literal = memoryview(pieces.literal)
     parts: list[bytes | memoryview] = []
-    for source, start, length in table.tolist():
+    for source, start, length in pieces.table.tolist():
         if source == LITERAL:
             parts.append(literal[start : start + length])
-        elif source == ZEROS:
-            parts.append(bytes(length))
-        elif block is None:
-            parts.append(shard.read(start, length))
         else:
-            parts.append(block[start - base : start - base + length])
+            parts.append(bytes(length) if source == ZEROS else shard.read(start, length))
     return b"".join(parts)
 
 
