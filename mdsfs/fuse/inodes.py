@@ -10,10 +10,9 @@ import json
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-import trio
-
 from mdsfs.errors import MdsfsError
 from mdsfs.journal import Journal
+from mdsfs.once import Once
 from mdsfs.relay.names import FileNames
 from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, NAMED, NUMBER_MASK, SLOT_SHIFT
 from mdsfs.views.nodes import File, Folder, Node, Series
@@ -34,7 +33,6 @@ class Slot:
     node: Node | None = None
     series: Series | None = None
     names: FileNames | None = None
-    loading: trio.Lock | None = None
 
     @property
     def inode(self) -> int:
@@ -61,6 +59,7 @@ class Inodes:
         self._journal = journal
         self._on_demand = OrderedDict[Slot, int]()
         self._weight = 0
+        self._once = Once()
         saved = journal.items()
         self._last = int(saved.get(_LAST_KEY, b"0"))
         for number in sorted(int(key[len(_KEY) :]) for key in saved if key.startswith(_KEY)):
@@ -71,15 +70,16 @@ class Inodes:
         """With its node."""
         slot = self.slots[inode >> SLOT_SHIFT]
         if slot.node is None:
-            assert slot.parent is not None
-            slot.loading = slot.loading or trio.Lock()
-            async with slot.loading:
-                if slot.node is None:
-                    parent = await self.slot_of(slot.parent.inode)
-                    if (node := await _child_node(parent, slot.name)) is None:
-                        raise MdsfsError(f"{slot.path!r} was there, and cannot be made again")
-                    self._give_node(slot, node)
+            await self._once.get(slot, lambda: slot.node, lambda: self._make_again(slot))
         return slot
+
+    async def _make_again(self, slot: Slot) -> Node:
+        assert slot.parent is not None
+        parent = await self.slot_of(slot.parent.inode)
+        if (node := await _child_node(parent, slot.name)) is None:
+            raise MdsfsError(f"{slot.path!r} was there, and cannot be made again")
+        self._give_node(slot, node)
+        return node
 
     def file_now(self, inode: int) -> File | None:
         """None unless its slot has its node."""

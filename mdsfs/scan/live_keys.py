@@ -11,6 +11,7 @@ from pathlib import Path
 import trio
 
 from mdsfs.errors import DamagedError, DeniedError, MdsfsError, MissingError
+from mdsfs.once import Once
 from mdsfs.scan.file_format import KEYS_MAGIC, ScanError, ScanFile
 from mdsfs.scan.keys import KeyIndex, tags_digest
 from mdsfs.scan.live import LiveScan
@@ -29,7 +30,7 @@ class LiveKeys:
         self._index: KeyIndex | None = None
         self._suspect = False
         """Whether the cache's copy has turned out to be damaged."""
-        self._opening = trio.Lock()
+        self._once = Once()
         self.columns: list[str] = []
         """The columns that are known to be indexed. A column is never taken off the list."""
         if (journal := opened.journal) is not None:
@@ -70,12 +71,15 @@ class LiveKeys:
             raise DamagedError(self._unusable(problem, column)) from None
 
     async def _index_of(self, column: str) -> KeyIndex:
-        if self._index is None or column not in self._index.summary.entries:
-            async with self._opening:
-                if self._index is None or column not in self._index.summary.entries:
-                    self._index = await self._opened.request(partial(self._open, column))
-                    self._suspect = False
-        return self._index
+        def find() -> KeyIndex | None:
+            return self._index if self._index and column in self._index.summary.entries else None
+
+        async def open_index() -> KeyIndex:
+            self._index = await self._opened.request(partial(self._open, column))
+            self._suspect = False
+            return self._index
+
+        return find() or await self._once.get(None, find, open_index)
 
     def _open(self, column: str, reached: Callable[[int], None]) -> KeyIndex:
         scan, shared = self._scans.now, shared_location(self._opened.options)

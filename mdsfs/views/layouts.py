@@ -3,9 +3,8 @@
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, Protocol, TypeVar
 
-import trio
-
 from mdsfs.memory import MemoryCache
+from mdsfs.once import Once
 
 
 class Layout(Protocol):
@@ -29,7 +28,7 @@ class Layouts:
         self._cache = MemoryCache[Hashable, Any](
             _USUAL_BYTES, lambda layout: layout.nbytes + _ENTRY_BYTES, idle_seconds=_IDLE_SECONDS
         )
-        self._being_made: dict[Hashable, trio.Event] = {}
+        self._once = Once()
         self.get, self.release, self.drop = self._cache.get, self._cache.release, self._cache.drop
 
     def put(self, key: Hashable, layout: L) -> L:
@@ -40,13 +39,8 @@ class Layouts:
 
     async def get_or_make(self, key: Hashable, make: Callable[[], Awaitable[L]]) -> L:
         """The kernel sends a file's reads in parallel. They all wait for one call of `make`."""
-        while (made := self._being_made.get(key)) is not None:
-            await made.wait()
-        layout: L | None = self.get(key)
-        if layout is not None:
-            return layout
-        self._being_made[key] = trio.Event()
-        try:
+
+        async def make_and_keep() -> L:
             return self.put(key, await make())
-        finally:
-            self._being_made.pop(key).set()
+
+        return await self._once.get(key, lambda: self.get(key), make_and_keep)

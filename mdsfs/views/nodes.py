@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import trio
 
+from mdsfs.once import Once
 from mdsfs.relay.protocol import PUSH_LIMIT as PUSH_LIMIT
 from mdsfs.views.pieces import Extent, FileRun
 
@@ -95,7 +96,7 @@ class Lazy(File):
     def __init__(self, make: Callable[[], bytes]) -> None:
         self._make = make
         self._content: bytes | None = None
-        self._lock = trio.Lock()
+        self._once = Once()
 
     def size_now(self) -> int | None:
         return None if self._content is None else len(self._content)
@@ -110,10 +111,11 @@ class Lazy(File):
         return (await self._made())[offset : offset + size]
 
     async def _made(self) -> bytes:
-        async with self._lock:
-            if self._content is None:
-                self._content = await trio.to_thread.run_sync(self._make)
-            return self._content
+        return await self._once.get(None, lambda: self._content, self._make_and_keep)
+
+    async def _make_and_keep(self) -> bytes:
+        self._content = await trio.to_thread.run_sync(self._make)
+        return self._content
 
 
 @dataclass(frozen=True, slots=True)

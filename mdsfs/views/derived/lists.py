@@ -12,6 +12,7 @@ import os
 import stat
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO
 from weakref import WeakValueDictionary
@@ -23,6 +24,7 @@ import trio
 from mdsfs.errors import BadNameError
 from mdsfs.formats.model import Ints
 from mdsfs.journal import Journal
+from mdsfs.once import Once
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +78,7 @@ class Lists:
             if key.startswith(_RECORD_KEY)
         }
         self._in_use = WeakValueDictionary[str, Ints]()
-        self._locks = WeakValueDictionary[str, trio.Lock]()
+        self._once = Once()
         if folder is not None:
             nursery.start_soon(self._warn_of_changes, folder)
 
@@ -86,14 +88,17 @@ class Lists:
             raise BadNameError(f"the list {name!r} needs a folder: mount with --lists-dir DIR")
         if not name or name.startswith(".") or "/" in name or not name.isprintable():
             raise BadNameError(f"a list's name is a plain file name in --lists-dir, not {name!r}")
-        async with self._locks.setdefault(name, trio.Lock()):
-            numbers = self._in_use.get(name)
-            if name not in self._records:
-                numbers = await self._copy(self._folder, name)
-            elif numbers is None:
-                numbers = await trio.to_thread.run_sync(self._restore, name)
-            self._in_use[name] = numbers
-            return SampleList(numbers, self._records[name].digest)
+        read = partial(self._read, self._folder, name)
+        numbers = await self._once.get(name, lambda: self._in_use.get(name), read)
+        return SampleList(numbers, self._records[name].digest)
+
+    async def _read(self, folder: Path, name: str) -> Ints:
+        if name in self._records:
+            numbers = await trio.to_thread.run_sync(self._restore, name)
+        else:
+            numbers = await self._copy(folder, name)
+        self._in_use[name] = numbers
+        return numbers
 
     async def _copy(self, folder: Path, name: str) -> Ints:
         self._check_room(0)

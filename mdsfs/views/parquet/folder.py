@@ -3,8 +3,8 @@
 import logging
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
-from weakref import WeakValueDictionary
 
 import msgspec
 import trio
@@ -12,6 +12,7 @@ import trio
 from mdsfs.cache.derived import DerivedFile
 from mdsfs.errors import ReplacedError, TryAgainError
 from mdsfs.journal import MemoryJournal
+from mdsfs.once import Once
 from mdsfs.prefetch.sequential import SequentialPrefetcher
 from mdsfs.views.context import Context
 from mdsfs.views.nodes import File, Folder, Naming, Series
@@ -45,7 +46,7 @@ class _ParquetFiles(Series):
         self._journal = context.opened.journal or MemoryJournal()
         self._timeout = context.options.fetch_timeout
         self._checked: dict[int, DerivedFile] = {}
-        self._locks = WeakValueDictionary[int, trio.Lock]()
+        self._once = Once()
 
     def file(self, number: int) -> File | None:
         """An empty shard has no file, since Hugging Face datasets fails on an empty table."""
@@ -71,7 +72,9 @@ class _ParquetFiles(Series):
         """Runs `work` in a thread, and makes the file again for as long as that returns None."""
         deadline = math.inf
         while trio.current_time() < deadline:
-            file = self._checked.get(shard) or await self._find_or_make(shard)
+            file = await self._once.get(
+                shard, partial(self._checked.get, shard), partial(self._find_or_make, shard)
+            )
             if self.revised(shard) != shard + revision * self.count:
                 raise ReplacedError(f"the Parquet file of shard {shard} has changed: open it again")
             if (result := await trio.to_thread.run_sync(work, file)) is not None:
@@ -84,17 +87,15 @@ class _ParquetFiles(Series):
         )
 
     async def _find_or_make(self, shard: int) -> DerivedFile:
-        async with self._locks.setdefault(shard, trio.Lock()):
-            if (file := self._checked.get(shard)) is None:
-                served = self._served(shard)
-                if served and (file := await self._maker.find(shard, served.tag)):
-                    tag = served.tag
-                else:
-                    self._prefetcher.at_shard(shard)
-                    file, tag = await self._maker.make(shard)
-                self._record(shard, tag, file)
-                self._checked[shard] = file
-            return file
+        served = self._served(shard)
+        if served and (file := await self._maker.find(shard, served.tag)):
+            tag = served.tag
+        else:
+            self._prefetcher.at_shard(shard)
+            file, tag = await self._maker.make(shard)
+        self._record(shard, tag, file)
+        self._checked[shard] = file
+        return file
 
     def _record(self, shard: int, tag: str, file: DerivedFile) -> None:
         served = self._served(shard)
