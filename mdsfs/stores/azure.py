@@ -15,6 +15,7 @@ from urllib3 import BaseHTTPResponse
 
 from mdsfs.errors import DeniedError, MdsfsError, TryAgainError, UsageError
 from mdsfs.options import Options
+from mdsfs.stores.base import Listed
 from mdsfs.stores.network import silence_logs, status_error
 from mdsfs.stores.settings import is_on, store_settings
 from mdsfs.stores.urls import Location, locate_endpoint
@@ -53,7 +54,7 @@ class AzureStore(WebStore):
         self.endpoint = self._account.url
         self._container_url = f"{self.endpoint}/{quote(self._account.container)}"
 
-    def _list_folders(self, prefix: str) -> Iterator[str]:
+    def _list(self, prefix: str) -> Iterator[Listed]:
         query = {"restype": "container", "comp": "list", "prefix": prefix, "delimiter": "/"}
         while True:
             url = f"{self._container_url}?{urlencode(query, quote_via=quote)}"
@@ -61,9 +62,9 @@ class AzureStore(WebStore):
                 page = ElementTree.fromstring(self._read_page(url, self.location)[0])
             except ElementTree.ParseError:
                 raise TryAgainError(f"{self.url!r}: the listing is not Azure's") from None
-            for name in page.iterfind("Blobs/BlobPrefix/Name"):
+            for name in page.iterfind("Blobs/*/Name"):
                 key = name.text or ""
-                yield unquote(key) if name.get("Encoded") == "true" else key
+                yield unquote(key) if name.get("Encoded") == "true" else key, None
             query["marker"] = page.findtext("NextMarker") or ""
             if not query["marker"]:
                 return

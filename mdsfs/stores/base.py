@@ -3,16 +3,27 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from mdsfs.errors import BadRangeError
 from mdsfs.stores.chunks import clamp
-from mdsfs.stores.model import Download, Precondition, Store
+from mdsfs.stores.model import Download, FileInfo, Precondition, Store
 from mdsfs.stores.urls import Location
 
 S = TypeVar("S", bound="BaseStore")
+
+Listed = tuple[str, FileInfo | None]
+"""A path, which ends in a slash for a folder, and what `stat` would say if the listing tells."""
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """The names directly in a folder, sorted. A file without a `FileInfo` needs a `stat`."""
+
+    folders: list[str]
+    files: dict[str, FileInfo | None]
 
 
 class BaseStore(Store):
@@ -31,9 +42,16 @@ class BaseStore(Store):
         return None
 
     def folders(self) -> list[str]:
+        return self.listing().folders
+
+    def listing(self) -> Listing:
         prefix = f"{self.location.path}/".lstrip("/")
-        names = {key[len(prefix) :].rstrip("/") for key in self._list_folders(prefix)}
-        return sorted(names - {"", ".", ".."})
+        found = {path[len(prefix) :]: info for path, info in self._list(prefix)}
+        folders = {name.rstrip("/") for name in found if name.endswith("/")} - {"", ".", ".."}
+        # An object store may mark a folder with an empty object of the same name.
+        markers = {name for name in folders if not ((info := found.get(name)) and info.size)}
+        files = sorted(name for name in found.keys() - markers if name and "/" not in name)
+        return Listing(sorted(folders), {name: found[name] for name in files})
 
     def below(self: S, folder: str) -> S:
         return self.at(self.location.below(folder).path)
@@ -62,5 +80,5 @@ class BaseStore(Store):
         return Download(info, iter(()))
 
     @abstractmethod
-    def _list_folders(self, prefix: str) -> Iterable[str]:
-        """The paths of the folders directly below this one. Each starts with `prefix`."""
+    def _list(self, prefix: str) -> Iterable[Listed]:
+        """What lies directly in this folder. Each path starts with `prefix`."""

@@ -12,7 +12,7 @@ from pyarrow import fs
 
 from mdsfs.errors import DeniedError, MissingError, StoreError, TryAgainError, UsageError
 from mdsfs.options import Options
-from mdsfs.stores.base import BaseStore
+from mdsfs.stores.base import BaseStore, Listed
 from mdsfs.stores.blocking_calls import BlockingCalls
 from mdsfs.stores.chunks import CHUNK_BYTES, check_length, clamp
 from mdsfs.stores.model import SECOND, Download, FileInfo, Precondition
@@ -78,10 +78,10 @@ class HdfsStore(BaseStore):
             with suppress(StoreError):
                 self._cluster.call(lambda _: stream.close(), file)
 
-    def _list_folders(self, prefix: str) -> list[str]:
+    def _list(self, prefix: str) -> list[Listed]:
         selector = fs.FileSelector(f"/{self.location.path}")
         entries = self._cluster.call(lambda hdfs: hdfs.get_file_info(selector), self.location)
-        return [prefix + one.base_name for one in entries if one.type == fs.FileType.Directory]
+        return [(prefix + one.base_name + "/" * (not one.is_file), None) for one in entries]
 
 
 class _Cluster:

@@ -14,6 +14,7 @@ from urllib3 import BaseHTTPResponse
 from mdsfs.errors import DeniedError, MdsfsError, StoreError, UsageError
 from mdsfs.memory import MemoryCache
 from mdsfs.options import Options
+from mdsfs.stores.base import Listed
 from mdsfs.stores.model import SECOND, FileInfo
 from mdsfs.stores.network import shared, silence_logs, status_error
 from mdsfs.stores.settings import store_settings
@@ -72,15 +73,17 @@ class HubStore(WebStore):
         super().restore(pinned)
         self._commits[:] = [msgspec.json.decode(pinned["commit"], type=_Commit)]
 
-    def _list_folders(self, prefix: str) -> Iterator[str]:
+    def _list(self, prefix: str) -> Iterator[Listed]:
         tree = f"{self._api}/tree/{self._commit().sha}"
         # Here, unlike in a file's URL, the Hub's own client escapes the slashes too.
         url = f"{tree}/{self._quoted_path(self.location).replace('/', '%2F')}".removesuffix("/")
         while True:
             page, headers = self._read_page(url, self.location)
             for entry in parse_json(page, list[_Entry], self.url):
-                if entry.type == "directory":
-                    yield prefix + entry.path.rpartition("/")[2]
+                yield (
+                    prefix + entry.path.rpartition("/")[2] + "/" * (entry.type == "directory"),
+                    None,
+                )
             more = re.search(r'<([^>]+)>;\s*rel="?next', headers.get("link", ""))
             if not more:
                 return

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from mdsfs.errors import DeniedError, MissingError, TryAgainError
 from mdsfs.options import Options
-from mdsfs.stores.base import BaseStore
+from mdsfs.stores.base import BaseStore, Listed
 from mdsfs.stores.chunks import CHUNK_BYTES, clamp
 from mdsfs.stores.model import Download, FileInfo, Precondition, changed_error
 from mdsfs.stores.urls import Location
@@ -64,9 +64,9 @@ class LocalStore(BaseStore):
         if pinned["inode"]:
             self._first_inodes[self.url] = int(pinned["inode"])
 
-    def _list_folders(self, prefix: str) -> list[str]:
+    def _list(self, prefix: str) -> list[Listed]:
         with _store_errors(self._folder), os.scandir(self._folder) as entries:
-            return [prefix + entry.name for entry in entries if entry.is_dir()]
+            return [(prefix + entry.name + "/" * entry.is_dir(), None) for entry in entries]
 
     def _file_info(self, name: str, status: os.stat_result, wanted: Precondition) -> FileInfo:
         url = str(self._folder / name)

@@ -50,7 +50,7 @@ def open_source(source: str, options: Options) -> list[Store]:
             f"a dbfs:/ source is read as {location.url!r}, which exists only on Databricks: "
             "elsewhere, give the s3://, gs:// or abfss:// URL of the storage behind it"
         )
-    stores: list[Store] = [_open(replace(location, parts=parts[:first_star]), options)]
+    stores: list[Store] = [open_folder(replace(location, parts=parts[:first_star]), options)]
     for part in parts[first_star:]:
         if "*" in part:
             stores = _matching_folders(stores, part, options)
@@ -67,14 +67,14 @@ def endpoints_of(sources: Sequence[str], options: Options) -> list[str]:
     for location in map(locate_source, sources):
         place = location.archive.parent if location.archive else location
         plain = tuple(takewhile(lambda part: "*" not in part, place.parts))
-        found.add(_open(replace(place, parts=plain), options).endpoint)
+        found.add(open_folder(replace(place, parts=plain), options).endpoint)
     return sorted(found - {""})
 
 
 def reopen_source(source: str, pins: Sequence[Mapping[str, str]], options: Options) -> list[Store]:
     """The stores that `open_source` gave earlier, from what each has `pinned`. Makes no request."""
     location = replace(locate_source(source), parts=()).below(pins[0]["path"])
-    open_first = cache(partial(_open, location, options))
+    open_first = cache(partial(open_folder, location, options))
 
     def reopen(pinned: Mapping[str, str]) -> Store:
         store = open_first().at(pinned["path"])
@@ -91,7 +91,7 @@ def open_file(url: str | Location, options: Options) -> tuple[BaseStore, str]:
     file = locate(url) if isinstance(url, str) else url
     if not file.parts:
         raise UsageError(f"{file.url!r} names no file")
-    return _open(file.parent, options), file.parts[-1]
+    return open_folder(file.parent, options), file.parts[-1]
 
 
 def upload(path: Path, url: str, options: Options) -> None:
@@ -116,7 +116,7 @@ def _copy(path: Path, target: Path) -> None:
         raise DeniedError(f"cannot write {str(target)!r}: {error.strerror}") from None
 
 
-def _open(location: Location, options: Options) -> BaseStore:
+def open_folder(location: Location, options: Options) -> BaseStore:
     if location.scheme not in _STORES:
         known = ", ".join(f"{scheme}://" for scheme in _STORES)
         remedy = _WORKAROUNDS.get(location.scheme, f"use a folder, or {known}")

@@ -13,7 +13,7 @@ from typing import IO, cast
 
 from mdsfs.errors import DeniedError, MissingError, TryAgainError
 from mdsfs.options import Options
-from mdsfs.stores.base import BaseStore
+from mdsfs.stores.base import BaseStore, Listed
 from mdsfs.stores.chunks import CHUNK_BYTES, clamp, slice_chunks
 from mdsfs.stores.model import Download, FileInfo, Precondition
 from mdsfs.stores.sources import open_file
@@ -63,10 +63,13 @@ class ZipStore(BaseStore):
         self._archive.store.restore(outer)
         self._archive.wanted = Precondition(tag=pinned["tag"])
 
-    def _list_folders(self, prefix: str) -> Iterator[str]:
-        for path in self._archive.members():
-            if path.startswith(prefix) and "/" in path[len(prefix) :]:
-                yield path[: path.index("/", len(prefix))]
+    def _list(self, prefix: str) -> Iterator[Listed]:
+        members, outer = self._archive.members(), self._archive.stat()
+        for path, member in members.items():
+            if path.startswith(prefix):
+                name, slash, _ = path[len(prefix) :].partition("/")
+                info = None if slash else self._file_info(member, outer, Precondition(), path)
+                yield prefix + name + slash, info
 
     def _member(self, file: Location) -> zipfile.ZipInfo:
         member = self._archive.members().get(file.path)

@@ -142,6 +142,16 @@ def test_folders_are_listed_and_a_star_matches_them_in_order(site):
     failure(MissingError, site.stores, "many/z*")
 
 
+def test_a_listing_names_the_files_and_agrees_with_stat(site):
+    store = site.open("many/a2/part")
+    assert site.open("many/a2").listing().files == {}
+    ((name, listed),) = store.listing().files.items()
+    found = store.stat(name, Precondition())
+    assert name == "file"
+    assert listed is None or (listed.tag, listed.size) == (found.tag, found.size)
+    assert list(site.open().below(ODD).listing().files) == [f"{ODD}.mds"]
+
+
 def test_a_folder_has_one_spelling_with_no_secret_in_it(site):
     spellings = ("data/deep", "data/deep/", "data//deep/index.json")
     stores = [site.open().below("deep"), *map(site.open, spellings)]

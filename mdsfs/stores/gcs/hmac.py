@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from mdsfs.options import Options
-from mdsfs.stores.base import BaseStore
+from mdsfs.stores.base import BaseStore, Listed
 from mdsfs.stores.gcs.settings import GOOGLE, GcsSettings
 from mdsfs.stores.model import FileInfo, Precondition
 from mdsfs.stores.network import shared
@@ -31,6 +31,10 @@ class GcsHmacStore(S3Store):
         )
         keys = Keys(os.environ["GCS_KEY"], os.environ["GCS_SECRET"], "GCS_KEY and GCS_SECRET")
         self.session = shared(options, "gs", lambda: Session(own, keys))
+
+    def _list(self, prefix: str) -> list[Listed]:
+        """The listing has ETags, which our tags are not."""
+        return [(path, None) for path, _ in super()._list(prefix)]
 
     def _conditions(self, wanted: Precondition) -> dict[str, Any]:
         """If-Match takes an ETag, which our tag is not. The response's own tag is still checked."""

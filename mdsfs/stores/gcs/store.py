@@ -19,6 +19,7 @@ from urllib3 import BaseHTTPResponse
 
 from mdsfs.errors import MdsfsError, MissingError, TryAgainError
 from mdsfs.options import Options
+from mdsfs.stores.base import Listed
 from mdsfs.stores.gcs.settings import GOOGLE, GcsSettings
 from mdsfs.stores.headers import read_file_info
 from mdsfs.stores.model import SECOND, Download, FileInfo, Precondition, changed_error
@@ -44,7 +45,12 @@ class _Object(msgspec.Struct, rename="camel"):
     content_encoding: str | None = None
 
 
+class _Item(msgspec.Struct):
+    name: str
+
+
 class _Page(msgspec.Struct, rename="camel"):
+    items: list[_Item] = msgspec.field(default_factory=list)
     prefixes: list[str] = msgspec.field(default_factory=list)
     next_page_token: str = ""
 
@@ -78,12 +84,13 @@ class GcsStore(WebStore):
         except MissingError:
             raise changed_error(file.url) from None
 
-    def _list_folders(self, prefix: str) -> Iterator[str]:
-        query = {"prefix": prefix, "delimiter": "/", "fields": "prefixes,nextPageToken"}
+    def _list(self, prefix: str) -> Iterator[Listed]:
+        query = {"prefix": prefix, "delimiter": "/", "fields": "prefixes,items(name),nextPageToken"}
         while True:
             text, _ = self._read_page(self._url(self._objects, query), self.location)
             page = parse_json(text, _Page, self.url)
-            yield from page.prefixes
+            for path in [*page.prefixes, *(item.name for item in page.items)]:
+                yield path, None
             if not page.next_page_token:
                 return
             query["pageToken"] = page.next_page_token

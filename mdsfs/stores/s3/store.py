@@ -1,14 +1,15 @@
 """A folder in Amazon S3, or in a store that speaks its protocol."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from mdsfs.errors import UsageError
 from mdsfs.options import Options
-from mdsfs.stores.base import BaseStore
+from mdsfs.stores.base import BaseStore, Listed
 from mdsfs.stores.headers import has_ranges, range_header, read_file_info, read_span
 from mdsfs.stores.model import SECOND, Download, FileInfo, Precondition
 from mdsfs.stores.network import stream_body
@@ -20,6 +21,7 @@ _ENDPOINTS = {
     "r2": "https://ACCOUNT_ID.r2.cloudflarestorage.com --region auto",
     "oci": "https://NAMESPACE.compat.objectstorage.REGION.oci.customer-oci.com --region REGION",
 }
+_MAX_SINGLE_PUT = 4 << 30
 
 
 def upload(path: Path, target: Location, options: Options) -> None:
@@ -77,13 +79,38 @@ class S3Store(BaseStore):
     def restore(self, pinned: Mapping[str, str]) -> None:
         self.session.buckets_reached.add(self.location.host)
 
-    def _list_folders(self, prefix: str) -> list[str]:
+    def put(self, name: str, content: IO[bytes]) -> None:
+        """Writes a file from the start of `content`. It appears whole or not at all."""
+        file = self.location.below(name)
+        bucket, payer = _bucket(file), self.session.payer(file)
+        size = content.seek(0, os.SEEK_END)
+        content.seek(0)
+        with self.session.request(file) as client:
+            # The parts of an upload that is killed stay in the bucket, unseen but paid for.
+            if size <= _MAX_SINGLE_PUT:
+                client.put_object(Bucket=bucket, Key=file.path, Body=content, **payer)
+            else:
+                client.upload_fileobj(content, bucket, file.path, ExtraArgs=payer)
+
+    def remove(self, name: str) -> None:
+        file = self.location.below(name)
+        with self.session.request(file) as client:
+            client.delete_object(**self._arguments(file, Precondition()))
+
+    def _list(self, prefix: str) -> list[Listed]:
+        found: list[Listed] = []
         bucket, payer = _bucket(self.location), self.session.payer(self.location)
         with self.session.request(self.location) as client:
             pages = client.get_paginator("list_objects_v2").paginate(
                 Bucket=bucket, Prefix=prefix, Delimiter="/", **payer
             )
-            return [entry["Prefix"] for page in pages for entry in page.get("CommonPrefixes", ())]
+            for page in pages:
+                now = read_file_info(page["ResponseMetadata"]["HTTPHeaders"]).now
+                found += [(entry["Prefix"], None) for entry in page.get("CommonPrefixes", ())]
+                found += [
+                    (file["Key"], _listed_info(file, now)) for file in page.get("Contents", ())
+                ]
+        return found
 
     @contextmanager
     def _get(self, file: Location, wanted: Precondition, span: range | None) -> Iterator[Download]:
@@ -115,6 +142,14 @@ class S3Store(BaseStore):
 
     def _file_info(self, headers: Mapping[str, str]) -> FileInfo:
         return read_file_info(headers)
+
+
+def _listed_info(file: Mapping[str, Any], now: int) -> FileInfo | None:
+    """Some servers list no ETag, or one without the quotes that it has in a header."""
+    if not (file.get("ETag", "").startswith('"') and {"Size", "LastModified"} <= file.keys()):
+        return None
+    modified = int(file["LastModified"].timestamp()) * SECOND
+    return FileInfo(file["ETag"], file["Size"], modified, now, SECOND)
 
 
 def _bucket(location: Location) -> str:

@@ -9,6 +9,7 @@ from urllib3 import BaseHTTPResponse
 
 from mdsfs.errors import DeniedError, MdsfsError, MissingError, UsageError
 from mdsfs.options import Options
+from mdsfs.stores.base import Listed
 from mdsfs.stores.network import status_error
 from mdsfs.stores.settings import store_settings
 from mdsfs.stores.urls import Location, locate
@@ -31,12 +32,12 @@ class HttpStore(WebStore):
         for key, value in store_settings(options, "http", ["header.*"]).items():
             self._secrets[key.removeprefix("header.").title()] = value
 
-    def _list_folders(self, prefix: str) -> list[str]:
+    def _list(self, prefix: str) -> list[Listed]:
         """Reads the links in the server's own HTML listing, if it has one."""
-        links = _FolderLinks(f"{self.url}/")
+        links = _Links(f"{self.url}/")
         page, _ = self._read_page(f"{self.url}/", self.location)
         links.feed(page.decode(errors="replace"))
-        return [link.path for link in links.folders if link.parent.url == self.url]
+        return [(link.path + end, None) for link, end in links.found if link.parent.url == self.url]
 
     def _sign(self, url: str, file: Location) -> tuple[str, Mapping[str, str]]:
         return url + self._query, self._secrets
@@ -55,14 +56,15 @@ class HttpStore(WebStore):
         return status_error(response.status, file.url, _LOGIN_HINT)
 
 
-class _FolderLinks(HTMLParser):
+class _Links(HTMLParser):
     def __init__(self, page: str) -> None:
         super().__init__()
-        self.folders: list[Location] = []
+        self.found: list[tuple[Location, str]] = []
+        """Each link's target, and a slash if it is a folder."""
         self._page = page
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         href = dict(attrs).get("href") or ""
-        if tag == "a" and href.endswith("/"):
+        if tag == "a" and not href.startswith("#"):
             with suppress(ValueError, UsageError):
-                self.folders.append(locate(urljoin(self._page, href)))
+                self.found.append((locate(urljoin(self._page, href)), "/" * href.endswith("/")))
