@@ -105,8 +105,8 @@ class ShardTable:
     def nbytes(self) -> int:
         """An array that is shared counts once."""
         arrays = (a for c in self.columns.values() for a in (c.starts, c.value_sizes, c.file_sizes))
-        shapes = (a for c in self.columns.values() for group in c.shapes for a in group)
-        return sum({id(array): array.nbytes for array in (*arrays, *shapes)}.values())
+        shapes = sum(a.nbytes for c in self.columns.values() for group in c.shapes for a in group)
+        return sum({id(array): array.nbytes for array in arrays}.values()) + shapes
 
 
 class Schema(Protocol):

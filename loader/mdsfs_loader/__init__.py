@@ -1,0 +1,10 @@
+"""A PyTorch loader for datasets that mdsfs has mounted.
+
+The public names are `Loader`, `causal_lm`, and `Trainer` and `check_attention` in the module `hf`.
+"""
+
+from mdsfs_loader.causal import causal_lm
+from mdsfs_loader.loader import Loader
+
+__all__ = ["Loader", "causal_lm"]
+__version__ = "0.2.0"

@@ -1,0 +1,63 @@
+"""The inputs of a causal language model, from a batch of packed rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from mdsfs_loader.arrays import INDEX
+
+IGNORED = -100
+
+
+def causal_lm(batch: Mapping[str, Any], flatten: bool = False) -> dict[str, Any]:
+    """Turns a batch of a `packed/` folder into the arguments of a transformers model.
+
+    The result has `input_ids`, `position_ids` that restart with each document, `labels`, and
+    `use_cache=False`, without which transformers lets documents attend to each other. The labels
+    are the packed column `labels` if there is one, and otherwise the tokens. They are not shifted.
+    Padding, each document's first token and all of a stand-in batch are labelled -100.
+
+    `flatten` joins the rows into one, and adds the documents' bounds. Flash attention needs that.
+    """
+    tokens = _tokens(batch).numpy().astype(np.int64)
+    labels = batch["labels"].numpy().astype(np.int64) if "labels" in batch else tokens.copy()
+    width, sizes = tokens.shape[1], []
+    for row, row_labels in zip(batch["lengths"], labels, strict=True):
+        lengths = row.tolist()
+        sizes += lengths
+        if (used := sum(lengths)) < width:  # The padding counts as one more document.
+            sizes.append(width - used)
+            row_labels[used:] = IGNORED
+    bounds = np.cumsum([0, *sizes])
+    positions = np.arange(tokens.size) - bounds[:-1].repeat(sizes)
+    labels.put(bounds[:-1], IGNORED)
+    if INDEX in batch and batch[INDEX][0] < 0:
+        labels[:] = IGNORED
+
+    shape = (1, -1) if flatten else tokens.shape
+    inputs: dict[str, Any] = {
+        "input_ids": torch.from_numpy(tokens.reshape(shape)),
+        "position_ids": torch.from_numpy(positions.reshape(shape)),
+        "labels": torch.from_numpy(labels.reshape(shape)),
+        "use_cache": False,
+    }
+    if flatten:
+        inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = torch.from_numpy(bounds).int()
+        inputs["max_length_q"] = inputs["max_length_k"] = max(sizes)
+    if (labels == IGNORED).all():  # The mean of no losses would be NaN.
+        inputs["num_items_in_batch"] = 1
+    return inputs
+
+
+def _tokens(batch: Mapping[str, Any]) -> torch.Tensor:
+    """Returns `input_ids`, or else the first packed column."""
+    if isinstance(batch.get("lengths"), list):
+        for name in "input_ids", *batch:
+            if isinstance(rows := batch.get(name), torch.Tensor) and rows.ndim == 2:
+                return rows
+    raise ValueError(
+        "causal_lm takes a batch of packed rows, from a folder such as packed/length=4096,eos=0; "
+        f"this batch has {', '.join(batch)}"
+    )
