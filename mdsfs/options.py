@@ -11,8 +11,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
-from platformdirs import user_cache_path
-
+from mdsfs.default_folders import default_cache_dir
 from mdsfs.errors import UsageError
 
 INDEX_NAME = "index.json"
@@ -114,13 +113,6 @@ def _address(text: str) -> tuple[str, int]:
     return match[1] or match[2], int(match[3])
 
 
-def _default_cache_dir() -> Path:
-    # This way root's commands, fstab entries and system units share one cache by default.
-    if os.geteuid() == 0 and not os.environ.get("XDG_CACHE_HOME"):
-        return Path("/var/cache/mdsfs")
-    return user_cache_path("mdsfs")
-
-
 @dataclass(frozen=True)
 class Option:
     group: str
@@ -139,7 +131,7 @@ class Options:
     cache_dir: Annotated[
         Path,
         Option("Cache", "Default: ~/.cache/mdsfs, or /var/cache/mdsfs for root.", "DIR", _path),
-    ] = field(default_factory=_default_cache_dir)
+    ] = field(default_factory=default_cache_dir)
     cache_size: Annotated[
         int | None,
         Option("Cache", "Such as 50G or 1.5T. Default: a share of the free disk.", "SIZE", _size),

@@ -5,18 +5,19 @@ import logging
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from mdsfs.cli.flags import command, command_log, load_options, with_options
+from mdsfs.default_folders import default_log_files
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.mounting import mountpoint
 from mdsfs.mounting.lock import MountLock, mount_pin
 from mdsfs.mounts import Mount
 from mdsfs.options import DECLARED, INDEX_NAME, Options, from_lists
 from mdsfs.stores.urls import public_name
-from mdsfs.watch.log import default_log_file
 from mdsfs.watch.wording import printable
 
 log = logging.getLogger(__name__)
@@ -194,7 +195,7 @@ def mount_unless_served(
         faulthandler.enable()  # The watchdog's SIGABRT then shows where the relay was stuck.
     else:
         if not options.log_file:
-            command_log().configure(options.log_level, default_log_file(path))
+            _log_to_default_file(path, options)
         forked = fork_to_background()
         if isinstance(forked, int):
             return forked
@@ -211,3 +212,11 @@ def mount_unless_served(
     request = MountRequest(sources, names, path, options, in_background=not foreground)
     Relay(request, command_log(), service, versions, on_mounted).run()
     raise SystemExit(0)
+
+
+def _log_to_default_file(path: Path, options: Options) -> None:
+    """If even the cache cannot take the log, the daemon is about to say what is wrong with it."""
+    for file in default_log_files(path, options.cache_dir):
+        with suppress(MdsfsError):
+            return command_log().configure(options.log_level, file)
+    return None

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mdsfs.default_folders import outer_uid
 from mdsfs.errors import MdsfsError
 
 _FOLDER = "mdsfs-mounts"
@@ -21,13 +22,13 @@ def runtime_file(mount_point: Path, suffix: str) -> Path:
     place = os.readlink(b"/proc/self/ns/mnt") + os.fsencode(mount_point)
     uid = os.geteuid()
     own = f"/run/user/{uid}" if uid else "/run"
-    for folder in map(
-        Path, (f"{own}/{_FOLDER}", f"/tmp/{_FOLDER}-{uid}", f"/dev/shm/{_FOLDER}-{uid}")
-    ):
+    ours = f"{_FOLDER}-{outer_uid()}"
+    for folder in (Path(own, _FOLDER), Path("/tmp", ours), Path("/dev/shm", ours)):
         with suppress(OSError):
             folder.mkdir(mode=0o700, exist_ok=True)
             found = folder.lstat()
-            if (found.st_uid, found.st_mode & ~stat.S_ISGID) == (uid, stat.S_IFDIR | 0o700):
+            is_ours = (found.st_uid, found.st_mode & ~stat.S_ISGID) == (uid, stat.S_IFDIR | 0o700)
+            if is_ours and os.access(folder, os.W_OK):
                 return folder / (hashlib.sha256(place).hexdigest()[:32] + suffix)
     raise MdsfsError(f"mdsfs needs a private folder {_FOLDER} in {own}, /tmp or /dev/shm")
 

@@ -3,7 +3,6 @@
 import logging
 import logging.handlers
 import os
-import socket
 import sys
 import time
 import traceback
@@ -12,8 +11,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-
-from platformdirs import user_log_path
 
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.watch.wording import printable, without_secrets
@@ -184,12 +181,6 @@ def explain(failure: BaseException) -> tuple[str, int]:
         return f"{file}{failure.strerror or failure}", 1
     logging.getLogger(__name__).debug("the traceback of the next error", exc_info=failure)
     return f"unexpected {failure!r}; this is a bug, and --log-level debug shows where", 1
-
-
-def default_log_file(mountpoint: Path) -> Path:
-    """The file name includes the host name because a cluster's nodes share their home folders."""
-    name = os.fsencode(mountpoint).replace(b"/", b"-")[-160:]
-    return user_log_path("mdsfs") / f"{socket.gethostname()}{os.fsdecode(name)}.log"
 
 
 def _stderr_is_journal() -> bool:
