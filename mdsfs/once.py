@@ -22,8 +22,7 @@ class Once:
         Only one `make` runs at a time for each key. If it fails or is cancelled, the next task
         that is waiting calls its own.
         """
-        while (made := self._being_made.get(key)) is not None:
-            await made.wait()
+        await self.wait(key)
         if (found := find()) is not None:
             return found
         self._being_made[key] = trio.Event()
@@ -31,3 +30,8 @@ class Once:
             return await make()
         finally:
             self._being_made.pop(key).set()
+
+    async def wait(self, key: Hashable) -> None:
+        """Returns when nothing is being made for this key, which may be at once."""
+        while (made := self._being_made.get(key)) is not None:
+            await made.wait()

@@ -1,15 +1,20 @@
-"""Makes a lane's next batch file while its reader works on the current one."""
+"""Makes a lane's next batch file while its reader works on the current one.
+
+This matters only where the relay cannot serve batches, as for shards on a network filesystem.
+"""
 
 import logging
 import time
 from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
 from typing import Generic, TypeVar
 
 import trio
-from cachetools import FIFOCache
 
 from mdsfs.errors import MdsfsError
 from mdsfs.memory import MemoryCache
+from mdsfs.once import Once
+from mdsfs.prefetch.readers import Reader, Readers
 
 log = logging.getLogger(__name__)
 B = TypeVar("B", bound=Hashable)
@@ -17,8 +22,8 @@ B = TypeVar("B", bound=Hashable)
 _READY_BYTES = 64 << 20
 _ENTRY_BYTES = 1024
 _ABANDONED_SECONDS = 60.0
-_RECENT_OPENS = 32
-"""A batch that was opened this recently went to a quicker worker, not to an earlier epoch."""
+_WORKERS = 32
+"""A data loader's workers are taken to be up to this many batches apart."""
 
 
 class BatchPrefetcher(Generic[B]):
@@ -29,40 +34,41 @@ class BatchPrefetcher(Generic[B]):
         self._ready = MemoryCache[B, bytes](
             _READY_BYTES, lambda made: len(made) + _ENTRY_BYTES, idle_seconds=_ABANDONED_SECONDS
         )
-        self._being_made: dict[B, trio.Event] = {}
+        self._once = Once()
+        self._readers = Readers()
         self._last_made = time.monotonic()
-        self._opens = 0
-        self._opened_at = FIFOCache[B, int](4096)
+
+    def opening(self, lane: Hashable, turn: int) -> Reader | None:
+        """Records an open of the lane's batch number `turn`. Returns its reader, if in order."""
+        reader = self._readers.follow(lane, range(turn, turn + 1), proof=1, trust_first=not turn)
+        if reader is not None and turn not in reader.quiet:
+            start = turn - _WORKERS
+            self._readers.move(reader, range(start, turn + _WORKERS), range(start, turn + 1))
+        return reader
 
     async def take(self, batch: B) -> bytes | None:
-        """Records that a batch is being opened, and returns it if it was made ahead."""
-        self._opened_at[batch] = self._opens = self._opens + 1
-        if (made := self._being_made.get(batch)) is not None:
-            await made.wait()
+        """Returns the batch if it was made ahead, or is being made."""
+        await self._once.wait(batch)
         content = self._ready.peek(batch)
         self._ready.drop(batch)
         return content
 
-    def was_opened(self, batch: B) -> bool:
-        return batch in self._opened_at
-
-    def make_ahead(self, batch: B, likely_size: int) -> None:
-        overtaken = self._opened_at.get(batch, -_RECENT_OPENS) + _RECENT_OPENS > self._opens
-        if overtaken or batch in self._being_made or self._ready.peek(batch) is not None:
-            return
+    def make_ahead(self, reader: Reader, turn: int, batch: B, likely_size: int) -> None:
         # Evicting a batch that is about to be read would waste it. Only abandoned ones make room.
         fits = self._ready.used_bytes + likely_size <= _READY_BYTES
         if fits or time.monotonic() - self._last_made > _ABANDONED_SECONDS:
-            self._being_made[batch], self._last_made = trio.Event(), time.monotonic()
-            self._nursery.start_soon(self._make_ahead, batch)
+            self._nursery.start_soon(self._make_ahead, reader, turn, batch)
 
-    async def _make_ahead(self, batch: B) -> None:
-        try:
+    async def _make_ahead(self, reader: Reader, turn: int, batch: B) -> None:
+        async def make() -> None:
+            self._last_made = time.monotonic()
             if (content := await self._make(batch)) is not None:
                 self._ready.put(batch, content)
+
+        try:
+            if turn not in reader.quiet:  # Otherwise a quicker worker has opened it already.
+                await self._once.get(batch, partial(self._ready.peek, batch), make)
         except MdsfsError as error:
             log.debug("Making a batch ahead failed: %s", error)
         except Exception:
             log.exception("Making a batch ahead failed unexpectedly.")
-        finally:
-            self._being_made.pop(batch).set()

@@ -104,12 +104,14 @@ class _Batches(Series):
             self._fixed_sizes[count] = fixed_size(columns, count)
         return self._fixed_sizes[count]
 
-    def look_ahead(self, number: int, likely_size: int) -> None:
-        """Has the lane's next batch made, unless the reader is jumping about."""
-        lanes, prefetcher = self._order.lanes, self.maker.prefetcher
-        in_order = number < lanes or prefetcher.was_opened(self.batch(number - lanes))
-        if in_order and number + lanes < self.count:
-            prefetcher.make_ahead(self.batch(number + lanes), likely_size)
+    async def open(self, number: int, batch: Batch) -> bytes | None:
+        """Also has the lane's next batch made, unless the reader is jumping about."""
+        (turn, lane), prefetcher = divmod(number, self.stride), self.maker.prefetcher
+        reader = prefetcher.opening((id(self), lane), turn)
+        content = await self.maker.whole(batch)
+        if reader and content is not None and number + self.stride < self.count:
+            prefetcher.make_ahead(reader, turn + 1, self.batch(number + self.stride), len(content))
+        return content
 
 
 class _BatchFile(File):
@@ -138,10 +140,7 @@ class _BatchFile(File):
 
     async def open(self) -> bytes | None:
         self._batch.order.reading(self._batch.positions)
-        content = await self._series.maker.whole(self._batch)
-        if content is not None:
-            self._series.look_ahead(self._number, len(content))
-        return content
+        return await self._series.open(self._number, self._batch)
 
     async def read(self, offset: int, size: int) -> bytes:
         return await self._series.maker.read(self._batch, offset, size)
