@@ -45,7 +45,11 @@ class ScanError(MdsfsError):
 
 
 class ForeignError(ScanError):
-    """The file is not one that this release wrote, so it is never written over."""
+    """The file is not one that this release wrote, so at --scan-file it is not replaced."""
+
+
+class OtherFormatError(ForeignError):
+    """Another release wrote the file, so it is not written over even in the cache."""
 
 
 class Header(msgspec.Struct, frozen=True):
@@ -137,7 +141,10 @@ class ScanFile:
         fd = os.dup(file.fileno())
 
         def read(offset: int, size: int) -> bytes:
-            data = os.pread(fd, size, offset)
+            try:
+                data = os.pread(fd, size, offset)
+            except OSError as error:
+                raise ScanError(f"cannot be read: {error.strerror}") from error
             if len(data) != size:
                 raise ScanError(f"ends before byte {offset + size}")
             return data
@@ -147,19 +154,23 @@ class ScanFile:
 
     def header(self) -> tuple[Header, int]:
         """The header, and the start of the first record."""
-        opening = self.read(0, _OPENING.size) if self.size >= _OPENING.size else b""
-        if not opening.startswith(self.magic):
+        opening = self.read(0, min(self.size, _OPENING.size)) if self.size else b""
+        if not self.magic.startswith(opening[: len(self.magic)]):
             kind = "scan file" if self.magic == MAGIC else "key index"
             raise ForeignError(f"is not a {kind}")
+        if len(opening) < _OPENING.size:
+            raise ScanError(f"ends before byte {_OPENING.size}")
         _, version = _OPENING.unpack(opening)
         if version != VERSION:
-            raise ForeignError(
+            raise OtherFormatError(
                 f"has format version {version}, and this release reads version {VERSION}"
             )
         return self.decode(_OPENING.size, Header)
 
     def summary_start(self) -> int | None:
         """None if the scan is incomplete."""
+        if self.size < _CLOSING.size:
+            return None
         start, end = _CLOSING.unpack(self.read(self.size - _CLOSING.size, _CLOSING.size))
         return start if end == END else None
 

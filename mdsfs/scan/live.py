@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import trio
 
 from mdsfs.cache.folder import CacheFolder
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _BRIEF_SECONDS = 1.0
 _SHOWN_SOURCES = 5
+_TAGS_KEY = "scan tags"
 
 
 class LiveScan:
@@ -52,6 +54,8 @@ class LiveScan:
         self._last_file: tuple[int, int] | None = None
         self._lock = threading.Lock()
         self._served_tags: dict[int, str] = {}
+        self._scanned_tags: Sequence[str] | None = None
+        """They outlive a scan that gets damaged, since the kernel keeps the sizes that it gave."""
 
     async def start(self) -> None:
         """Raises if the store of --scan-file fails. A restart keeps the scan that was in use."""
@@ -62,9 +66,15 @@ class LiveScan:
             return
         if advice:
             self._opened.counters.advice["scan"] = advice.decode()
-        if (fd := journal.files().get("scan")) is not None:
+        if (fd := journal.files().get("scan")) is None:
+            return
+        try:
             with open(fd, "rb", 0, closefd=False) as file:
-                self.now = Scan(ScanFile.of(file), self._opened.dataset)
+                self._use(Scan(ScanFile.of(file), self._opened.dataset))
+        except (ScanError, OSError) as error:
+            self._advise(str(cached_path(self._opened)), str(error))
+            if tags := journal.items().get(_TAGS_KEY):
+                self._scanned_tags = msgspec.msgpack.decode(tags, type=list[str])
 
     async def current(self) -> Scan | None:
         """Returns the scan, after looking for one if the mount has none or an imperfect one."""
@@ -97,21 +107,20 @@ class LiveScan:
 
     def tag(self, shard: int) -> str:
         """The tag that a shard must have, if any. A local one's changes when it is copied."""
-        scan, source = self.now, self._opened.dataset.source_of(shard)
-        return "" if scan is None or source.is_local else scan.tags[shard]
+        tags, source = self._scanned_tags, self._opened.dataset.source_of(shard)
+        return "" if tags is None or source.is_local else tags[shard]
 
     def admit(self, shard: OpenShard, read: Read) -> None:
         """Raises unless a shard that has just been loaded is the one that was scanned. Blocks."""
         with self._lock:
-            scan = self.now
-            if scan is None or self._served_tags.get(shard.number) == shard.tag:
+            scan, tags = self.now, self._scanned_tags
+            if tags is None or self._served_tags.get(shard.number) == shard.tag:
                 self._served_tags[shard.number] = shard.tag
                 return
-        if scan.tags[shard.number] in ("", shard.tag):
+        if tags[shard.number] in ("", shard.tag):
             return
-        if not (
-            self._opened.dataset.source_of(shard.number).is_local and scan.describes(shard, read)
-        ):
+        is_local = self._opened.dataset.source_of(shard.number).is_local
+        if not (is_local and scan is not None and scan.describes(shard, read)):
             raise ChangedError("it is not the file that was scanned. Run `mdsfs scan` again.")
         self._served_tags[shard.number] = shard.tag
 
@@ -152,7 +161,7 @@ class LiveScan:
                     return None
                 if self._opened.journal is not None:
                     self._opened.journal.put_file("scan", file.fileno())
-                self.now = scan
+                self._use(scan)
         if scan.differing:
             names = ", ".join(map(repr, sorted(scan.differing)))
             self._advise(url, "was made with another --column-dtype", f" for {names}")
@@ -160,9 +169,15 @@ class LiveScan:
             self._opened.counters.advice.pop("scan", None)
         return None
 
+    def _use(self, scan: Scan) -> None:
+        self.now, self._scanned_tags, journal = scan, scan.tags, self._opened.journal
+        if journal is not None and _TAGS_KEY not in journal.items():
+            journal.put(_TAGS_KEY, msgspec.msgpack.encode(scan.tags))
+
     def _first_disagreement(self, scan: Scan) -> int | None:
         """What a mount has shown must stay true, so a new scan must be of the same shards."""
-        known = self._served_tags.items() if self.now is None else enumerate(self.now.tags)
+        tags = self._scanned_tags
+        known = self._served_tags.items() if tags is None else enumerate(tags)
         return next((shard for shard, tag in known if scan.tags[shard] != tag), None)
 
     def _advise(self, url: str, problem: str, scope: str = "", remedy: str = "") -> None:

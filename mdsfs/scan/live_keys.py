@@ -36,8 +36,12 @@ class LiveKeys:
         if (journal := opened.journal) is not None:
             self.columns = json.loads(journal.items().get("key columns", b"[]"))
             if (fd := journal.files().get("keys")) is not None:
-                with suppress(ScanError), open(fd, "rb", 0, closefd=False) as file:
-                    self._index = KeyIndex(ScanFile.of(file, KEYS_MAGIC))
+                try:
+                    with open(fd, "rb", 0, closefd=False) as file:
+                        self._index = KeyIndex(ScanFile.of(file, KEYS_MAGIC))
+                except (ScanError, OSError) as error:
+                    self._suspect = True
+                    log.warning("%s", self._unusable(error))
 
     async def refresh(self) -> None:
         """Looks for newly indexed columns. It reads only the index's header and summary."""
@@ -75,6 +79,7 @@ class LiveKeys:
             return self._index if self._index and column in self._index.summary.entries else None
 
         async def open_index() -> KeyIndex:
+            await self._scans.current()
             self._index = await self._opened.request(partial(self._open, column))
             self._suspect = False
             return self._index
@@ -83,7 +88,8 @@ class LiveKeys:
 
     def _open(self, column: str, reached: Callable[[int], None]) -> KeyIndex:
         scan, shared = self._scans.now, shared_location(self._opened.options)
-        assert scan is not None
+        if scan is None:
+            raise ScanError("needs the scan, which is damaged")
 
         def check(copy: ScanFile) -> None:
             self._checked(copy, scan, column).check(lambda offset: reached(copy.size + offset))
@@ -118,7 +124,7 @@ class LiveKeys:
         return scan.keys()
 
     def _unusable(self, problem: object, column: str | None = None) -> str:
-        return f"the key index {problem}: run `{self.command(column)}`"
+        return f"the key index {problem} ({str(self._path)!r}): run `{self.command(column)}`"
 
     def command(self, column: str | None) -> str:
         return f"{self._scans.command} --key {'COLUMN' if column is None else shlex.quote(column)}"

@@ -22,7 +22,15 @@ from mdsfs.errors import (
     TryAgainError,
     UsageError,
 )
-from mdsfs.scan.file_format import ForeignError, Header, Notes, ScanError, ScanFile, encode_opening
+from mdsfs.scan.file_format import (
+    ForeignError,
+    Header,
+    Notes,
+    OtherFormatError,
+    ScanError,
+    ScanFile,
+    encode_opening,
+)
 from mdsfs.scan.key_sort import Duplicates
 from mdsfs.scan.keys import can_be_key
 from mdsfs.scan.location import (
@@ -177,6 +185,8 @@ class _Scanner:
         try:
             return await self._opened.request(look)
         except ForeignError as error:
+            if not (self._options.scan_file or isinstance(error, OtherFormatError)):
+                return None  # A file with this name in the cache is ours, and is damaged.
             raise UsageError(f"{location.url!r} {error}: remove it, or name another file") from None
         except (MissingError, DeniedError, ScanError):
             # S3 denies a missing key to those who may not list the bucket.

@@ -108,3 +108,63 @@ def test_a_silent_scan_store_does_not_hold_up_dataset_json(tmp_path, faulty):
         tree.context.nursery.cancel_scope.cancel()
 
     with_tree(check, data, tmp_path / "cache", scan_file=f"{scans.http_url}/it")
+
+
+DAMAGES = {
+    "emptied": lambda data: b"",
+    "cut in half": lambda data: data[: len(data) // 2],
+    "start altered": lambda data: b"X" + data[1:],
+    "end altered": lambda data: data[:-1] + b"X",
+    "summary misplaced": lambda data: data[:-16] + b"\xff" * 8 + data[-8:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("suffix", ["scan", "keys"])
+def test_a_scan_replaces_a_damaged_file_in_the_cache(damage, suffix, tmp_path):
+    data, cache = CORPUS.write(tmp_path / "data", None), tmp_path / "cache"
+    scan(data, cache, keys=["id"])
+    (path,) = cache.glob(f"v1/scans/*.{suffix}")
+    path.write_bytes(DAMAGES[damage](path.read_bytes()))
+    scan(data, cache, keys=["id"])
+
+    async def check(tree):
+        assert tree.context.scans.now.token_bounds["input_ids"][-1] == len(flat(CORPUS))
+        await tree["keys"].refresh()
+        assert await tree["keys/id"].links.find(CORPUS.name(17)) == 17
+
+    with_tree(check, data, cache)
+
+
+@pytest.mark.parametrize("damage", ["emptied", "end altered"])
+def test_a_mount_outlives_its_scan_and_takes_up_a_new_one(damage, tmp_path, mount):
+    data, cache = CORPUS.write(tmp_path / "data", None), tmp_path / "cache"
+    scan(data, cache, keys=["id"])
+    m = mount(data, cache_dir=cache)
+    assert (m / "keys/id" / CORPUS.name(1)).exists() and m.describe()["tokens"]
+    (path,) = cache.glob("v1/scans/*.scan")
+    for file in path, path.with_suffix(".scan.keys"):
+        file.write_bytes(DAMAGES[damage](file.read_bytes()))
+    m.kill_daemon()
+    assert m.value("input_ids", 5).read_bytes() == CORPUS.tokens(5).tobytes()
+    assert str(path) in m.status()["advice"][0] and f"{path}.keys" in m.log
+    assert m.describe()["num_samples"] == 30
+    with pytest.raises(OSError, match="Input/output"):
+        os.readlink(m / "keys/id" / CORPUS.name(2))
+
+    scan(data, cache, keys=["id"])
+    assert (m / "tokens/input_ids/all.bin").read_bytes() == flat(CORPUS)
+    assert os.readlink(m / "keys/id" / CORPUS.name(3)) == "../../rows/000000/0000000003.json"
+    assert m.status()["advice"] == []
+
+
+def test_a_shard_must_still_be_the_scanned_one_after_the_scan_is_lost(tmp_path, mount):
+    data, cache = CORPUS.write(tmp_path / "data", None), tmp_path / "cache"
+    scan(data, cache)
+    os.utime(data / "shard.00002.mds", (1, 1))
+    m = mount(data, cache_dir=cache)
+    next(cache.glob("v1/scans/*.scan")).write_bytes(b"")
+    m.kill_daemon()
+    with pytest.raises(OSError, match="Input/output"):
+        m.value("input_ids", 25).read_bytes()
+    assert "not the file that was scanned" in m.log
