@@ -4,6 +4,7 @@ import click
 
 from mdsfs import __version__
 from mdsfs.cli.cache import cache
+from mdsfs.cli.convert import convert
 from mdsfs.cli.info import info
 from mdsfs.cli.install import install
 from mdsfs.cli.mount import helper, mount, restart, unmount
@@ -29,6 +30,7 @@ from mdsfs.cli.warm import warm
         warm,
         verify,
         scan,
+        convert,
         cache,
         install,
     ],

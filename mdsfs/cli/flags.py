@@ -3,11 +3,13 @@
 import functools
 import logging
 import os
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import click
 
+from mdsfs.errors import UsageError
 from mdsfs.options import (
     DECLARED,
     Options,
@@ -48,6 +50,23 @@ sources_argument = click.argument(
     "sources", metavar="SOURCE...", nargs=-1, required=True, type=click.Path(readable=False)
 )
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+part_option = click.option(
+    "--part",
+    metavar="K/N",
+    default="1/1",
+    help="Do the Kth of N shares of the work, counting from 1. The last to finish joins them.",
+)
+
+
+def parse_part(part: str) -> tuple[int, int]:
+    from mdsfs.scan.file_format import MAX_PARTS
+
+    found = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", part)
+    if not found or not 1 <= int(found[1]) <= int(found[2]) <= MAX_PARTS:
+        raise UsageError(
+            f"--part {part!r} is not K/N, such as 3/8, with K from 1 to N and N up to {MAX_PARTS:,}"
+        )
+    return int(found[1]), int(found[2])
 
 
 def with_options(

@@ -7,6 +7,8 @@ import click
 
 from mdsfs.watch.wording import printable
 
+_SHOWN_PARTS = 10
+
 
 def say(line: str = "") -> None:
     click.echo(printable(line))
@@ -14,6 +16,11 @@ def say(line: str = "") -> None:
 
 def say_json(document: object) -> None:
     click.echo(json.dumps(document, indent=2))
+
+
+def parts_text(numbers: Sequence[int], parts: int) -> str:
+    shown = ", ".join(f"{number}/{parts}" for number in numbers[:_SHOWN_PARTS])
+    return shown + f" and {len(numbers) - _SHOWN_PARTS:,} more" * (len(numbers) > _SHOWN_PARTS)
 
 
 def say_table(rows: Sequence[Sequence[str]], indent: int = 0) -> None:

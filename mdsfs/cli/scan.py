@@ -1,19 +1,15 @@
 """`mdsfs scan`."""
 
-import re
 from collections.abc import Sequence
 from functools import partial
 
 import click
 
-from mdsfs.cli.flags import command, sources_argument, with_options
-from mdsfs.cli.output import say
+from mdsfs.cli.flags import command, parse_part, part_option, sources_argument, with_options
+from mdsfs.cli.output import parts_text, say
 from mdsfs.cli.running import run_on_shards, visit_shards
-from mdsfs.errors import UsageError
 from mdsfs.options import Options
 from mdsfs.watch.wording import counted
-
-_SHOWN_PARTS = 10
 
 
 @command(
@@ -23,12 +19,7 @@ _SHOWN_PARTS = 10
     "mdsfs scan s3://bucket/corpus --part 3/8 --scan-file s3://bucket/corpus.scan",
 )
 @sources_argument
-@click.option(
-    "--part",
-    metavar="K/N",
-    default="1/1",
-    help="Do the Kth of N shares of the work, counting from 1. The last to finish joins them.",
-)
+@part_option
 @click.option(
     "--key",
     "keys",
@@ -43,15 +34,9 @@ def scan(sources: Sequence[str], part: str, keys: Sequence[str], options: Option
     Mounts then have tokens/*/all.bin and packed/, and list files without fetching shards. An
     interrupted scan resumes where it stopped.
     """
-    from mdsfs.scan.file_format import MAX_PARTS
     from mdsfs.scan.scanner import Part, make_scan
 
-    found = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", part)
-    if not found or not 1 <= int(found[1]) <= int(found[2]) <= MAX_PARTS:
-        raise UsageError(
-            f"--part {part!r} is not K/N, such as 3/8, with K from 1 to N and N up to {MAX_PARTS:,}"
-        )
-    share = Part(int(found[1]), int(found[2]))
+    share = Part(*parse_part(part))
     outcome = run_on_shards(
         sources,
         options,
@@ -61,9 +46,8 @@ def scan(sources: Sequence[str], part: str, keys: Sequence[str], options: Option
     )
     read = f"read {counted(outcome.shards_read, 'shard')};"
     if missing := outcome.missing_parts:
-        shown = ", ".join(f"{number}/{share.parts}" for number in missing[:_SHOWN_PARTS])
-        more = f" and {len(missing) - _SHOWN_PARTS:,} more" * (len(missing) > _SHOWN_PARTS)
-        say(f"{read} the scan at {outcome.url} is incomplete, and waits for {shown}{more}")
+        waits = parts_text(missing, share.parts)
+        say(f"{read} the scan at {outcome.url} is incomplete, and waits for {waits}")
     else:
         say(f"{read} the scan at {outcome.url} is complete, and mounts can use it")
     for column, duplicates in outcome.keys.items():

@@ -41,7 +41,7 @@ def show(
     sources: Sequence[str], sample: str, tokenizer: str | None, as_json: bool, options: Options
 ) -> None:
     """Print one sample, with its source and shard. This fetches its shard."""
-    from mdsfs.cli.tokenizer import load_decoder
+    from mdsfs.tokenizer import load_decoder
 
     # Other commands print numbers with commas, and file names have them with leading zeros.
     if not re.fullmatch(r"\d{1,18}|\d{1,3}([,_]\d{3}){1,5}", sample.strip()):

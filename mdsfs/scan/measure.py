@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from msgspec.structs import replace
 
 from mdsfs.formats.model import (
     MALFORMED,
@@ -12,6 +13,7 @@ from mdsfs.formats.model import (
     Encoding,
     Read,
     Schema,
+    ShardTable,
     bounds_of,
 )
 from mdsfs.scan.file_format import Notes, Tokens, frame
@@ -33,11 +35,16 @@ def sized_columns(schema: Schema) -> list[str]:
 
 def measure(shard: OpenShard, first: int) -> tuple[Notes, bytes]:
     """Returns the notes on a shard whose first sample is `first`, and the frames of its sizes."""
-    schema, columns = shard.entry.schema, shard.table().columns
-    tokens, token_bytes = {}, {}
+    notes, frames = measure_table(shard.entry.schema, shard.table(), shard.read, first)
+    return replace(notes, shard=shard.number, tag=shard.tag), frames
+
+
+def measure_table(schema: Schema, table: ShardTable, read: Read, first: int) -> tuple[Notes, bytes]:
+    """As `measure`, for a shard that has no number and no tag yet."""
+    columns, tokens, token_bytes = table.columns, {}, {}
     for name, dtype in token_dtypes(schema.columns).items():
-        tokens[name], token_bytes[name] = _tokens(columns[name], dtype, first, shard.read)
-    notes = Notes(shard.number, shard.tag, sized_columns(schema), tokens, token_bytes, first=first)
+        tokens[name], token_bytes[name] = _tokens(columns[name], dtype, first, read)
+    notes = Notes(0, "", sized_columns(schema), tokens, token_bytes, first=first)
     pairs = ((columns[name].value_sizes, columns[name].file_sizes) for name in notes.sized)
     return notes, b"".join(frame(np.concatenate(pair, dtype="<u4").tobytes()) for pair in pairs)
 

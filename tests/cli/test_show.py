@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from mdsfs.cli.sample import Value
-from mdsfs.cli.tokenizer import load_decoder
 from mdsfs.errors import MdsfsError
 from mdsfs.formats.index import parse_index
+from mdsfs.tokenizer import load_decoder
 from tests.formats.specimens import LITDATA_VALUES, MDS_VALUES, write_specimens
 from tests.rig.environment import ROOT
 from tests.rig.mds import write_mds
@@ -158,7 +158,7 @@ def test_a_wrong_tokenizer_is_named(folder, monkeypatch):
 def test_the_release_of_tokenizers_that_transformers_4_needs_decodes_alike(folder, peers):
     code = """
         import sys, tokenizers
-        from mdsfs.cli.tokenizer import load_decoder
+        from mdsfs.tokenizer import load_decoder
         print(tokenizers.__version__[:2], load_decoder(sys.argv[1], offline=True)([1, 2, 0, 77]))
     """
     assert peers.run(code, folder, cwd=ROOT) == "0. the cat <eos><id 77>\n"

@@ -1,0 +1,174 @@
+"""`mdsfs convert`."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from mdsfs.cli.flags import command, json_flag, parse_part, part_option, with_options
+from mdsfs.cli.output import parts_text, say, say_json
+from mdsfs.cli.progress import byte_progress
+from mdsfs.errors import UsageError
+from mdsfs.options import DECLARED, Options, flag_of
+from mdsfs.watch.wording import counted, size_text, without_secrets
+
+if TYPE_CHECKING:
+    from mdsfs.convert.conversion import Outcome
+
+_STORE_OPTIONS = [name for name, option in DECLARED.items() if option.group == "S3"]
+_OTHER_OPTIONS = ["store_option", "fetch_timeout", "max_downloads", "log_level", "log_file"]
+_SHARD_SIZES = range(1 << 10, (2 << 30) + 1)
+
+
+@command(
+    "convert",
+    "mdsfs convert 'raw/*.jsonl.gz' corpus --tokenizer openai-community/gpt2",
+    "mdsfs convert s3://bucket/raw s3://bucket/corpus --map clean:keep_english --part 3/8",
+    "mdsfs convert photos.zip photos --files --compression none",
+)
+@click.argument(
+    "inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False)
+)
+@click.argument("output", type=click.Path(readable=False))
+@click.option(
+    "--tokenizer",
+    metavar="FILE|NAME",
+    help="Replace the text by input_ids. A tokenizer.json, or a model on the Hub.",
+)
+@click.option(
+    "--text-column",
+    metavar="NAME",
+    help="The column to tokenize. Default: text, or data with --files.",
+)
+@click.option("--columns", metavar="A,B", help="Keep only these columns, and the tokens.")
+@click.option(
+    "--map",
+    "function",
+    metavar="MODULE:FUNCTION",
+    help="Takes a record, and returns or yields none, one or many.",
+)
+@click.option("--files", is_flag=True, help="Make a sample of each file, with path and data.")
+@click.option(
+    "--shard-size", metavar="SIZE", default="64M", help="Before compression. Default: 64M."
+)
+@click.option(
+    "--compression",
+    type=click.Choice(["zstd", "none"], case_sensitive=False),
+    default="zstd",
+    help="Default: zstd.",
+)
+@click.option(
+    "--workers", metavar="N", type=click.IntRange(1, 1024), help="Default: one for each core."
+)
+@part_option
+@click.option("--append", is_flag=True, help="Add to a dataset that has the same columns.")
+@json_flag
+@with_options(_STORE_OPTIONS + _OTHER_OPTIONS)
+def convert(
+    inputs: Sequence[str],
+    output: str,
+    tokenizer: str | None,
+    text_column: str | None,
+    columns: str | None,
+    function: str | None,
+    files: bool,
+    shard_size: str,
+    compression: str,
+    workers: int | None,
+    part: str,
+    append: bool,
+    as_json: bool,
+    options: Options,
+) -> None:
+    """Make an MDS dataset from JSON Lines, Parquet, files or a mount.
+
+    Each INPUT is a file, a pattern or a folder, in any store. OUTPUT is a folder or an s3:// URL.
+    An interrupted conversion resumes where it stopped.
+    """
+    from mdsfs.convert import conversion
+    from mdsfs.convert.recipe import Recipe
+    from mdsfs.tokenizer import find_tokenizer
+
+    number, parts = parse_part(part)
+    if text_column is not None and tokenizer is None:
+        raise UsageError("--text-column names the column for --tokenizer: give that too")
+    names = None if columns is None else tuple(filter(None, map(str.strip, columns.split(","))))
+    if names == ():
+        raise UsageError("--columns names no column")
+    request = conversion.Request(
+        inputs,
+        output,
+        Recipe(
+            function,
+            names,
+            None if tokenizer is None else find_tokenizer(tokenizer, with_settings=True),
+            text_column or ("data" if files and not function else "text"),
+        ),
+        whole_files=files,
+        shard_size=_shard_size(shard_size),
+        compression=None if compression == "none" else compression,
+        workers=workers or len(os.sched_getaffinity(0)),
+        part=number,
+        parts=parts,
+        append=append,
+    )
+    outcome = conversion.convert(request, options, partial(byte_progress, "converting"))
+    facts = _facts(outcome, options)
+    if as_json:
+        return say_json(facts)
+    wrote = f"wrote {counted(outcome.shards_written, 'shard')};"
+    if not outcome.index:
+        waits = parts_text(outcome.missing_parts, parts)
+        return say(f"{wrote} {outcome.url} is incomplete, and waits for {waits}")
+    say(
+        f"{wrote} {outcome.url} is complete, with {counted(facts['num_samples'], 'sample')} in "
+        f"{counted(facts['num_shards'], 'shard')} ({size_text(facts['stored_bytes'])})"
+    )
+    say("columns: " + ", ".join(f"{name} ({kind})" for name, kind in facts["columns"].items()))
+    if outcome.eos is not None:
+        say(f"pack it with eos={outcome.eos}, as in packed/length=4096,eos={outcome.eos}")
+    return say(facts["mount_command"])
+
+
+def _shard_size(text: str) -> int:
+    try:
+        size = DECLARED["cache_size"].parse(text.strip())
+    except ValueError:
+        size = 0
+    if not isinstance(size, int) or size not in _SHARD_SIZES:
+        raise UsageError(f"--shard-size takes a size from 1K to 2G, such as 64M, not {text!r}")
+    return size
+
+
+def _facts(outcome: "Outcome", options: Options) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "url": outcome.url,
+        "complete": outcome.index is not None,
+        "missing_parts": outcome.missing_parts,
+        "shards_written": outcome.shards_written,
+        "eos": outcome.eos,
+    }
+    if outcome.index is None:
+        return facts
+    shards = outcome.index["shards"]
+    return facts | {
+        "num_samples": sum(shard["samples"] for shard in shards),
+        "num_shards": len(shards),
+        "stored_bytes": sum((s.get("zip_data") or s["raw_data"])["bytes"] for s in shards),
+        "columns": dict(
+            zip(shards[-1]["column_names"], shards[-1]["column_encodings"], strict=True)
+        ),
+        "mount_command": _mount_command(outcome.url, options),
+    }
+
+
+def _mount_command(url: str, options: Options) -> str:
+    point = "~/mnt/" + shlex.quote(url.rpartition("/")[2])
+    flags = []
+    for name in () if url.startswith("/") else _STORE_OPTIONS:
+        if value := getattr(options, name):
+            flags += [flag_of(name)] + [without_secrets(str(value))] * (value is not True)
+    return f"mkdir -p {point} && mdsfs mount {shlex.join([*flags, url])} {point}"

@@ -1,0 +1,173 @@
+"""Chooses a column's MDS encoding from its first values, and encodes values without any loss."""
+
+import json
+import reprlib
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from mdsfs.formats.encodings.numbers import NUMBER_DTYPES
+
+Encoder = Callable[[Any], bytes]
+"""Raises one of `MISFITS` for a value that the encoding cannot hold exactly."""
+
+MISFITS = (TypeError, ValueError, OverflowError, RecursionError, struct.error)
+
+_EMPTY_LIST = "[]"
+_WIDER = {
+    "int": ("float64", "uint64"),
+    "ndarray:int64": ("ndarray:float64",),
+}
+"""JSON writes 1.0 as 1, so a later one of the first values may show that a column has floats."""
+_MAX_RANK = 63
+
+
+def guess(value: object) -> str:
+    """The encoding that suits one value."""
+    if isinstance(value, str):
+        return "str"
+    if isinstance(value, bytes | bytearray):
+        return "bytes"
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.name in NUMBER_DTYPES:
+        return f"ndarray:{value.dtype.name}" if value.ndim else value.dtype.name
+    if type(value) is int:
+        return "uint64" if 1 << 63 <= value < 1 << 64 else "int"
+    if type(value) is float:
+        return "float64"
+    if isinstance(value, list | tuple):
+        if not value:
+            return _EMPTY_LIST
+        if (kinds := _number_kinds(value)) is not None:
+            return "ndarray:float64" if "f" in kinds else "ndarray:int64"
+    return "json"
+
+
+def settle(guesses: Sequence[str]) -> str:
+    """The first value decides what a column holds. The others can only widen its numbers."""
+    first = next((one for one in guesses if one != _EMPTY_LIST), "json")
+    if guesses[0] == _EMPTY_LIST and family(first) != "arrays":
+        return "json"
+    return next((wider for wider in _WIDER.get(first, ()) if wider in guesses), first)
+
+
+def family(encoding: str) -> str:
+    """What an encoding holds. Those that we cannot parse, such as images, are each a family."""
+    if encoding == "int" or encoding in NUMBER_DTYPES:
+        return "numbers"
+    return "arrays" if encoding.startswith("ndarray") else encoding
+
+
+def fixed_size(encoding: str) -> int | None:
+    if family(encoding) == "numbers":
+        return np.dtype("int64" if encoding == "int" else encoding).itemsize
+    if family(encoding) == "arrays":
+        dtype, shape = _array_type(encoding)
+        return int(np.prod(shape)) * dtype.itemsize if dtype and shape else None
+    return None
+
+
+def encoder(encoding: str) -> Encoder:
+    if family(encoding) == "numbers":
+        dtype = np.dtype("int64" if encoding == "int" else encoding)
+        code = f"<{dtype.char}".replace("l", "q").replace("L", "Q")
+        return partial(_number, struct.Struct(code))
+    if family(encoding) == "arrays":
+        return partial(_array, *_array_type(encoding))
+    if encoding == "json":
+        return _json
+    return str.encode if encoding == "str" or encoding.startswith("str_") else _bytes
+
+
+def shaped(array: NDArray[Any]) -> bytes:
+    """An array after its rank and shape, as `formats.mds.encodings` reads it."""
+    longest = max(array.shape)
+    width = (longest >= 1 << 8) + (longest >= 1 << 16) + (longest >= 1 << 32)
+    head = struct.pack(f"<B{array.ndim}{'BHIQ'[width]}", array.ndim << 2 | width, *array.shape)
+    return head + array.tobytes()
+
+
+def shown(value: object) -> str:
+    return "null" if value is None else reprlib.repr(value)
+
+
+def _array_type(encoding: str) -> tuple[np.dtype[Any] | None, tuple[int, ...] | None]:
+    _, dtype, shape, *_ = f"{encoding}::".split(":")
+    return (
+        np.dtype(dtype).newbyteorder("<") if dtype else None,
+        tuple(map(int, shape.split(","))) if shape else None,
+    )
+
+
+def _number_kinds(values: Sequence[object]) -> set[str] | None:
+    """numpy's letter for each kind of number in a list, or None if it has anything else."""
+    types = set(map(type, values))
+    if all(one in (int, float) or issubclass(one, np.integer | np.floating) for one in types):
+        return {np.dtype(one).kind for one in types}
+    return None
+
+
+def _bytes(value: Any) -> bytes:
+    if not isinstance(value, bytes | bytearray):
+        raise TypeError
+    return bytes(value)
+
+
+def _number(layout: struct.Struct, value: Any) -> bytes:
+    if isinstance(value, np.generic | np.ndarray) and not value.ndim:
+        value = value.item()
+    if type(value) not in (int, float):
+        raise TypeError
+    stored = layout.pack(value)
+    if layout.unpack(stored)[0] != value and value == value:
+        raise ValueError
+    return stored
+
+
+def _array(dtype: np.dtype[Any] | None, shape: tuple[int, ...] | None, value: Any) -> bytes:
+    if isinstance(value, list | tuple):
+        value = _list_as_array(value)
+    if not isinstance(value, np.ndarray) or value.dtype.name not in NUMBER_DTYPES:
+        raise TypeError
+    if not 0 < value.ndim <= _MAX_RANK or shape not in (None, value.shape):
+        raise ValueError
+    array = value
+    if value.dtype != (wanted := dtype or value.dtype.newbyteorder("<")):
+        with np.errstate(all="ignore"):
+            array = value.astype(wanted)
+            # Going there and back would miss a change of sign, and comparing them a rounding.
+            if not all(np.array_equal(a, value, True) for a in (array, array.astype(value.dtype))):
+                raise ValueError
+    if dtype is None:
+        return bytes([8 * array.itemsize + "uif".index(array.dtype.kind)]) + shaped(array)
+    return array.tobytes() if shape else shaped(array)
+
+
+def _list_as_array(values: Sequence[Any]) -> NDArray[Any]:
+    if (kinds := _number_kinds(values)) is None:
+        raise TypeError
+    if "f" not in kinds:
+        return np.array(list(map(int, values)) if "u" in kinds else values, np.int64)
+    array = np.array(values, np.float64)
+    if kinds != {"f"} and any(a != b == b for a, b in zip(array.tolist(), values, strict=True)):
+        raise ValueError
+    return array
+
+
+def _builtin(value: object) -> object:
+    """Bytes become base64, and times and decimals text, as they do in a mount's `rows/`."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return msgspec.to_builtins(value)
+
+
+# msgspec would write NaN as null. Sorted keys make the bytes independent of the input's order.
+_dumps = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=_builtin).encode
+
+
+def _json(value: object) -> bytes:
+    return _dumps(value).encode()

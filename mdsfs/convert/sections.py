@@ -1,0 +1,73 @@
+"""Divides the inputs into sections, the units of work that --part shares out.
+
+A section's samples fill shards one after another, and no shard has samples of two sections.
+Sections depend only on the inputs' sizes and on --shard-size, so the shards' bytes are the same
+however the work is shared. How they are cut is part of the format of an unfinished conversion.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from mdsfs.convert.inputs.model import Advance, Block, Input, Reading, RecordError, digest
+from mdsfs.errors import DatasetError
+
+SHARDS_PER_SECTION = 8
+"""A section's last shard is short. More shards would hide that, and fewer would suit more parts."""
+
+
+@dataclass(frozen=True)
+class PlacedBlock:
+    block: Block
+    position: int
+    """The number of its first record in the section. Blank lines count."""
+    source: Input
+    span: range
+    in_span: int
+
+    def located(self, error: RecordError) -> DatasetError:
+        return DatasetError(
+            f"{self.source.place(self.span, self.in_span + error.number)}: {error}."
+        )
+
+
+@dataclass(frozen=True)
+class Section:
+    spans: Sequence[tuple[Input, range]]
+
+    @property
+    def size(self) -> int:
+        return sum(len(span) for _, span in self.spans)
+
+    @property
+    def version(self) -> str:
+        return digest([(i.name, i.version, span.start, span.stop) for i, span in self.spans])
+
+    def blocks(
+        self, reading: Reading, advance: Advance = lambda size: None
+    ) -> Iterator[PlacedBlock]:
+        position = 0
+        for source, span in self.spans:
+            in_span = 0
+            try:
+                for block in source.blocks(span, reading, advance):
+                    yield PlacedBlock(block, position + in_span, source, span, in_span)
+                    in_span += block.count
+            except RecordError as error:
+                raise DatasetError(f"{source.place(span, in_span)}: {error}.") from None
+            position += in_span
+
+
+def cut_sections(inputs: Sequence[Input], shard_size: int) -> list[Section]:
+    """Large inputs are cut evenly, and small ones are gathered until they fill a section."""
+    full = SHARDS_PER_SECTION * shard_size
+    sections, spans, size = [], list[tuple[Input, range]](), 0
+    for source in inputs:
+        pieces = max(source.size // full, 1) if source.can_split else 1
+        for start, stop in pairwise(source.size * n // pieces for n in range(pieces + 1)):
+            spans.append((source, range(start, stop)))
+            size += stop - start
+            if size >= full:
+                sections.append(Section(spans))
+                spans, size = [], 0
+    return [*sections, Section(spans)] if spans else sections
