@@ -1,47 +1,21 @@
 """Applies a plan to a dataset, to find each position's sample. docs/orders.md specifies it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from mdsfs.formats.model import Ints
-from mdsfs.plans.blend import Blend
-from mdsfs.plans.caches import GrowingCache
+from mdsfs.plans.blend import Blend, Pace
 from mdsfs.plans.hashing import derive_key
+from mdsfs.plans.lanes import LanePlan, Nearby, OrderCache, Window
 from mdsfs.plans.names import SEEDS
-from mdsfs.plans.passes import Pass, PassKeys, make_pass, segments_of
+from mdsfs.plans.passes import Pass, PassKeys, dealt_before, make_pass, segments_of
 from mdsfs.plans.plan import Plan
 from mdsfs.plans.pools import Pool, make_pools, partial_pass
 
-PASS_BYTES = 48 << 20
-BLOCK_BYTES = 16 << 20
 
-_BLOCK = 4096
-"""Positions that are computed together, since numpy takes half as long for one as for 1,000."""
-_BLOCK_LANES = 16
-
-
-class OrderCache:
-    """Recently computed passes and blocks of positions, shared by all plans of a mount."""
-
-    def __init__(self) -> None:
-        self.passes = GrowingCache[Pass](PASS_BYTES, entry_bytes=48 << 10)
-        self.blocks = GrowingCache[Ints](BLOCK_BYTES, entry_bytes=16 << 10)
-
-
-@dataclass(frozen=True, slots=True)
-class Window:
-    draws: range
-    """The window's place among the samples that one lane draws from one pool."""
-    shards: Sequence[int]
-    again: bool
-    """Whether the lane has another whole pass to make over these shards."""
-
-
-class Epoch:
-    """Cheap to create and to keep. Its methods may be called from any thread."""
-
+class Epoch(LanePlan):
     def __init__(
         self, plan: Plan, firsts: Ints, sources: Sequence[range], cache: OrderCache, scope: str = ""
     ) -> None:
@@ -49,73 +23,51 @@ class Epoch:
 
         `scope` tells this dataset from the others that use the cache. Raises `BadNameError`.
         """
+        super().__init__(f"{scope}/{plan}", plan.seed, plan.lanes, plan.window, firsts, cache)
         self.plan = plan
-        self.lanes = plan.lanes
-        self.identity = f"{scope}/{plan}"
-        """The same for each spelling of the plan, and quick to hash."""
         self.pools = make_pools(plan, firsts, sources)
         self.count = sum(pool.count for pool in self.pools)
+        self.num_streams = len(self.pools)
         counts = [pool.count for pool in self.pools]
         self.blend = Blend(counts, plan.lanes, derive_key("blend", plan.seed, plan.epoch))
-        self._firsts = firsts
         self._sources = sources
-        self._cache = cache
         self._scope = scope
 
-    def following(self) -> "Epoch":
-        """The same plan's next epoch. After the last one comes epoch 0."""
+    def following(self) -> "Epoch | None":
+        """The next epoch, if the name counts epochs. After the last one comes epoch 0."""
+        if not self.plan.counts_epochs:
+            return None
         plan = replace(self.plan, epoch=(self.plan.epoch + 1) % SEEDS.stop)
         return Epoch(plan, self._firsts, self._sources, self._cache, self._scope)
 
-    def lane_length(self, lane: int) -> int:
-        return len(range(lane, self.count, self.lanes))
+    def windows_at(self, lane: int, step: int) -> list[Nearby]:
+        found, by_pool = [], self.blend.paces(lane)
+        for which in sorted(by_pool, key=lambda which: -self.pools[which].count):
+            pool, paces, draw = self.pools[which], by_pool[which], step
+            for pace in paces:
+                draw = pace.taken_before(draw)
+            if now := self._window(pool, lane, paces, draw):
+                current, draws = now
+                before = self._window(pool, lane, paces, draws.start - 1)
+                after = self._window(pool, lane, paces, draws.stop)
+                found.append(Nearby(before and before[0], current, after[:1] if after else ()))
+        return found
 
-    def sample(self, position: int) -> int:
-        step, lane = divmod(position, self.lanes)
-        # A node's ranks read neighbouring lanes, and a listing goes across them.
-        column = lane % _BLOCK_LANES
-        width = min(_BLOCK_LANES, self.lanes - lane + column)
-        block, row = divmod(step, _BLOCK // width)
-        sample: int = self._block(lane - column, width, block).item(row * width + column)
-        return sample
-
-    def samples(self, positions: range) -> Ints:
-        if positions.step == self.lanes:
-            step, lane = divmod(positions.start, self.lanes)
-            block, row = divmod(step, _BLOCK)
-            if 0 < len(positions) <= _BLOCK - row:
-                return np.array(self._block(lane, 1, block)[row : row + len(positions)])
-        return self._compute(np.arange(positions.start, positions.stop, positions.step))
-
-    def shards_at(self, positions: range) -> list[int]:
-        """The shards that these positions need, each once, in the order of first need."""
-        shards = self._firsts.searchsorted(self.samples(positions), "right") - 1
-        return list(dict.fromkeys(shards.tolist()))
-
-    def window(self, pool: Pool, lane: int, draw: int) -> Window | None:
-        """The window of a lane's draw on a pool, or None if it makes no such draw."""
-        if not 0 <= draw < self.lane_draws(pool, lane):
+    def _window(
+        self, pool: Pool, lane: int, paces: Sequence[Pace], draw: int
+    ) -> tuple[Window, range] | None:
+        """The window of a lane's draw on a pool, and its draws. None if there is no such draw."""
+        if not 0 <= draw < len(range((lane - pool.offset) % self.lanes, pool.count, self.lanes)):
             return None
         numbers, places = self._place(pool, np.array([lane]), np.array([draw]))
-        number, place = numbers.item(), places.item()
-        span, starts = self._pass(pool, number).window_at(place)
+        number, shift = numbers.item(), draw - places.item()
+        ((span, starts),) = self._pass(pool, number).windows_at(places)
         shards = (self._firsts.searchsorted(starts, "right") - 1).tolist()
-        draws = range(span.start - place + draw, span.stop - place + draw)
-        return Window(draws, shards, again=number < pool.copies - 1)
-
-    def lane_draws(self, pool: Pool, lane: int) -> int:
-        return len(range((lane - pool.offset) % self.lanes, pool.count, self.lanes))
-
-    def _block(self, lane: int, width: int, number: int) -> Ints:
-        """The samples of `width` neighbouring lanes over a run of steps, step after step."""
-        key = (self.identity, lane, width, number)
-        if (block := self._cache.blocks.get(key)) is None:
-            height = _BLOCK // width
-            steps = np.arange(number * height, (number + 1) * height)
-            positions = (steps[:, None] * self.lanes + np.arange(lane, lane + width)).ravel()
-            block = self._compute(positions[positions < self.count])
-            self._cache.blocks.put(key, block)
-        return block
+        draws = range(span.start + shift, span.stop + shift)
+        first, last = draws[0], draws[-1]
+        for pace in reversed(paces):
+            first, last = pace.step_of(first), pace.step_of(last)
+        return Window(range(first, last + 1), shards, again=number < pool.copies - 1), draws
 
     def _compute(self, positions: Ints) -> Ints:
         steps, lanes = np.divmod(positions, self.lanes)
@@ -137,9 +89,9 @@ class Epoch:
             length = self._whole_cuts(pool, lanes + 1) - start
             for bit in reversed(range((copies - 1).bit_length())):
                 later = np.minimum(numbers + (1 << bit), copies - 1)
-                reached = _dealt_before(later, copies, start, length) <= draws
+                reached = dealt_before(later, copies, start, length) <= draws
                 numbers = np.where(reached, later, numbers)
-            before = _dealt_before(numbers, copies, start, length)
+            before = dealt_before(numbers, copies, start, length)
             places = _copy_cuts(start, copies, numbers) + draws - before
         if pool.extra:
             in_extra = draws >= length
@@ -153,10 +105,10 @@ class Epoch:
         Cutting each copy on its own would move the cuts from pass to pass, and so let a lane touch
         more than two shards of its neighbours.
         """
-        return _dealt_before(lanes, self.lanes, pool.offset, pool.count - pool.extra)
+        return dealt_before(lanes, self.lanes, pool.offset, pool.count - pool.extra)
 
     def _extra_cuts(self, pool: Pool, lanes: Ints) -> Ints:
-        return _dealt_before(lanes, self.lanes, pool.offset + pool.count - pool.extra, pool.extra)
+        return dealt_before(lanes, self.lanes, pool.offset + pool.count - pool.extra, pool.extra)
 
     def _pass(self, pool: Pool, number: int) -> Pass:
         key, plan = (self.identity, pool.source, number), self.plan
@@ -177,14 +129,6 @@ class Epoch:
         made = make_pass(segments, cuts, plan.window, keys)
         self._cache.passes.put(key, made)
         return made
-
-
-def _dealt_before(bins: Ints, num_bins: int, first: int | Ints, items: int | Ints) -> Ints:
-    """Deal items round-robin, starting at bin `first`. Count those in the bins below `bins`."""
-    first, rounds, rest = first % num_bins, items // num_bins, items % num_bins
-    wrapped = np.minimum(bins, np.maximum(first + rest - num_bins, 0))
-    total: Ints = bins * rounds + np.minimum(np.maximum(bins - first, 0), rest) + wrapped
-    return total
 
 
 def _copy_cuts(cuts: Ints, copies: int, copy: int | Ints) -> Ints:

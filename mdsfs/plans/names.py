@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from mdsfs.errors import BadNameError
 
 MAX_NAME_BYTES = 1000
+MAX_POSITIONS = 10**10
 SEEDS = range(1 << 64)
 
 # Python prints a small float with an exponent, and a name is often an f-string.
@@ -49,6 +50,14 @@ def parse_decimal(text: str, usage: str) -> Fraction:
     if not _DECIMAL.fullmatch(text.strip()):
         raise BadNameError(f"{usage}, not {text!r}")
     return Fraction(text)
+
+
+def parse_share(text: str) -> tuple[Fraction, ...]:
+    usage = "share takes numbers joined by +, as in 0.7+0.2+0.1"
+    weights = tuple(parse_decimal(part, usage) for part in text.split("+"))
+    if not any(weights):
+        raise BadNameError("share needs at least one figure above 0")
+    return weights
 
 
 def parse_version(text: str, kind: str, latest: int) -> int:

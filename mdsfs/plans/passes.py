@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdsfs.formats.model import Ints, bounds_of
-from mdsfs.plans.hashing import argsort, permute, seeded_order, splitmix
+from mdsfs.plans.hashing import Hashes, argsort, permute, seeded_order, splitmix
 
 _TIME_BITS = 24
 
@@ -46,28 +46,38 @@ class Pass:
     """Where each segment begins, and the last one ends."""
     windows: _Compact
     """Where each window begins, and the last one ends."""
-    key: np.uint64
+    keys: Hashes
+    """The key with which each window is mixed."""
+
+    @classmethod
+    def of(cls, segments: Segments, heads: Ints, keys: Hashes) -> "Pass":
+        """`heads` has the index of each window's first segment."""
+        places = _compact(bounds_of(segments.sizes))
+        return cls(_compact(segments.starts), places, places[np.append(heads, -1)], keys)
 
     @property
     def nbytes(self) -> int:
-        return self.starts.nbytes + self.places.nbytes + self.windows.nbytes
+        return self.starts.nbytes + self.places.nbytes + self.windows.nbytes + self.keys.nbytes
 
     def samples(self, places: Ints) -> Ints:
         windows = _containing(self.windows, places)
         starts = self.windows[windows].astype(np.int64)
         sizes = self.windows[windows + 1] - starts
-        mixed = starts + permute(splitmix(self.key, windows), sizes, places - starts)
+        mixed = starts + permute(self.keys[windows], sizes, places - starts)
         segments = _containing(self.places, mixed)
         mixed += self.starts[segments]
         mixed -= self.places[segments]
         return mixed
 
-    def window_at(self, place: int) -> tuple[range, Ints]:
-        """The places of the window that holds this place, and its segments' first samples."""
-        window = _containing(self.windows, np.array([place])).item()
-        bounds = self.windows[window : window + 2]
-        first, last = self.places.searchsorted(bounds)
-        return range(*bounds.tolist()), self.starts[first:last].astype(np.int64)
+    def windows_at(self, places: Ints) -> list[tuple[range, Ints]]:
+        """For each place, the places of its window, and that window's segments' first samples."""
+        windows = _containing(self.windows, places)
+        bounds = self.windows[np.stack([windows, windows + 1], axis=1)]
+        segments = self.places.searchsorted(bounds).tolist()
+        return [
+            (range(*span), self.starts[first:last].astype(np.int64))
+            for span, (first, last) in zip(bounds.tolist(), segments, strict=True)
+        ]
 
 
 def _containing(bounds: _Compact, places: Ints) -> Ints:
@@ -103,10 +113,9 @@ def make_pass(segments: Segments, cuts: Ints, window: int, keys: PassKeys) -> Pa
     )
     lanes = cuts.searchsorted(edges[:-1], "right") - 1
 
-    order = _epoch_order(shards, lanes, keys.order)
-    places = _compact(bounds_of(sizes[order]))
-    windows = places[np.append(_starts_window(lanes, window), True)]
-    return Pass(_compact(starts[order]), places, windows, keys.mix)
+    is_whole, hashes = np.bincount(shards)[shards] == 1, splitmix(keys.order, shards)
+    segments, heads = into_windows(Segments(shards, starts, sizes), lanes, is_whole, hashes, window)
+    return Pass.of(segments, heads, splitmix(keys.mix, np.arange(len(heads))))
 
 
 def segments_of(firsts: Ints, runs: Sequence[range]) -> Segments:
@@ -121,18 +130,29 @@ def segments_of(firsts: Ints, runs: Sequence[range]) -> Segments:
     return Segments(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _epoch_order(shards: Ints, lanes: Ints, key: np.uint64) -> Ints:
-    """Shuffle each lane's segments, keeping the lanes in order.
+def dealt_before(bins: Ints, num_bins: int, first: int | Ints, items: int | Ints) -> Ints:
+    """Deal items round-robin, starting at bin `first`. Count those in the bins below `bins`."""
+    first, rounds, rest = first % num_bins, items // num_bins, items % num_bins
+    wrapped = np.minimum(bins, np.maximum(first + rest - num_bins, 0))
+    total: Ints = bins * rounds + np.minimum(np.maximum(bins - first, 0), rest) + wrapped
+    return total
+
+
+def into_windows(
+    segments: Segments, lanes: Ints, is_whole: NDArray[np.bool_], hashes: Hashes, window: int
+) -> tuple[Segments, Ints]:
+    """Shuffle each lane's segments by their shards' hashes, and find the first of each window.
 
     All segments of one shard get the same time, and uncut shards are spaced evenly in time. So
     neighbouring lanes reach a shared shard together, and a small cache fetches it only once.
     """
-    times = (splitmix(key, shards) >> np.uint64(64 - _TIME_BITS)).view(np.int64)
-    whole = np.flatnonzero(np.bincount(shards)[shards] == 1)
+    times = (hashes >> np.uint64(64 - _TIME_BITS)).view(np.int64)
+    whole = np.flatnonzero(is_whole)
     whole = whole[argsort(lanes[whole] << _TIME_BITS | times[whole])]
     ranks, counts = _ranks(lanes[whole])
     times[whole] = ((2 * ranks + 1) << (_TIME_BITS - 1)) // counts
-    return argsort(lanes << _TIME_BITS | times)
+    order = argsort(lanes << _TIME_BITS | times)
+    return segments.take(order), np.flatnonzero(_starts_window(lanes, window))
 
 
 def _starts_window(lanes: Ints, window: int) -> np.typing.NDArray[np.bool_]:

@@ -12,8 +12,9 @@ from fractions import Fraction
 from mdsfs.errors import BadNameError
 from mdsfs.formats.model import Ints, bounds_of
 from mdsfs.plans.hashing import derive_key, seeded_order
+from mdsfs.plans.names import MAX_POSITIONS
 from mdsfs.plans.passes import Segments, segments_of
-from mdsfs.plans.plan import MAX_POSITIONS, MAX_REPEAT, Plan
+from mdsfs.plans.plan import MAX_REPEAT, Plan
 
 
 @dataclass(frozen=True, slots=True)

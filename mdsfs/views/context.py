@@ -3,7 +3,7 @@
 import trio
 
 from mdsfs.formats.model import ColumnTable
-from mdsfs.plans.epoch import OrderCache
+from mdsfs.plans.lanes import OrderCache
 from mdsfs.prefetch.cache import ShardCache
 from mdsfs.prefetch.lanes import LanePrefetcher
 from mdsfs.scan.live import LiveScan

@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from mdsfs.formats.model import Ints
-from mdsfs.plans.epoch import Epoch
+from mdsfs.plans.lanes import LanePlan
 from mdsfs.prefetch.lanes import LanePrefetcher
 from mdsfs.prefetch.sequential import SequentialPrefetcher
 from mdsfs.views.computed import ComputedFile, int64_npy
@@ -54,23 +54,23 @@ class PlainOrder:
 
 
 class PlanOrder:
-    def __init__(self, epoch: Epoch, prefetcher: LanePrefetcher) -> None:
-        self.count = epoch.count
-        self.lanes = epoch.lanes
-        self._epoch = epoch
+    def __init__(self, plan: LanePlan, prefetcher: LanePrefetcher) -> None:
+        self.count = plan.count
+        self.lanes = plan.lanes
+        self._plan = plan
         self._prefetcher = prefetcher
 
     def sample(self, position: int) -> int:
-        return self._epoch.sample(position)
+        return self._plan.sample(position)
 
     def samples(self, positions: range) -> Ints:
-        return self._epoch.samples(positions)
+        return self._plan.samples(positions)
 
     def read_with(self, position: int, limit: int) -> range:
         return range(position, self.count, self.lanes)[:limit]
 
     def reading(self, positions: range) -> None:
-        self._prefetcher.reading(self._epoch, positions)
+        self._prefetcher.reading(self._plan, positions)
 
 
 def order_file(view: DatasetView, order: Order) -> ComputedFile:

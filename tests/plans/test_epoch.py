@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mdsfs.plans.blend import Blend
-from mdsfs.plans.epoch import PASS_BYTES, OrderCache
 from mdsfs.plans.hashing import derive_key, permute, splitmix
+from mdsfs.plans.lanes import PASS_BYTES, OrderCache
 from mdsfs.plans.passes import make_pass
 from tests.plans import reference
-from tests.plans.epochs import epoch_of, firsts_of, order_of, shards_of
+from tests.plans.epochs import check_windows, epoch_of, firsts_of, order_of, shards_of
 
 seeded = settings(max_examples=150, derandomize=True, database=None, deadline=None)
 UNEVEN = [300, 0, 17, 250, 1, 0, 411, 90, 333, 128, 64, 500]
@@ -295,18 +295,7 @@ def test_the_windows_that_prefetch_follows_are_those_that_are_read(plan):
     name, sources, _ = plan
     epoch = epoch_of(name, *sources)
     for lane in range(min(epoch.lanes, epoch.count, 3)):
-        shards = shards_of(epoch.samples(range(lane, epoch.count, epoch.lanes)), *sources)
-        covered = []
-        for which, paces in epoch.blend.paces(lane).items():
-            draw = 0
-            while window := epoch.window(epoch.pools[which], lane, draw):
-                steps = list(window.draws)
-                for pace in reversed(paces):
-                    steps = list(map(pace.step_of, steps))
-                assert set(shards[steps].tolist()) == set(window.shards)
-                covered += steps
-                draw = window.draws.stop
-        assert sorted(covered) == list(range(len(shards)))
+        check_windows(epoch, lane, sources)
 
 
 def test_a_billion_samples_need_no_table_and_many_plans_no_more_memory():
@@ -324,7 +313,7 @@ def test_a_billion_samples_need_no_table_and_many_plans_no_more_memory():
 
 
 def test_plans_that_are_read_in_turn_are_not_dealt_again_for_each_read(monkeypatch):
-    monkeypatch.setattr("mdsfs.plans.epoch.PASS_BYTES", 400_000)
+    monkeypatch.setattr("mdsfs.plans.lanes.PASS_BYTES", 400_000)
     dealt, cache = [], OrderCache()
     monkeypatch.setattr("mdsfs.plans.epoch.make_pass", lambda *a: dealt.append(1) or make_pass(*a))
     epochs = [epoch_of(f"seed={seed},lanes=8", [100] * 2000, cache=cache) for seed in range(40)]

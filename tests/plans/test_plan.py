@@ -43,7 +43,7 @@ def test_spellings_of_one_plan_agree(name):
         ("seed=7,lanes=65537", "from 1 to 65536"),
         ("seed=7,window=0", "from 1 to 4096"),
         ("seed=7,window=4097", "from 1 to 4096"),
-        ("seed=7,version=3", "no version 3"),
+        ("seed=7,version=4", "no version 4"),
         ("seed=7,share=1", "one figure for each source as mounted: 2, not 1"),
         ("seed=7,share=70%+30%", "joined by"),
         ("seed=7,share=0+0.0", "above 0"),

@@ -119,7 +119,7 @@ class Selector:
             digests = [
                 each
                 and xxhash.xxh3_128_hexdigest(
-                    each.numbers[slice(*each.numbers.searchsorted(bounds))]
+                    each.numbers[slice(*each.numbers.searchsorted(bounds))].data
                 )
                 for each in lists
             ]

@@ -1,5 +1,6 @@
-"""`shuffled/<plan>/`: the four trees in a plan's order."""
+"""`shuffled/<plan>/` and `then/<phase>/` below it: the four trees in a plan's order."""
 
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -7,30 +8,47 @@ import numpy as np
 
 from mdsfs.cache.space import footprint
 from mdsfs.plans.epoch import Epoch
+from mdsfs.plans.lanes import LanePlan
+from mdsfs.plans.phased.plan import PhasedPlan
+from mdsfs.plans.phased.run import Run
 from mdsfs.plans.plan import parse_plan
-from mdsfs.plans.pools import Pool
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.derived.step import Step
 from mdsfs.views.four_trees import four_trees
-from mdsfs.views.nodes import Folder, Lazy
+from mdsfs.views.nodes import Folder, Lazy, Node
 from mdsfs.views.order import PlanOrder, order_file
 from mdsfs.views.summary import json_bytes
 
 
 def plan_folder(context: Context, step: Step, name: str) -> Folder:
+    plan, view = parse_plan(name), step.view
+    if isinstance(plan, PhasedPlan):
+        return _phased_folder(context, step, plan)
+    epoch = Epoch(plan, view.firsts, view.groups, context.orders, step.fingerprint)
+    return Folder(_files(context, step, epoch, partial(_describe_epoch, view, epoch)))
+
+
+def _phased_folder(context: Context, step: Step, plan: PhasedPlan) -> Folder:
     view = step.view
-    epoch = Epoch(parse_plan(name), view.firsts, view.groups, context.orders, step.fingerprint)
-    order = PlanOrder(epoch, context.lanes)
-    files = {
-        "dataset.json": Lazy(partial(_summary, step, epoch)),
-        "order.npy": order_file(view, order),
+    run = Run(plan, view.firsts, view.groups, context.orders, step.fingerprint)
+    then = Folder(on_demand=lambda name: _phased_folder(context, step, plan.then(name)))
+    return Folder(_files(context, step, run, partial(_describe_run, view, run)) | {"then": then})
+
+
+def _files(
+    context: Context, step: Step, plan: LanePlan, describe: Callable[[], Mapping[str, Any]]
+) -> dict[str, Node]:
+    order = PlanOrder(plan, context.lanes)
+    files: dict[str, Node] = {
+        "dataset.json": Lazy(lambda: json_bytes(step.describe(describe()))),
+        "order.npy": order_file(step.view, order),
     }
-    return Folder(files | four_trees(context, view, order))
+    return files | four_trees(context, step.view, order)
 
 
-def _summary(step: Step, epoch: Epoch) -> bytes:
-    plan, view = epoch.plan, step.view
+def _describe_epoch(view: DatasetView, epoch: Epoch) -> dict[str, Any]:
+    plan = epoch.plan
     start, stop = plan.span
     keys: dict[str, Any] = {
         "seed": plan.seed,
@@ -47,18 +65,54 @@ def _summary(step: Step, epoch: Epoch) -> bytes:
     counts = [0] * len(plan.share or plan.repeat or ())
     for pool in epoch.pools if counts else ():
         counts[pool.source] = pool.count
-    windows = [_largest_window(view, pool, plan.window) for pool in epoch.pools]
-    working_set = {
-        "shards_per_lane": sum(map(len, windows)),
-        "bytes_per_lane": sum(sum(map(footprint, sizes)) for sizes in windows),
+    windows = [_largest_window(view, pool.samples, plan.window) for pool in epoch.pools]
+    return {
+        "plan": keys,
+        "num_samples": epoch.count,
+        "source_counts": counts or None,
+        "working_set": _working_set([windows]),
     }
-    own = {"plan": keys, "num_samples": epoch.count, "source_counts": counts or None}
-    return json_bytes(step.describe(own | {"working_set": working_set}))
 
 
-def _largest_window(view: DatasetView, pool: Pool, window: int) -> list[int]:
-    """Returns the raw sizes of as many of a pool's largest shards as a window can have."""
-    first, last = (view.locate(pool.samples[end])[0] for end in (0, -1))
+def _describe_run(view: DatasetView, run: Run) -> dict[str, Any]:
+    plan = run.plan
+    keys = {
+        "seed": plan.seed,
+        "lanes": plan.lanes,
+        "window": plan.window,
+        "group": plan.group,
+        "version": 3,
+        "phases": [
+            {"share": [float(figure) for figure in phase.share or (1,)], "until": phase.until}
+            for phase in plan.phases
+        ],
+    }
+    windows = {}
+    for source in {source for phase in plan.phases for source in phase.sources()}:
+        shards = view.groups[source]
+        samples = range(view.firsts[shards.start], view.firsts[shards.stop])
+        windows[source] = _largest_window(view, samples, plan.window)
+    by_phase = [[windows[source] for source in phase.sources()] for phase in plan.phases]
+    return {
+        "plan": keys,
+        "num_samples": run.count,
+        "source_counts": run.source_counts(),
+        "working_set": _working_set(by_phase),
+    }
+
+
+def _working_set(by_phase: Sequence[Sequence[list[int]]]) -> dict[str, int]:
+    """For each phase, `by_phase` has the raw sizes of each source's largest window."""
+    sizes = [[size for window in windows for size in window] for windows in by_phase]
+    return {
+        "shards_per_lane": max(map(len, sizes)),
+        "bytes_per_lane": max(sum(map(footprint, each)) for each in sizes),
+    }
+
+
+def _largest_window(view: DatasetView, samples: range, window: int) -> list[int]:
+    """Returns the raw sizes of as many of these samples' largest shards as a window can have."""
+    first, last = (view.locate(samples[end])[0] for end in (0, -1))
     sizes = view.dataset.raw_sizes[first : last + 1][np.diff(view.firsts[first : last + 2]) > 0]
     largest: list[int] = np.sort(sizes)[-window:].tolist()
     return largest
