@@ -60,3 +60,7 @@ class TryAgainError(StoreError):
 
 class BadRangeError(TryAgainError):
     """The store answered a request for a range wrongly. The whole file may still come right."""
+
+
+class DiskFullError(CacheError, TryAgainError):
+    """The cache's disk is full. Another program may free it soon, so readers wait."""

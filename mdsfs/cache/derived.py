@@ -13,7 +13,7 @@ import xxhash
 
 from mdsfs.cache.files import FileIdentity, identity_of, open_private, settled_identity
 from mdsfs.cache.folder import CacheFolder
-from mdsfs.cache.partial import claim
+from mdsfs.cache.partial import start_partial
 from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
 
 PARQUET_PREFIX = b"parq".hex()
@@ -75,7 +75,7 @@ def write_derived(
     cache: CacheFolder, name: str, origin: str, blocks: Iterable[bytes], keep: Container[str]
 ) -> DerivedFile:
     """Takes room as the blocks come, and evicts no shard that is pinned or is in `keep`."""
-    if (partial := claim(cache, name, 0)) is None:
+    if (partial := start_partial(cache, name, 0)) is None:
         raise BusyError(0)
     try:
         digest, size = xxhash.xxh3_128(), 0

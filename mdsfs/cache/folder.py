@@ -17,6 +17,7 @@ open, and they notice, since they check a file's size after each use.
 
 import errno
 import fcntl
+import logging
 import os
 import re
 import shutil
@@ -32,8 +33,10 @@ from mdsfs.cache.ledger import Ledger
 from mdsfs.cache.placement import create_folders
 from mdsfs.cache.space import on_disk
 from mdsfs.dataset.joined import Dataset
-from mdsfs.errors import CacheError
+from mdsfs.errors import CacheError, DiskFullError, MdsfsError, TryAgainError
 from mdsfs.watch.counters import Counters
+
+log = logging.getLogger(__name__)
 
 FORMAT_FOLDER = "v1"
 SHARD_FILE = re.compile(r"([0-9a-f]{32})-(\d{6})(|-[0-9a-f]{16})\.(?:shard|part)")
@@ -50,6 +53,15 @@ def shard_name(dataset: Dataset, shard: int) -> str:
     """A shard's file name in the cache. The index's own names never reach the disk."""
     source, number = dataset.within_source(shard)
     return f"{source.version}-{number:06d}{source.index.variant}.shard"
+
+
+def cache_failure(problem: str, error: OSError) -> MdsfsError:
+    """The error to raise for a failed call in the cache. Those that may pass are tried again."""
+    message = f"{problem}: {error.strerror or error}"
+    if error.errno in DISK_FULL:
+        return DiskFullError(message)
+    is_short_of_descriptors = error.errno in (errno.EMFILE, errno.ENFILE)
+    return TryAgainError(message) if is_short_of_descriptors else CacheError(message)
 
 
 class CacheFolder:
@@ -72,34 +84,52 @@ class CacheFolder:
         self.downloads: list[str] = []
         """The names of the partial files that held room at the last count."""
         self._count_expires = 0.0
+        self._join_later: Callable[[], None] | None = None
 
     def join(self, asked: int | None, minimum: int = 0) -> None:
         """Becomes a user of the cache, and sets the budget that all its users keep to."""
         try:
-            with self.ledger() as ledger:
-                self._count(ledger)
-                if asked is not None:
-                    budget = asked
-                elif self._has_other_users() and ledger.budget:
-                    budget = ledger.budget
-                else:
-                    free = shutil.disk_usage(self.path).free
-                    budget = max(ledger.used, (ledger.used + free) // 2)
-                if budget < minimum:
-                    raise CacheError(
-                        f"The cache's limit of {budget:,} bytes is below the largest shard. "
-                        f"The minimum is {minimum:,} bytes: give --cache-size "
-                        f"{-(-minimum // 1024)}K or more."
-                    )
-                ledger.budget = self.granted = budget
-                ledger.add(0)
-                while ledger.used > budget and self.evict_one(ledger):
-                    pass
+            self._join(asked, minimum)
         except OSError as error:
             raise CacheError(
                 f"Cannot use the cache folder {self.root}: {error.strerror}. "
                 "Give another with --cache-dir."
             ) from error
+
+    def rejoin(self, asked: int | None) -> None:
+        """Like `join`, for a daemon that replaces another. A full disk must not stop its start."""
+        try:
+            self._join(asked, 0)
+        except OSError as error:
+            log.warning("Cannot use the cache folder %s for now: %s.", self.root, error.strerror)
+            self._join_later = lambda: self._join(asked, 0)
+
+    def finish_joining(self) -> None:
+        """Tries again if `rejoin` failed. Call this before putting anything in the cache."""
+        if (join := self._join_later) is not None:
+            join()
+            self._join_later = None
+
+    def _join(self, asked: int | None, minimum: int) -> None:
+        with self.ledger() as ledger:
+            self._count(ledger)
+            if asked is not None:
+                budget = asked
+            elif self._has_other_users() and ledger.budget:
+                budget = ledger.budget
+            else:
+                free = shutil.disk_usage(self.path).free
+                budget = max(ledger.used, (ledger.used + free) // 2)
+            if budget < minimum:
+                raise CacheError(
+                    f"The cache's limit of {budget:,} bytes is below the largest shard. "
+                    f"The minimum is {minimum:,} bytes: give --cache-size "
+                    f"{-(-minimum // 1024)}K or more."
+                )
+            ledger.budget = self.granted = budget
+            ledger.add(0)
+            while ledger.used > budget and self.evict_one(ledger):
+                pass
 
     def leave(self) -> None:
         if self._membership is not None:
@@ -179,7 +209,7 @@ class CacheFolder:
                     continue
                 if self._others_hold_room():
                     return False
-                raise CacheError(
+                raise DiskFullError(
                     f"the disk of {self.root} is full, and the cache has nothing left to evict. "
                     "Free some space, or move --cache-dir."
                 ) from error

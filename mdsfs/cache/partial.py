@@ -1,4 +1,4 @@
-"""A download's file in the cache: claimed by one process, given room, then published."""
+"""A download's file in the cache: locked by one process, given room, then published."""
 
 import fcntl
 import os
@@ -166,8 +166,9 @@ def partial_name(name: str) -> str:
     return name.removesuffix(".shard") + ".part"
 
 
-def claim(folder: CacheFolder, name: str, raw_size: int) -> PartialFile | None:
-    """The right to download a shard, or None while another process has it."""
+def start_partial(folder: CacheFolder, name: str, raw_size: int) -> PartialFile | None:
+    """Opens and locks the file for a shard's download. Gives None while another process has it."""
+    folder.finish_joining()
     with folder.ledger() as ledger:
         path, flags = folder.shard_path(partial_name(name)), os.O_RDWR | os.O_CREAT
         while not try_lock(file := open_private(path, flags), fcntl.LOCK_EX):

@@ -80,7 +80,7 @@ class LiveKeys:
 
         async def open_index() -> KeyIndex:
             await self._scans.current()
-            self._index = await self._opened.request(partial(self._open, column))
+            self._index = await self._opened.request(partial(self._open, column), for_reader=True)
             self._suspect = False
             return self._index
 

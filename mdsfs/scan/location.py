@@ -12,8 +12,8 @@ from typing import IO
 
 import xxhash
 
+from mdsfs.cache.folder import cache_failure
 from mdsfs.dataset.joined import Dataset
-from mdsfs.errors import CacheError
 from mdsfs.options import Options
 from mdsfs.scan.file_format import KEYS_MAGIC, MAGIC, Header, ScanFile
 from mdsfs.shards.opening import OpenDataset
@@ -149,4 +149,4 @@ def writing_to(path: Path) -> Iterator[None]:
         path.parent.mkdir(mode=0o700, exist_ok=True)
         yield
     except OSError as error:
-        raise CacheError(f"cannot keep a scan in {str(path.parent)!r}: {error.strerror}") from None
+        raise cache_failure(f"cannot keep a scan in {str(path.parent)!r}", error) from None

@@ -3,24 +3,51 @@
 import resource
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 
+from mdsfs.errors import MdsfsError
 from mdsfs.shards.retry import in_thread
 from mdsfs.shards.shard import FileShard
 
 _MAX_OPEN = 8192
+_OTHER_DESCRIPTORS = 48
+"""For the log, the journal, the scan, the sockets to the relay, and Parquet workers."""
+_FEWEST_FOR_SHARDS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class DescriptorLimits:
+    open_shards: int
+    searches: int
+    """Searches of the cache at a time. Each may have a file and a connection open."""
+
+
+def share_descriptors(max_downloads: int) -> DescriptorLimits:
+    """Raises the process's limit on open files as far as is useful, and divides it up."""
+    others = _OTHER_DESCRIPTORS + 2 * max_downloads
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = max(soft, min(hard, others + 2 * _MAX_OPEN))
+    if (spare := limit - others) < _FEWEST_FOR_SHARDS:
+        raise MdsfsError(
+            f"The hard limit on open files is {hard}, and --max-downloads {max_downloads} needs "
+            f"at least {others + _FEWEST_FOR_SHARDS}. Raise `ulimit -n`, or systemd's LimitNOFILE."
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    # The last quarter is for shards that have left `OpenFiles` while a thread still reads them.
+    return DescriptorLimits(open_shards=min(_MAX_OPEN, spare // 2), searches=spare // 8)
 
 
 class OpenFiles(OrderedDict[int, FileShard]):
     """By shard number, the least recently used first. For the trio thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: int) -> None:
         super().__init__()
-        self._limit = min(_MAX_OPEN, _raise_file_limit() // 2)
+        self._limit = limit
         self.on_drop: dict[int, Callable[[int], None]] = {}
 
     def keep(self, shard: FileShard, pins: int) -> None:
-        """A new shard comes with a shared `flock`, which it keeps only while it has pins."""
+        """Adds a shard that has just been loaded. Its `flock` is released unless it has `pins`."""
         shard.pins = pins + 1
         shard.unpin()
         if (previous := self.get(shard.number)) is not None:
@@ -36,13 +63,14 @@ class OpenFiles(OrderedDict[int, FileShard]):
                 on_drop(shard.number)
 
     def still_has(self, number: int) -> bool:
+        """Like `in`, but it first closes the shard's file if that has been evicted or altered."""
         shard = self.get(number)
         if shard is not None and shard.cached and shard.local and shard.is_stale():
             self.drop(shard)
         return number in self
 
     def folder_was_deleted(self) -> bool:
-        """If so, our open files still take disk space that the ledger no longer counts."""
+        """Whether the cache folder was deleted, which leaves our open files taking disk space."""
         newest = next((shard for shard in reversed(self.values()) if shard.cached), None)
         return newest is not None and newest.local and newest.is_orphan()
 
@@ -59,10 +87,3 @@ def _sweep(shards: Iterable[FileShard]) -> list[FileShard]:
         # Freeing a large file's blocks is too slow to leave to a `close` on the loop.
         shard.empty_if_orphan()
     return stale
-
-
-def _raise_file_limit() -> int:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = max(soft, min(hard, 2 * _MAX_OPEN))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-    return wanted

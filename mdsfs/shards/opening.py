@@ -56,7 +56,7 @@ async def open_dataset(
             del saved
         else:
             dataset, earlier = restored
-            await in_thread(partial(cache.join, options.cache_size))
+            await in_thread(partial(cache.rejoin, options.cache_size))
         yield OpenDataset(dataset, cache, options, counters, trace or Trace(None), journal, earlier)
     finally:
         cache.leave()

@@ -1,25 +1,20 @@
-"""Lends shards to the views. Each is loaded once, however many ask, and kept open for a while."""
+"""Lends shards to the views, and keeps them open for a while after each use."""
 
-import logging
 import math
 import time
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
 
 import trio
-from cachetools import TTLCache
 
 from mdsfs.errors import MdsfsError, StoreError, TryAgainError
 from mdsfs.formats.model import ShardTable
-from mdsfs.memory import MemoryCache
 from mdsfs.quick_reads import QuickReads
-from mdsfs.shards.fetch.load import find, load
-from mdsfs.shards.fetch.ranged import RangedShard
-from mdsfs.shards.fetch.wanted import LoadContext, WantedShard, naming_shard
+from mdsfs.shards.fetch.wanted import LoadContext, naming_shard
+from mdsfs.shards.loads import Loads
 from mdsfs.shards.open_files import OpenFiles
 from mdsfs.shards.retry import in_thread
 from mdsfs.shards.shard import (
@@ -32,29 +27,12 @@ from mdsfs.shards.shard import (
 )
 from mdsfs.shards.together import current_reader
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_FAILURE_SECONDS = 2.0
-"""The kernel repeats a failed read two or three times, and each should fail at once."""
-_PREFETCH_BACKOFF_SECONDS = 30.0
-_MAX_QUEUED_PREFETCHES = 4096
 _WORKER_THREADS = 8
 _LISTING_THREADS = 8
 _STALE_PAUSE_SECONDS = 0.05
 _TIDY_SECONDS = 2.0
-
-
-@dataclass(eq=False, slots=True)
-class _Load:
-    wanted: WantedShard
-    by_ranges: bool
-    done: trio.Event = field(default_factory=trio.Event)
-    scope: trio.CancelScope = field(default_factory=trio.CancelScope)
-    waiters: int = 0
-    shard: OpenShard | None = None
-    """Pinned once for each waiter, so that it is not evicted before they have used it."""
-    error: MdsfsError = field(default_factory=lambda: TryAgainError("the mount is stopping"))
 
 
 class Shards:
@@ -67,15 +45,9 @@ class Shards:
         self._context, self._uses, self._tables = context, context.uses, context.tables
         self.claims = context.claims
         """For looking only. `claim` changes them."""
-        self._nursery = nursery
-        self._open = OpenFiles()
+        self._open = OpenFiles(context.descriptors.open_shards)
         self._quick_reads = QuickReads()
-        self._ranged = MemoryCache[int, RangedShard](32 << 20, lambda shard: 2 * len(shard.head))
-        self._loads: dict[tuple[int, bool], _Load] = {}
-        self._failed = TTLCache[int, MdsfsError](math.inf, _FAILURE_SECONDS, trio.current_time)
-        self._backoff = TTLCache[int, None](math.inf, _PREFETCH_BACKOFF_SECONDS, trio.current_time)
-        self._to_prefetch = OrderedDict[int, None]()
-        self._prefetchers = 0
+        self._loads = Loads(context, self._open, nursery)
         self._shards_awaited = Counter[object]()
         self._workers = trio.CapacityLimiter(_WORKER_THREADS)
         self._listers = trio.CapacityLimiter(_LISTING_THREADS)
@@ -125,7 +97,7 @@ class Shards:
             await trio.sleep(_STALE_PAUSE_SECONDS if is_repeat else 0)
 
     def table_now(self, number: int, *, hold: bool = True) -> ShardTable | None:
-        """Work that can do without the table should not `hold` it in memory."""
+        """Returns the table if it is in memory. `hold` keeps it there, for work that needs it."""
         return self._tables.hold(number) if hold else self._tables.peek(number)
 
     async def table(self, number: int) -> ShardTable:
@@ -133,7 +105,7 @@ class Shards:
 
     async def open_cached(self, numbers: Iterable[int], seconds: float) -> None:
         """Loads the tables of those shards that need no download, as far as `seconds` allow."""
-        idle = [n for n in numbers if not self._tables.peek(n) and (n, False) not in self._loads]
+        idle = [n for n in numbers if not self._tables.peek(n)]
         if idle:
             with trio.move_on_after(seconds):
                 async with trio.open_nursery() as nursery:
@@ -147,30 +119,19 @@ class Shards:
         """
         unclaimed = self.claims.replace(owner, numbers)
         for number in unclaimed:
-            self._to_prefetch.pop(number, None)
             self._tables.release(number)
-            # A download that has begun may go on, since a slow reader often claims it again.
-            if number not in self._counters.transfers:
-                self._cancel_if_unwanted(number)
         if unclaimed:
-            for pending in self._loads.values():
-                pending.wanted.wake_up.set()
+            self._loads.on_unclaimed(unclaimed)
         return unclaimed
 
     def prefetch(self, numbers: Iterable[int]) -> None:
         """Loads claimed shards in the background, in this order."""
         if not self._options.prefetch_shards:
             return
-        queue = self._to_prefetch
-        for number in numbers:
-            if number in self.claims and self._dataset.samples[number]:
-                self._uses.used(number)
-                is_due = number not in self._backoff and not self._open.still_has(number)
-                if is_due and len(queue) < _MAX_QUEUED_PREFETCHES:
-                    queue[number] = None
-        for _ in range(min(len(queue), self._options.max_downloads - self._prefetchers)):
-            self._prefetchers += 1
-            self._nursery.start_soon(self._prefetch_queued)
+        claimed = [n for n in numbers if n in self.claims and self._dataset.samples[n]]
+        for number in claimed:
+            self._uses.used(number)
+        self._loads.prefetch(claimed)
 
     def release(self, number: int, *, finished: bool = False) -> None:
         """Lets the shard's table leave memory. A `finished` shard is also evicted first."""
@@ -197,7 +158,10 @@ class Shards:
                 self._open.move_to_end(number)
 
     def _distrust(self, shard: FileShard) -> None:
-        """A disk's read errors leave the file looking unaltered, so it is checked in full again."""
+        """Closes a file whose read failed, and has it hashed again at its next use.
+
+        Its size and time prove nothing here, since a disk's read errors leave them unaltered.
+        """
         if self._open.get(shard.number) is shard:
             self._context.versions.distrust(shard.number)
         self._open.drop(shard)
@@ -210,77 +174,19 @@ class Shards:
             self._counters.hits += 1
             ready.pin()
             return ready
-        if (error := self._failed.get(number)) is not None:
+        if (error := self._loads.failed.get(number)) is not None:
             raise type(error)(str(error))
-        if by_ranges and (ranged := self._ranged.get(number)) is not None:
+        if by_ranges and (ranged := self._loads.ranged.get(number)) is not None:
             self._counters.misses += 1
             return ranged
-        if (pending := self._loads.get((number, by_ranges))) is None:
-            pending = self._new_load(number, by_ranges, urgent=True)
-            self._nursery.start_soon(self._load, pending)
-        self._context.slots.promote(pending.wanted.ticket)
-        pending.wanted.wake_up.set()
-        pending.waiters += 1
-        try:
-            with self._waiting(number):
-                await pending.done.wait()
-        except trio.Cancelled:
-            pending.waiters -= 1
-            if pending.shard is not None:
-                pending.shard.unpin()
-            self._cancel_if_unwanted(number)
-            raise
+        with self._waiting(number):
+            pending = await self._loads.wait_for(number, by_ranges)
         self._counters.misses += pending.wanted.needed_download
         self._counters.hits += not pending.wanted.needed_download
         if pending.shard is None:
             raise type(pending.error)(str(pending.error))
         self._uses.used(number)
         return pending.shard
-
-    def _new_load(self, number: int, by_ranges: bool, *, urgent: bool) -> _Load:
-        pending = _Load(WantedShard(self._context, number, urgent=urgent), by_ranges)
-        self._loads[number, by_ranges] = pending
-        return pending
-
-    def _cancel_if_unwanted(self, number: int) -> None:
-        """A load goes on only while a reader waits for it or its shard is claimed."""
-        for key in (number, False), (number, True):
-            if (pending := self._loads.get(key)) is None or pending.waiters:
-                continue
-            if number not in self.claims:
-                del self._loads[key]
-                pending.scope.cancel()
-
-    async def _load(self, pending: _Load) -> None:
-        try:
-            with pending.scope:
-                await self._load_and_keep(pending)
-        finally:
-            if not pending.scope.cancel_called:
-                del self._loads[pending.wanted.number, pending.by_ranges]
-            pending.done.set()
-
-    async def _load_and_keep(self, pending: _Load) -> None:
-        number = pending.wanted.number
-        try:
-            await self._uses.save()
-            if self._open.folder_was_deleted():
-                await self._open.drop_stale()
-            shard = pending.shard = await load(pending.wanted, by_ranges=pending.by_ranges)
-        except Exception as error:
-            if not isinstance(error, MdsfsError):
-                log.exception("Loading shard %d failed unexpectedly.", number)
-            pending.error = naming_shard(self._dataset, number, error)
-            self._backoff[number] = None
-            if pending.wanted.ticket.urgent:
-                self._failed[number] = pending.error
-            else:
-                log.info("A prefetch failed: %s", pending.error)
-        else:
-            if isinstance(shard, FileShard):
-                self._open.keep(shard, pins=pending.waiters)
-            elif isinstance(shard, RangedShard):
-                self._ranged.put(number, shard)
 
     async def _run(self, shard: OpenShard, work: Callable[[OpenShard], T]) -> T:
         call, number = partial(shard.run, work), shard.number
@@ -295,11 +201,12 @@ class Shards:
             try:
                 return await in_thread(call)
             except StoreError as error:
-                self._failed[number] = naming_shard(self._dataset, number, error)
-                raise self._failed[number] from error
+                named = self._loads.failed[number] = naming_shard(self._dataset, number, error)
+                raise named from error
 
     @contextmanager
     def _waiting(self, number: int) -> Iterator[None]:
+        """Counts the time as one reader's wait, however many shards that reader waits for."""
         key = current_reader.get() or object()
         self._counters.waits.setdefault(key, time.monotonic())
         self._shards_awaited[key] += 1
@@ -314,25 +221,10 @@ class Shards:
 
     async def _open_cached(self, number: int) -> None:
         with suppress(MdsfsError, StaleError):
-            if (shard := self._open.get(number)) is None:
-                wanted = WantedShard(self._context, number, urgent=False)
-                if (shard := await in_thread(partial(find, wanted), self._listers)) is None:
-                    return
-                self._open.keep(shard, pins=0)
-            if self._tables.peek(number) is None:
+            await self._loads.open_if_cached(number)
+            if (shard := self._open.get(number)) is not None and not self._tables.peek(number):
                 await in_thread(partial(shard.run, OpenShard.table), self._listers)
                 self._tables.release(number)
-
-    async def _prefetch_queued(self) -> None:
-        by_ranges = self._options.range_reads
-        try:
-            while self._to_prefetch:
-                number, _ = self._to_prefetch.popitem(last=False)
-                if not (number in self._open or (number, by_ranges) in self._loads):
-                    with suppress(MdsfsError):
-                        await self._load(self._new_load(number, by_ranges, urgent=False))
-        finally:
-            self._prefetchers -= 1
 
     async def _tidy(self) -> None:
         """Saves recent uses to the cache, and closes files that have been evicted or deleted."""

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import trio
 
-from mdsfs.errors import DamagedError, MdsfsError, TryAgainError
+from mdsfs.errors import DamagedError, DiskFullError, MdsfsError, TryAgainError
 from mdsfs.options import Options
 from mdsfs.watch.counters import Counters
 
@@ -106,7 +106,8 @@ def note_retry(
     """Counts and logs a failure, and gives the pause that follows it. Any thread may call this."""
     deadline.cause = str(error)
     counters.retries += 1
-    log.info("Trying %s again: %s", deadline.subject, error)
+    level = logging.WARNING if isinstance(error, DiskFullError) and failures == 1 else logging.INFO
+    log.log(level, "Trying %s again: %s", deadline.subject, error)
     if asked := error.retry_after if isinstance(error, TryAgainError) else 0:
         deadline.excuse(asked)
     # Several tries must fit into even a short deadline.
@@ -125,7 +126,7 @@ async def retry(
 
     `failing_for` gives up sooner on attempts that fail, without cutting a slow one short.
     """
-    damaged = 0
+    damaged, is_disk_full = 0, False
     with deadline.scope:
         for failures in itertools.count(1):
             try:
@@ -133,6 +134,7 @@ async def retry(
             except TryAgainError as error:
                 if trio.current_time() - deadline.renewed >= failing_for:
                     raise
+                is_disk_full = isinstance(error, DiskFullError)
                 pause = note_retry(error, failures, deadline, counters)
             except DamagedError as error:
                 damaged += 1
@@ -141,19 +143,24 @@ async def retry(
                 deadline.start_over()
                 pause = note_retry(error, failures, deadline, counters)
             await trio.sleep(pause)
-    raise TryAgainError(
+    raise (DiskFullError if is_disk_full else TryAgainError)(
         f"no progress for {deadline.seconds:g} s (--fetch-timeout): {deadline.cause}"
     )
 
 
 async def retry_in_thread(
-    call: Callable[[Callable[[int], None]], T], options: Options, counters: Counters
+    call: Callable[[Callable[[int], None]], T],
+    options: Options,
+    counters: Counters,
+    *,
+    for_reader: bool = False,
 ) -> T:
     """Runs a request that a command needs before it can start, such as that for the index.
 
     `call` is given a way to report progress. A mistyped endpoint should not take two minutes to
-    show, so requests that fail outright are given up sooner than a reader's would be.
+    show, so requests that fail outright are given up sooner, unless they are `for_reader`.
     """
     deadline = FetchDeadline(options.fetch_timeout)
     attempt = partial(in_thread, partial(call, deadline.reached))
-    return await retry(attempt, deadline, counters, failing_for=STARTUP_FAILURE_SECONDS)
+    failing_for = math.inf if for_reader else STARTUP_FAILURE_SECONDS
+    return await retry(attempt, deadline, counters, failing_for=failing_for)

@@ -4,14 +4,18 @@ import contextlib
 import errno
 import os
 import random
+import shlex
 import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import load
 
+from tests.rig.command import MDSFS
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.needs import need
@@ -56,7 +60,7 @@ def test_a_disk_smaller_than_the_limit_makes_room_by_evicting(small_disk, data, 
     assert mounted.status()["failed_requests"] == 0
 
 
-def test_a_disk_that_others_filled_is_eio_until_there_is_room(small_disk, data, store, mount):
+def test_a_disk_that_stays_full_is_eio_until_there_is_room(small_disk, data, store, mount):
     mounted = mount(store, cache_dir=small_disk / "cache", fetch_timeout=2)
     fill(small_disk / "someone else's")
     with pytest.raises(OSError) as caught:
@@ -66,6 +70,49 @@ def test_a_disk_that_others_filled_is_eio_until_there_is_room(small_disk, data, 
     assert litter(mounted.cache_dir) == []
     (small_disk / "someone else's").unlink()
     check(mounted, data, [500])
+
+
+@pytest.mark.parametrize("daemon_dies", [False, True])
+def test_a_reader_waits_while_the_disk_is_full(daemon_dies, small_disk, data, store, mount):
+    mounted = mount(store, cache_dir=small_disk / "cache", cache_size="1G")
+    if daemon_dies:
+        shutil.rmtree(mounted.cache_dir)
+    fill(small_disk / "someone else's")
+    if daemon_dies:
+        mounted.kill_daemon()
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(check, mounted, data, [0])
+        wait_until(lambda: reading.done() or mounted.status()["retries"] > 1, "two tries")
+        assert not reading.done() and "Trying shard 0 again" in mounted.log
+        (small_disk / "someone else's").unlink()
+    reading.result()
+
+
+def with_open_files(limit, folder):
+    """The mdsfs program, under a hard `ulimit -n`."""
+    program = folder / "limited"
+    program.write_text(f'#!/bin/sh\nulimit -n {limit} && exec {shlex.quote(str(MDSFS))} "$@"\n')
+    program.chmod(0o755)
+    return program
+
+
+def test_wide_batches_keep_within_128_descriptors(faulty, mount, cache_dir, tmp_path):
+    corpus = Corpus(150, 8, 20)
+    store, program = faulty(corpus.write(tmp_path / "wide")), with_open_files(128, tmp_path)
+    for _ in "cold", "cached":
+        with mount(store, cache_dir=cache_dir, program=program) as mounted:
+            paths = sorted((mounted / "shuffled/seed=1,window=150/batches/300").glob("*/*"))
+            with ThreadPoolExecutor(4) as pool:
+                batches = list(pool.map(lambda path: load(path.read_bytes()), paths))
+            assert (len(batches), mounted.status()["retries"]) == (4, 0)
+        for batch in batches:
+            truth = np.concatenate([corpus.tokens(index) for index in batch["__index__"]])
+            assert np.array_equal(batch["input_ids"], truth)
+
+
+def test_too_few_descriptors_are_refused_at_the_start(data, mount, tmp_path):
+    with pytest.raises(AssertionError, match=r"needs at least 80\. Raise `ulimit -n`"):
+        mount(data.folder, program=with_open_files(64, tmp_path))
 
 
 def test_a_mount_carries_on_when_its_cache_is_deleted(data, store, mount, mdsfs):

@@ -2,11 +2,15 @@
 
 import os
 import stat
+import threading
 import time
 
 import pytest
+import trio
 
 from mdsfs.errors import CacheError, TryAgainError
+from mdsfs.shards.fetch.wanted import WantedShard
+from mdsfs.shards.together import together
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.needs import need
@@ -30,6 +34,52 @@ def test_a_later_client_confirms_each_shard_once_and_fetches_nothing(data, store
     second = client(store)
     assert [second.read(number % 8) for number in range(24)] == data.raw * 3
     assert (len(store.gets()), len(store.heads())) == (0, 8)
+
+
+@pytest.mark.parametrize("listing_seconds", [0.01, 60])
+def test_a_listing_and_a_reader_check_a_cached_shard_once(
+    listing_seconds, data, store, client, monkeypatch
+):
+    with client(store) as first:
+        first.read(0)
+    checks, may_end, check_file = [], threading.Event(), WantedShard.check_file
+
+    def held_check(*args):
+        checks.append(args)
+        may_end.wait(60)
+        return check_file(*args)
+
+    monkeypatch.setattr(WantedShard, "check_file", held_check)
+    second = client(store)
+    second.call(second.nursery.start_soon, second.shards.open_cached, [0], listing_seconds)
+    wait_until(lambda: checks, "the listing's check")
+    reading = second.start(0)
+    wait_until(lambda: second.counters.waits, "the reader")
+    may_end.set()
+    assert reading.result(30) == data.raw[0]
+    assert (len(checks), len(store.heads()), len(store.gets())) == (1, 1, 1)
+
+
+def test_a_download_ends_with_its_last_reader_unless_it_is_claimed(data, store, client, cache_dir):
+    reader = client(store, max_downloads=4)
+    reader.call(reader.shards.claim, "plan", [1])
+
+    async def read_all(scope):
+        with scope:
+            await together(range(8), reader.shards.table, at_once=8)
+
+    with store.hold(halfway=True):
+        staying = reader.start(0)
+        reader.prefetch(1)
+        wait_until(lambda: len(store.gets()) == 2)
+        reader.call(reader.nursery.start_soon, read_all, scope := trio.CancelScope())
+        wait_until(lambda: len(store.gets()) == 4)
+        reader.call(scope.cancel)
+        wait_until(lambda: reader.counters.transfers.keys() == {0, 1}, "the others to end")
+        assert len(reader.counters.waits) == 1
+    assert staying.result(30) == data.raw[0]
+    wait_until(lambda: cached(cache_dir).keys() == {0, 1} and not litter(cache_dir))
+    assert len(store.gets()) == 4
 
 
 def test_when_a_downloader_goes_another_client_takes_over(data, store, client, cache_dir):

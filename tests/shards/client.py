@@ -57,12 +57,12 @@ class Client:
                     [source], options, self.counters, journal=self._journal
                 ) as self.opened,
                 open_shards(self.opened) as shards,
-                trio.open_nursery() as self._nursery,
+                trio.open_nursery() as self.nursery,
             ):
                 self.dataset = self.opened.dataset
                 opened.set_result(shards)
                 await self._stop.wait()
-                self._nursery.cancel_scope.cancel()
+                self.nursery.cancel_scope.cancel()
         except Exception as error:
             opened.set_exception(error)
 
@@ -88,7 +88,7 @@ class Client:
             except Exception as error:
                 future.set_exception(error)
 
-        self.call(self._nursery.start_soon, read)
+        self.call(self.nursery.start_soon, read)
         return future
 
     def read(self, number: int, span: range | None = None) -> bytes:

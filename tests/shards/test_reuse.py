@@ -6,7 +6,7 @@ from concurrent.futures import wait
 import pytest
 
 from mdsfs.cache.folder import shard_name
-from mdsfs.cache.partial import claim
+from mdsfs.cache.partial import start_partial
 from mdsfs.errors import MissingError
 from mdsfs.journal import MemoryJournal
 from tests.rig.corpus import Corpus
@@ -103,7 +103,7 @@ def test_a_shard_that_another_process_is_copying_stays_with_the_old_mount(
     old = cached(cache_dir)[0]
     publish(0, 1)
     new = client(store)
-    copying = claim(new.opened.cache, shard_name(new.dataset, 0), len(data.raw[0]))
+    copying = start_partial(new.opened.cache, shard_name(new.dataset, 0), len(data.raw[0]))
     reading = new.start(0)
     assert not wait([reading], 0.5).done
     copying.discard()

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from mdsfs.cache.files import identity_of
-from mdsfs.cache.folder import DISK_FULL
-from mdsfs.cache.partial import PartialFile, claim, partial_name, progress_of
+from mdsfs.cache.folder import DISK_FULL, cache_failure
+from mdsfs.cache.partial import PartialFile, partial_name, progress_of, start_partial
 from mdsfs.cache.space import footprint
 from mdsfs.cache.trailer import Trailer
 from mdsfs.errors import (
@@ -81,14 +81,14 @@ class Download:
     def with_partial_file(
         self, work: Callable[[PartialFile], T], *, unless_published: bool
     ) -> T | Blocked:
-        """Claims the shard and its room, and runs `work`."""
+        """Locks the shard's partial file, reserves its room, and runs `work`."""
         wanted, cache = self.wanted, self._cache
-        self._check_fit(wanted.entry.raw_size)
         try:
-            partial = self._partial = claim(cache, wanted.name, wanted.entry.raw_size)
+            partial = self._partial = start_partial(cache, wanted.name, wanted.entry.raw_size)
             if partial is None:
                 return Blocked(False, progress_of(cache, partial_name(wanted.name)))
             try:
+                self._check_fit(wanted.entry.raw_size)
                 if self._cancelled.is_set() or (unless_published and self._was_just_published()):
                     return Blocked(False)
                 in_line = self._keep is None and wanted.waits_in_line
@@ -102,12 +102,11 @@ class Download:
         except (FileNotFoundError, StaleError) as error:
             raise TryAgainError("the cache folder was emptied during the download") from error
         except OSError as error:
-            if error.errno not in DISK_FULL:
-                raise CacheError(f"cannot write in {cache.root}: {error}") from error
-            # A copy-on-write disk can fill up in spite of our reservation.
-            with cache.ledger() as ledger:
-                cache.evict_one(ledger, self._keep)
-            raise TryAgainError(f"the disk of {cache.root} is full") from error
+            if error.errno in DISK_FULL:
+                # A copy-on-write disk can fill up in spite of our reservation.
+                with suppress(OSError), cache.ledger() as ledger:
+                    cache.evict_one(ledger, self._keep)
+            raise cache_failure(f"cannot write in {cache.root}", error) from error
 
     def _check_fit(self, raw_size: int) -> None:
         if (needed := footprint(raw_size)) > self._cache.granted:

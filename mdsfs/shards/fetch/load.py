@@ -10,9 +10,9 @@ from typing import TypeVar
 import trio
 
 from mdsfs.cache.files import AutoClosingFile
+from mdsfs.cache.folder import cache_failure
 from mdsfs.cache.trailer import Trailer
 from mdsfs.errors import (
-    CacheError,
     ChangedError,
     DamagedError,
     DeniedError,
@@ -42,7 +42,7 @@ _STALLED_SECONDS = 5.0
 
 async def load(wanted: WantedShard, *, by_ranges: bool) -> OpenShard:
     async def attempt() -> OpenShard | Blocked:
-        if (found := await in_thread(partial(find, wanted))) is not None:
+        if (found := await find_in_thread(wanted)) is not None:
             return found
         if wanted.source.store is None:
             raise MissingError(
@@ -115,14 +115,18 @@ async def keep_trying(wanted: WantedShard, attempt: Callable[[], Awaitable[T | B
     return await retry(until_unblocked, deadline, wanted.counters)
 
 
-def find(wanted: WantedShard) -> FileShard | None:
+async def find_in_thread(wanted: WantedShard) -> FileShard | None:
+    return await in_thread(partial(_find, wanted), wanted.context.searches)
+
+
+def _find(wanted: WantedShard) -> FileShard | None:
     """Opens the shard if that needs no download. It blocks, and may send the store a HEAD."""
     try:
         if shard := _open_in_place(wanted) or _open_cached(wanted) or reuse_earlier(wanted):
             wanted.admit(shard)
         return shard
     except OSError as error:
-        raise CacheError(f"cannot read in {wanted.cache.root}: {error}") from error
+        raise cache_failure(f"cannot read in {wanted.cache.root}", error) from error
 
 
 def _open_in_place(wanted: WantedShard) -> FileShard | None:

@@ -13,7 +13,7 @@ import zstandard
 
 from mdsfs.cache.contents import cached_shards
 from mdsfs.cache.folder import SHARD_FILE, shard_name
-from mdsfs.cache.partial import claim, rename_shard
+from mdsfs.cache.partial import rename_shard, start_partial
 from mdsfs.cache.saved_sources import SavedFolder, SavedSource, read_saved_source, saved_source_path
 from mdsfs.cache.trailer import Trailer
 from mdsfs.dataset.joined import Dataset
@@ -120,7 +120,7 @@ def _copy(wanted: WantedShard, old: FileShard, trailer: Trailer) -> FileShard | 
     size = wanted.entry.raw_size
     if not wanted.cache.is_shared():
         return None
-    if (partial := claim(wanted.cache, wanted.name, size)) is None:
+    if (partial := start_partial(wanted.cache, wanted.name, size)) is None:
         raise TryAgainError("another process is copying it")
     try:
         if not partial.reserve(keep=_Everything()):

@@ -32,6 +32,7 @@ from mdsfs.memory import MemoryCache
 from mdsfs.options import Options
 from mdsfs.shards.claims import Claims
 from mdsfs.shards.fetch.slots import DownloadSlots, Ticket
+from mdsfs.shards.open_files import share_descriptors
 from mdsfs.shards.retry import FetchDeadline, retry_in_thread
 from mdsfs.shards.shard import FileShard, OpenShard, StaleError, Tables
 from mdsfs.shards.uses import Uses
@@ -62,9 +63,11 @@ class OpenDataset:
     earlier_names: Mapping[str, str]
     """For a shard's name in the cache, the file of an earlier version that may hold its bytes."""
 
-    async def request(self, call: Callable[[Callable[[int], None]], T]) -> T:
+    async def request(
+        self, call: Callable[[Callable[[int], None]], T], *, for_reader: bool = False
+    ) -> T:
         """Makes a request that belongs to no shard, as `retry_in_thread` does."""
-        return await retry_in_thread(call, self.options, self.counters)
+        return await retry_in_thread(call, self.options, self.counters, for_reader=for_reader)
 
 
 class ScanCheck(Protocol):
@@ -84,6 +87,8 @@ class LoadContext:
         self.opened = opened
         self.scan = scan
         self.slots = DownloadSlots(opened.options.max_downloads)
+        self.descriptors = share_descriptors(opened.options.max_downloads)
+        self.searches = trio.CapacityLimiter(self.descriptors.searches)
         self.uses = Uses(opened.dataset, opened.cache)
         self.claims = Claims(partial(room_for, opened.dataset))
         self.marks = UnconfirmedMarks(opened.cache)

@@ -12,7 +12,7 @@ from trio.from_thread import check_cancelled
 
 from mdsfs import __version__
 from mdsfs.cache.derived import PARQUET_PREFIX, BusyError, DerivedFile, find_derived, write_derived
-from mdsfs.cache.folder import shard_name
+from mdsfs.cache.folder import cache_failure, shard_name
 from mdsfs.cache.space import footprint, room_for
 from mdsfs.errors import CacheError, MdsfsError, TryAgainError
 from mdsfs.shards.retry import in_thread
@@ -79,7 +79,7 @@ class ParquetMaker:
         if trio.current_time() > deadline:
             raise TryAgainError(
                 f"the cache had no room for the Parquet file of shard {shard} in "
-                f"{self._timeout:g} s. Raise --cache-size."
+                f"{self._timeout:g} s. Raise --cache-size, or free space on its disk."
             )
 
     def _convert(self, worker: Worker, tag: str, shard: OpenShard) -> DerivedFile:
@@ -100,9 +100,10 @@ class ParquetMaker:
             with closing(blocks()) as made:
                 return write_derived(self._cache, name, _origin(tag), made, keep)
         except (TryAgainError, FileNotFoundError):
-            raise BusyError(0) from None  # The cache folder was emptied meanwhile.
+            raise BusyError(0) from None  # The disk is full, or the cache was emptied.
         except OSError as error:
-            raise CacheError(f"cannot write in {self._cache.root}: {error}") from error
+            failure = cache_failure(f"cannot write in {self._cache.root}", error)
+            raise (BusyError(0) if isinstance(failure, TryAgainError) else failure) from error
 
     @asynccontextmanager
     async def _worker(self) -> AsyncIterator[Worker]:
