@@ -1,5 +1,6 @@
-"""One memory budget, which every in-memory cache of the process draws from."""
+"""The process's heap, and one memory budget that all its in-memory caches draw from."""
 
+import ctypes
 import math
 import threading
 import time
@@ -13,6 +14,30 @@ V = TypeVar("V")
 
 TOTAL_BYTES = 384 << 20
 _HOLD_SECONDS = 60.0
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_libc = ctypes.CDLL(None)
+_IS_GLIBC = hasattr(_libc, "malloc_trim")
+
+
+def use_one_heap(largest_reused: int = 12 << 20) -> None:
+    """Keeps a busy process's resident size from creeping up. Call it before any thread starts.
+
+    By default glibc gives threads up to eight heaps a core, and each keeps the holes that megabyte
+    buffers leave between small objects. Python allocates under one lock anyway, so one heap costs
+    no speed, and only the first heap can be trimmed whole.
+    """
+    if _IS_GLIBC:
+        _libc.mallopt(_M_ARENA_MAX, 1)
+        # Otherwise a buffer that is freed goes back to the kernel, and the next one faults it in.
+        _libc.mallopt(_M_MMAP_THRESHOLD, largest_reused)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 4 * largest_reused)
+
+
+def trim_heap() -> None:
+    """Gives the heap's free pages back to the kernel."""
+    if _IS_GLIBC:
+        _libc.malloc_trim(ctypes.c_size_t(0))
 
 
 class MemoryBudget:

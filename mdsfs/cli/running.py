@@ -28,8 +28,8 @@ def run(work: Callable[[], Awaitable[T]]) -> T:
     """Like `trio.run`, but Ctrl-C ends the process promptly and without a traceback."""
     import trio
 
-    from mdsfs.daemon.heap import use_one_heap
     from mdsfs.daemon.stopping import after_grace, until_signal
+    from mdsfs.memory import use_one_heap
 
     use_one_heap()
     results: list[T] = []

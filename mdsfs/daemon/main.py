@@ -13,11 +13,11 @@ from typing import NoReturn
 
 import trio
 
-from mdsfs.daemon.heap import use_one_heap
 from mdsfs.daemon.serving import serve, try_starting
 from mdsfs.daemon.start import Start, receive_start
 from mdsfs.daemon.stopping import after_grace, until_signal
 from mdsfs.errors import MdsfsError
+from mdsfs.memory import use_one_heap
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel import wire
 from mdsfs.watch.log import Log, explain
@@ -34,7 +34,7 @@ def main(requests_fd: int, messages_fd: int, relay_pid: int) -> NoReturn:
     if os.getppid() != relay_pid:
         os._exit(0)
     use_one_heap()
-    _leave_terminal_signals_to_the_relay()
+    _leave_signals_to_the_relay()
     with suppress(OSError):
         score = Path("/proc/self/oom_score_adj")
         score.write_text(str(min(1000, int(score.read_text()) + _OOM_SCORE_STEP)))
@@ -68,10 +68,12 @@ def main(requests_fd: int, messages_fd: int, relay_pid: int) -> NoReturn:
     leave()
 
 
-def _leave_terminal_signals_to_the_relay() -> None:
+def _leave_signals_to_the_relay() -> None:
     # Not SIG_IGN, which programs that we start would inherit.
     for signum in (signal.SIGINT, signal.SIGHUP):
         signal.signal(signum, lambda *_: None)
+    for signum in protocol.IGNORED_SIGNALS:  # A relay of an earlier release has not done this.
+        signal.signal(signum, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
@@ -91,4 +93,4 @@ def _set_up(start: Start, own_log: Log) -> None:
     if start.restarts:
         own_log.use_daemon_format()
     faulthandler.enable(stacks)
-    faulthandler.register(signal.SIGUSR1, stacks)
+    faulthandler.register(protocol.STACKS_SIGNAL, stacks)

@@ -112,4 +112,5 @@ class Reporter:
             "hits": counts[protocol.HITS],
             "failed_requests": counts[protocol.FAILED_REQUESTS],
             "busy_seconds": counts[protocol.BUSY_NS] / 1e9,
+            "copying_seconds": counts[protocol.COPYING_NS] / 1e9,
         }

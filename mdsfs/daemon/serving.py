@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import trio
 
 from mdsfs import __version__
-from mdsfs.daemon.heap import trim_for_ever
 from mdsfs.daemon.journal import RelayJournal, TrialJournal
 from mdsfs.daemon.reporting import Reporter
 from mdsfs.daemon.start import Start
@@ -21,8 +20,9 @@ from mdsfs.errors import MdsfsError
 from mdsfs.fuse.inodes import Inodes
 from mdsfs.fuse.operations import Operations
 from mdsfs.fuse.publishing import Publisher
-from mdsfs.fuse.session import answer_requests, attach
+from mdsfs.fuse.session import answer_requests, attach, follow_relay
 from mdsfs.journal import Journal
+from mdsfs.memory import trim_heap
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel.wire import Appearance
 from mdsfs.relay.process.background import detach_from_terminal
@@ -37,6 +37,8 @@ from mdsfs.watch.trace import Trace
 from mdsfs.watch.wording import counted
 
 log = logging.getLogger(__name__)
+
+_TRIM_EVERY_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,12 @@ async def serve(
         async with trio.open_nursery() as nursery:
             nursery.start_soon(parts.reporter.run, requests)
             nursery.start_soon(parts.reporter.watch_for_a_newer_version)
-            nursery.start_soon(parts.publisher.follow, messages)
-            nursery.start_soon(trim_for_ever)
+            handlers = {
+                "served": parts.publisher.on_report,
+                "abandoned": parts.operations.waits.abandon,
+            }
+            nursery.start_soon(follow_relay, messages, handlers)
+            nursery.start_soon(_trim_for_ever)
             await answer_requests()
             nursery.cancel_scope.cancel()
 
@@ -111,6 +117,12 @@ async def _open(
             )
             yield _Parts(opened, operations, publisher, reporter)
             nursery.cancel_scope.cancel()
+
+
+async def _trim_for_ever() -> None:
+    while True:
+        await trio.sleep(_TRIM_EVERY_SECONDS)
+        await trio.to_thread.run_sync(trim_heap)
 
 
 def _open_trace(start: Start) -> Trace:

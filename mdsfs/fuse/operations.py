@@ -21,6 +21,7 @@ import pyfuse3
 from pyfuse3 import EntryAttributes, FileInfo, FUSEError, ReaddirToken, RequestContext
 
 from mdsfs.errors import BadNameError, MdsfsError, ReplacedError
+from mdsfs.fuse.abandoning import Waits
 from mdsfs.fuse.attributes import Attributes
 from mdsfs.fuse.inodes import Inodes, Slot
 from mdsfs.fuse.publishing import Publisher
@@ -47,8 +48,9 @@ _LISTED_AT_ONCE = 256
 _LISTING_WAIT_SECONDS = 0.25
 _LISTING_SHARDS = 16
 _SNAPSHOT_GRAIN = 4096
-_ONLY_SIZES = 100
-_MAPPED_BYTES = 256 << 10
+_LOOKUPS_WITHOUT_OPEN = 100
+"""After this many lookups with no open, the user seems to want nothing but sizes."""
+_MIN_BYTES_FOR_A_MAP = 256 << 10
 """A smaller file is read with too few requests to be worth a piece map of its own."""
 
 
@@ -66,6 +68,7 @@ class Operations(pyfuse3.Operations):
         relay: socket.socket,
     ) -> None:
         super().__init__()
+        self.waits = Waits()
         self._shards = shards
         self._counters = counters
         self._journal = journal
@@ -98,7 +101,10 @@ class Operations(pyfuse3.Operations):
             if isinstance(node, Live):
                 return self._attributes.file(inode, len(_snapshot(node)), lasting=False)
             if isinstance(node, File):
-                misses, size = self._counters.misses, await _size(node)
+                misses = self._counters.misses
+                if (size := node.size_now()) is None:
+                    with self.waits.of(ctx.pid):
+                        size = await node.size()
                 if self._counters.misses != misses and self._sizes_since_download is None:
                     self._sizes_since_download = 0
                 return self._attributes.file(inode, size)
@@ -124,7 +130,8 @@ class Operations(pyfuse3.Operations):
             self._sizes_since_download = None
             assert isinstance(node, File)
             if (content := node.open_now()) is None:
-                content = await node.open()
+                with self.waits.of(ctx.pid):
+                    content = await node.open()
             self._publisher.missed_open(inode)
             if content:
                 protocol.send(self._relay, "push", {"inode": inode, "size": len(content)}, content)
@@ -137,7 +144,8 @@ class Operations(pyfuse3.Operations):
             if fh & KIND_MASK == HANDLE_KIND:
                 data = self._journal.items()[f"snapshot/{fh}"][off : off + size]
             else:
-                data = await self._read_file(fh, off, size)
+                with self.waits.of(fh, off, size):
+                    data = await self._read_file(fh, off, size)
             if len(data) <= protocol.INLINE_BYTES:
                 return data
             protocol.send(self._relay, "data", {"read": [fh, off, size]}, data)
@@ -172,7 +180,7 @@ class Operations(pyfuse3.Operations):
             raise self._failure(error, fh) from None
 
     async def _node(self, inode: int) -> Node | bytes | None:
-        """A link's target for a link, and None for a bucket."""
+        """Gives the inode's node, or a link's target, or None for a bucket."""
         slot, kind = await self._inodes.slot_of(inode), inode & KIND_MASK
         node, number = slot.node, inode & NUMBER_MASK
         if kind != FILE_KIND:
@@ -185,7 +193,7 @@ class Operations(pyfuse3.Operations):
         return file
 
     def _open_snapshot(self, node: Live) -> FileInfo:
-        # The clock keeps these apart from the handles that earlier daemons gave out.
+        # The handle comes from the clock, so that no earlier daemon has given out the same one.
         turns, number = divmod(time.monotonic_ns(), 1 << 34)
         handle = turns << SLOT_SHIFT | HANDLE_KIND | number
         self._journal.put(f"snapshot/{handle}", _snapshot(node))
@@ -194,12 +202,13 @@ class Operations(pyfuse3.Operations):
     async def _read_file(self, inode: int, offset: int, size: int) -> bytes:
         file = await self._node(inode)
         assert isinstance(file, File)
-        file_size = await _size(file)
+        if (file_size := file.size_now()) is None:
+            file_size = await file.size()
         size = min(size, file_size - offset)
         if size <= 0:
             return b""
         data = await file.read(offset, size)
-        if file_size > _MAPPED_BYTES:
+        if file_size > _MIN_BYTES_FOR_A_MAP:
             self._publisher.missed_read(inode, offset, size)
         if len(data) != size:
             # The kernel would take a short answer for the end of the file.
@@ -238,7 +247,7 @@ class Operations(pyfuse3.Operations):
     def _count_size(self) -> None:
         if self._sizes_since_download is not None:
             self._sizes_since_download += 1
-            if self._sizes_since_download == _ONLY_SIZES:
+            if self._sizes_since_download == _LOOKUPS_WITHOUT_OPEN:
                 self._counters.advice["sizes"] = (
                     "Shards were fetched only for their files' sizes, for example by `ls -l` or "
                     "`ls --color`. After `mdsfs scan`, sizes need no shard."
@@ -300,7 +309,9 @@ class Operations(pyfuse3.Operations):
                 yield number, slot.names.pattern % number, attributes
 
     def _failure(self, error: Exception, inode: int, *, can_look_again: bool = False) -> FUSEError:
-        """Any exception but this one would end the daemon."""
+        """Any exception but a FUSEError would make pyfuse3 end the daemon."""
+        if isinstance(error, FUSEError):
+            return error
         if can_look_again and isinstance(error, ReplacedError):
             return FUSEError(errno.ESTALE)  # The kernel then looks the name up again.
         self._counters.failed_requests += 1
@@ -311,17 +322,12 @@ class Operations(pyfuse3.Operations):
         return FUSEError(errno.EIO)
 
     def _path(self, inode: int) -> str:
-        """The nearest named node's."""
+        """Gives the inode's path, or its folder's for a numbered file."""
         slot = self._inodes.slots.get(inode >> SLOT_SHIFT)
         return slot.path if slot else ""
 
 
-async def _size(file: File) -> int:
-    size = file.size_now()
-    return await file.size() if size is None else size
-
-
 def _snapshot(node: Live) -> bytes:
-    """Padded, so that the size that `stat` gave a moment ago is still true."""
+    """The text is padded, so that the size that `stat` gave a moment ago is still true."""
     text = node.snapshot().rstrip()
     return text.ljust((len(text) // _SNAPSHOT_GRAIN + 1) * _SNAPSHOT_GRAIN - 1) + b"\n"

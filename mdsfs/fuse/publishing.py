@@ -10,8 +10,8 @@ import socket
 import time
 from array import array
 from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -20,6 +20,7 @@ import trio
 from mdsfs.errors import MdsfsError
 from mdsfs.fuse.inodes import Inodes
 from mdsfs.fuse.piece_maps import encode
+from mdsfs.prefetch.readers import Readers
 from mdsfs.relay import protocol
 from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, NUMBER_MASK, SLOT_SHIFT
 from mdsfs.shards.provider import Shards
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 MAX_MAP_BYTES = 64 << 20
 MAX_MAPS = 2048
 MAX_LENT = 4096
-_AT_ONCE = 4
+_MADE_AT_ONCE = 4
 
 # Each forwarded request earns one credit, and making a map on demand costs many. So random readers,
 # which need more maps than the relay can hold, do not make the daemon spend its time on maps.
@@ -38,13 +39,18 @@ _MAX_CREDIT = 4096
 _PRICE, _PRICE_WHEN_FULL = 32, 512
 
 _RETRY_SECONDS = 0.2
-_DOUBT_SECONDS = 5.0
-_IN_ORDER_FILES = 1024
+_REMAKE_AFTER_SECONDS = 5.0
+"""A map that the relay does not seem to use is sent again, but only once it is this old."""
+_FULL_FOR_SECONDS = 5.0
+"""After a map has had to make room, new maps have the higher price for this long."""
+_NEAR_FILES, _NEAR_BYTES = 1024, 4 << 20
+"""A reader that goes in order may move this far between two reports."""
 _IN_ORDER_BYTES = 512 << 10
 _BYTES_AHEAD = 32 << 20
 
 _Key = tuple[int, int]
-"""A slot and a lane, or a large file's inode and -1."""
+"""What a reader goes through: a folder's slot and a lane, or a large file's inode and _RANGES."""
+_RANGES = -1
 
 
 @dataclass(eq=False, slots=True)
@@ -52,16 +58,23 @@ class _Published:
     id: int
     key: _Key
     span: range
-    """File numbers, or offsets."""
-    cost: int
+    """The files' numbers, or the offsets in a large file."""
+    payload_bytes: int
     shards: list[int]
     made: float
 
 
 class Publisher:
     def __init__(
-        self, inodes: Inodes, shards: Shards, relay: socket.socket, nursery: trio.Nursery
+        self,
+        inodes: Inodes,
+        shards: Shards,
+        relay: socket.socket,
+        nursery: trio.Nursery,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        self._clock = clock
+        self._readers = Readers(clock)
         self._inodes = inodes
         self._shards = shards
         self._relay = relay
@@ -74,7 +87,7 @@ class Publisher:
         self._credit = _MAX_CREDIT
         self._full_until = 0.0
         self._being_made: set[_Key] = set()
-        self._limiter = trio.CapacityLimiter(_AT_ONCE)
+        self._limiter = trio.CapacityLimiter(_MADE_AT_ONCE)
         self._retry_at = OrderedDict[_Key, float]()
 
     def missed_open(self, inode: int) -> None:
@@ -82,23 +95,12 @@ class Publisher:
             self._missed(key, inode & NUMBER_MASK)
 
     def missed_read(self, inode: int, offset: int, size: int) -> None:
-        key = inode, -1
+        key = inode, _RANGES
         self._missed(key, min(self._first_gap(key, offset), offset + size - 1))
 
-    async def follow(self, messages: socket.socket) -> None:
-        """Returns when the relay has gone."""
-        while True:
-            await trio.lowlevel.wait_readable(messages)
-            if not isinstance(message := protocol.receive(messages), protocol.Message):
-                return
-            try:
-                if message.kind == "served":
-                    self._on_report(message.payload())
-            except Exception:
-                log.exception("A report of the relay could not be followed.")
-
-    def _on_report(self, payload: bytes) -> None:
-        head, _, opened = payload.partition(b"\n")
+    def on_report(self, message: protocol.Message) -> None:
+        """Tells the cache and the prefetchers what the relay has served, and keeps maps ahead."""
+        head, _, opened = message.payload().partition(b"\n")
         report, by_slot = json.loads(head), defaultdict(list)
         for published in filter(None, map(self._maps.get, report["tables"])):
             self._maps.move_to_end(published.id)
@@ -113,37 +115,57 @@ class Publisher:
         for inode, offset, size, total in report["reads"]:
             if file := self._inodes.file_now(inode):
                 file.was_read(offset, size)
-                if total >= _IN_ORDER_BYTES and (inode, -1) in self._by_key:
-                    self._move_on((inode, -1), offset, _BYTES_AHEAD, file.size_now() or 0)
+                self._follow_large_file(
+                    (inode, _RANGES), offset + size, total, file.size_now() or 0
+                )
 
     def _follow_lanes(self, slot: int, stride: int, end: int, numbers: list[int]) -> None:
         lanes = defaultdict(list)
         for number in numbers:
             lanes[number % stride].append(number)
         for lane, opened in lanes.items():
-            if (published := self._holding((slot, lane), opened[-1])) is None:
+            if (published := self._holding(key := (slot, lane), opened[-1])) is None:
                 continue
-            near = min(_IN_ORDER_FILES, len(published.span) // 4) + len(opened)
-            if 0 <= opened[-1] - opened[0] <= near * stride:
-                self._move_on(published.key, opened[-1], len(published.span) * stride * 3 // 4, end)
+            reach = min(_NEAR_FILES, len(published.span) // 4) + len(opened)
+            # The first and the last open stand for the whole report, which may have thousands.
+            first, last = (range(n // stride, n // stride + 1) for n in (opened[0], opened[-1]))
+            self._is_in_order(key, first, reach, proof=1, trust_first=True)
+            if self._is_in_order(key, last, reach, proof=1, trust_first=False):
+                self._move_on(key, opened[-1], len(published.span) * stride * 3 // 4, end)
+
+    def _follow_large_file(self, key: _Key, stop: int, total: int, end: int) -> None:
+        """The report's last read ended at `stop`, and its reads had `total` bytes together."""
+        span, is_long = range(max(0, stop - total), stop), total >= _IN_ORDER_BYTES
+        if key in self._by_key and self._is_in_order(
+            key, span, _NEAR_BYTES, proof=_IN_ORDER_BYTES, trust_first=is_long
+        ):
+            self._move_on(key, stop - 1, _BYTES_AHEAD, end)
+
+    def _is_in_order(
+        self, key: _Key, span: range, reach: int, *, proof: int, trust_first: bool
+    ) -> bool:
+        if reader := self._readers.follow(key, span, proof=proof, trust_first=trust_first):
+            self._readers.move(reader, range(span.start - reach, span.stop + reach), range(0))
+        return reader is not None
 
     def _move_on(self, key: _Key, at: int, ahead: int, end: int) -> None:
+        """Withdraws the map two behind the reader at `at`, and has those ahead of it made."""
         if (published := self._holding(key, at)) is None:
             return
         step = published.span.step
-        last = self._holding(key, published.span.start - step)
-        if last and (passed := self._holding(key, last.span.start - step)):
+        previous = self._holding(key, published.span.start - step)
+        if previous and (passed := self._holding(key, previous.span.start - step)):
             self._withdraw(passed)
         if (following := self._first_gap(key, at)) < (until := min(end, at + ahead + step)):
             self._start(key, following, until)
 
     def _missed(self, key: _Key, at: int) -> None:
-        now = time.monotonic()
+        now = self._clock()
         self._credit = min(self._credit + 1, _MAX_CREDIT)
         price = _PRICE_WHEN_FULL if now < self._full_until else _PRICE
         if (published := self._holding(key, at)) is not None:
-            # The relay passed over this file, or it has lost the piece map.
-            if now < published.made + _DOUBT_SECONDS or self._credit < price:
+            # Either the relay cannot serve this one file, or it has lost the whole map.
+            if now < published.made + _REMAKE_AFTER_SECONDS or self._credit < price:
                 return
             self._withdraw(published)
         if self._credit >= price and self._start(key, at):
@@ -161,11 +183,11 @@ class Publisher:
         return at
 
     def _holding(self, key: _Key, at: int) -> _Published | None:
-        return next((t for t in reversed(self._by_key.get(key, ())) if at in t.span), None)
+        return next((each for each in reversed(self._by_key.get(key, ())) if at in each.span), None)
 
     def _start(self, key: _Key, at: int, until: int = 0) -> bool:
         """Has the piece map for `at` made, and then those that begin before `until`."""
-        if key in self._being_made or time.monotonic() < self._retry_at.get(key, 0):
+        if key in self._being_made or self._clock() < self._retry_at.get(key, 0):
             return False
         self._being_made.add(key)
         self._nursery.start_soon(self._make, key, at, until)
@@ -175,7 +197,9 @@ class Publisher:
         was_made = False
         try:
             async with self._limiter:
-                was_made = await (self._make_range if key[1] < 0 else self._make_run)(key, at)
+                was_made = await (self._make_range if key[1] == _RANGES else self._make_run)(
+                    key, at
+                )
         except MdsfsError as error:
             log.debug("A piece map for the relay cannot be made: %s", error)
         except Exception:
@@ -184,7 +208,7 @@ class Publisher:
             self._being_made.discard(key)
         self._retry_at.pop(key, None)
         if not was_made:
-            self._retry_at[key] = time.monotonic() + _RETRY_SECONDS
+            self._retry_at[key] = self._clock() + _RETRY_SECONDS
             if len(self._retry_at) > MAX_MAPS:
                 self._retry_at.popitem(last=False)
         elif at < (following := self._first_gap(key, at)) < until:
@@ -217,7 +241,7 @@ class Publisher:
     async def _publish(
         self, key: _Key, span: range, files: FileTable, fields: dict[str, Any]
     ) -> bool:
-        encoded = await trio.to_thread.run_sync(partial(encode, files, whole_files=key[1] >= 0))
+        encoded = await trio.to_thread.run_sync(encode, files)
         shards, payload = encoded.shards, encoded.payload
         lent = [self._shards.lend(number, self._on_shard_dropped) for number in shards]
         if not span or None in lent:
@@ -225,18 +249,18 @@ class Publisher:
         self._make_room(len(payload), len(shards))
         for number, file in zip(shards, lent, strict=True):
             if file and number not in self._lent:
-                # Opened again, since a duplicate would share the locks that pin the shard.
+                # Open it again, since a duplicate would share the locks that pin the shard.
                 with open(f"/proc/self/fd/{file.fd}", "rb", buffering=0) as own:
                     about = {"shard": number, "size": file.size, "mtime": file.mtime_ns}
                     protocol.send(self._relay, "lend", about, descriptors=[own.fileno()])
-        published = _Published(next(self._ids), key, span, len(payload), shards, time.monotonic())
+        published = _Published(next(self._ids), key, span, len(payload), shards, self._clock())
         common = {"id": published.id, "shards": shards, "arrays": encoded.arrays}
         plain = {"stride": 0, "offset": 0, "file_size": 0}
         protocol.send(self._relay, "table", plain | common | fields, payload)
         self._maps[published.id] = published
         self._by_key.setdefault(key, []).append(published)
         self._lent.update(shards)
-        self._bytes += published.cost
+        self._bytes += published.payload_bytes
         return True
 
     def _make_room(self, cost: int, shards: int) -> None:
@@ -246,7 +270,7 @@ class Publisher:
             or len(self._lent) + shards > MAX_LENT
         ):
             self._withdraw(next(iter(self._maps.values())))
-            self._full_until = time.monotonic() + _DOUBT_SECONDS
+            self._full_until = self._clock() + _FULL_FOR_SECONDS
 
     def _on_shard_dropped(self, number: int) -> None:
         if number in self._lent:
@@ -260,7 +284,7 @@ class Publisher:
         self._by_key[published.key].remove(published)
         if not self._by_key[published.key]:
             del self._by_key[published.key]
-        self._bytes -= published.cost
+        self._bytes -= published.payload_bytes
         self._lent.subtract(published.shards)
         unused = [number for number in published.shards if not self._lent[number]]
         for number in unused:

@@ -9,6 +9,7 @@ travels as a memfd: a large datagram needs contiguous kernel memory, which a bus
 
     to the daemon   start      how to serve; with the relay's counts, and the files that it keeps
                     served     which files and piece maps the relay has served
+                    abandoned  a request whose reader has been killed
     to the relay    checked    a trial start went well
                     ready      requests may come
                     alive      once a second, from the serving loop
@@ -26,7 +27,9 @@ speaking the older ones or refuse to start.
 
 import ctypes
 import json
+import logging
 import os
+import signal
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,7 +37,14 @@ from io import BufferedWriter, FileIO
 from struct import Struct
 from typing import Any
 
+log = logging.getLogger(__name__)
+
 VERSION = 1
+
+STACKS_SIGNAL = signal.SIGRTMIN
+"""Makes a daemon log its threads' stacks."""
+IGNORED_SIGNALS = signal.SIGUSR1, signal.SIGUSR2
+"""A scheduler sends these to every process of a job, to make the trainer write a checkpoint."""
 
 _HEAD = Struct("<IiQ")
 """length, code, request id: the header of a FUSE reply. A message has the request id 0."""
@@ -45,8 +55,11 @@ INLINE_BYTES = 32 << 10
 MAX_DATAGRAM = 256 << 10
 _MAX_DESCRIPTORS = 253
 
-OPENS, SERVED_BYTES, HITS, FAILED_REQUESTS, BUSY_NS = range(5)
-"""Places in the array of 64-bit counts that the relay writes and the daemon reads."""
+OPENS, SERVED_BYTES, HITS, FAILED_REQUESTS, BUSY_NS, COPYING_NS = range(6)
+"""Places in the array of 64-bit counts that the relay writes and the daemon reads.
+
+A count that an older relay does not know stays at 0.
+"""
 COUNTS_BYTES = 4096
 
 # An inode number:   | slot: 27 bits | kind: 2 bits | number: 34 bits |
@@ -77,12 +90,13 @@ class Message:
     kind: str
     fields: dict[str, Any]
     files: list[FileIO]
-    _payload: bytes | FileIO
+    body: bytes | FileIO
+    """The payload, or the memfd that holds it."""
 
     def payload(self) -> bytes:
-        if isinstance(self._payload, bytes):
-            return self._payload
-        with self._payload as file:
+        if isinstance(self.body, bytes):
+            return self.body
+        with self.body as file:
             file.seek(0)
             return file.readall()
 
@@ -113,10 +127,10 @@ def send(
 
 
 def receive(channel: socket.socket) -> Message | bytes:
-    """A message, or else a FUSE reply. Empty once the other side has gone."""
+    """Gives a message or a FUSE reply, or empty bytes once the other side has gone."""
     try:
         data, descriptors, flags, _ = socket.recv_fds(channel, MAX_DATAGRAM, _MAX_DESCRIPTORS)
-    except ConnectionResetError:  # It left requests unread. What it sent can still be read.
+    except ConnectionResetError:  # The other side has gone, but what it sent can still be read.
         return receive(channel)
     if not data or _HEAD.unpack_from(data)[2]:
         return data
@@ -125,9 +139,10 @@ def receive(channel: socket.socket) -> Message | bytes:
     files = [FileIO(fd, "r+") for fd in descriptors]
     for fd in descriptors:
         os.set_inheritable(fd, False)
-    if flags & socket.MSG_CTRUNC:  # This process has run out of descriptors.
-        return Message("lost", {}, [], b"")
     line, _, payload = data[_HEAD.size :].partition(b"\n")
     kind, fields, is_large = json.loads(line)
+    if flags & socket.MSG_CTRUNC:
+        log.error("A %r message was lost for lack of descriptors; raise `ulimit -n`.", kind)
+        return Message("lost", {}, [], b"")
     large = files.pop() if is_large else None
     return Message(kind, fields, files, large or payload)

@@ -1,28 +1,27 @@
 """Reads the kernel's requests, and sends each where it is answered."""
 
 import errno
-import logging
 import os
+import resource
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Protocol
 
+from mdsfs.memory import trim_heap
 from mdsfs.options import Options
 from mdsfs.relay.kernel import wire
 from mdsfs.relay.kernel.forwarding import Forwarder
-from mdsfs.relay.kernel.handshake import REQUEST_BYTES
-from mdsfs.relay.protocol import KIND_MASK, NAMED, Message
+from mdsfs.relay.protocol import COPYING_NS, KIND_MASK, LARGE, NAMED, Message
 from mdsfs.relay.warm.answers import WarmReads
+from mdsfs.relay.warm.copying import Copier
 from mdsfs.relay.warm.page_cache import PageCache
 from mdsfs.relay.warm.piece_maps import PieceMaps
 from mdsfs.relay.warm.read_ahead import ReadAhead
 from mdsfs.relay.warm.workers import Workers
 
-log = logging.getLogger(__name__)
-
 _COPYING_THREADS = 8
+_DISK_THREADS = 16
 _REPORT_SECONDS = 0.01
 _ACTIVE_SECONDS = 0.2
 TICK_SECONDS = 0.05
@@ -40,6 +39,16 @@ class Daemon(Protocol):
     def send(self, kind: str, fields: dict[str, Any], payload: bytes) -> None: ...
 
 
+class Lister(Protocol):
+    """The process that lists folders for read-ahead."""
+
+    pid: int
+
+    def start(self) -> None: ...
+
+    def have_listed(self, folder: str) -> None: ...
+
+
 class Router:
     """The root folder, `df` and commands are answered here, so that they work with no daemon."""
 
@@ -49,33 +58,32 @@ class Router:
         lock: threading.Lock,
         counts: memoryview,
         appearance: wire.Appearance,
-        mount_point: Path,
+        lister: Lister,
         options: Options,
         on_command: Callable[[int, int, int], None],
         wake: Callable[[], None],
     ) -> None:
         self._device = device
         self._lock = lock
-        # With cores to spare, one thread reads a file while another hands the last to the kernel.
-        copiers = Workers(lock, _COPYING_THREADS, 2 if len(os.sched_getaffinity(0)) > 3 else 1)
-        self._pages = PageCache(device, copiers, counts)
-        self._forwarder = Forwarder(device, self._pages.open, counts, options.fetch_timeout)
-        self._maps = PieceMaps()
+        self._counts = counts
+        self._lister = lister
+        # The relay's loop and the daemon need a core each. A mapped push holds no GIL.
+        spare_cores = min(max(len(os.sched_getaffinity(0)) - 2, 1), _COPYING_THREADS)
+        self._copiers = Workers(lock, _COPYING_THREADS, spare_cores)
+        self._disk = Workers(lock, _DISK_THREADS, _DISK_THREADS)
+        self._copier = copier = Copier(device)
+        self._pages = pages = PageCache(device, copier, self._workers_for, counts)
+        self._forwarder = Forwarder(device, pages.open, counts, options.fetch_timeout)
+        self._maps = maps = PieceMaps(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         file = appearance.fixed_attributes(folder=False)
-        self._ahead = ReadAhead(device, self._maps, self._pages, file, mount_point)
+        self._ahead = ahead = ReadAhead(device, maps, pages, file, lister.have_listed)
         self._warm = WarmReads(
-            device,
-            lock,
-            counts,
-            self._maps,
-            self._pages,
-            self._ahead,
-            file,
-            self._forwarder,
+            device, counts, maps, copier, self._workers_for, pages, ahead, file, self._forwarder
         )
         self._daemon: Daemon | None = None
         self._report_at = self._active_until = 0.0
         self._is_idle = False
+        self._trimmed_at = 0.0
         self._wake = wake
         self._on_command = on_command
         folder = appearance.fixed_attributes(folder=True)
@@ -94,7 +102,7 @@ class Router:
             wire.INTERRUPT: self._interrupt,
             wire.IOCTL: self._ioctl,
             wire.STATFS: lambda _, unique, __: device.reply(unique, statfs),
-            **dict.fromkeys([wire.RELEASEDIR, wire.DESTROY], self._agree),
+            **dict.fromkeys([wire.RELEASEDIR, wire.DESTROY], self._succeed),
             **dict.fromkeys([wire.FLUSH, wire.GETXATTR], self._decline),
         }
 
@@ -102,7 +110,9 @@ class Router:
         # Drop the old daemon's maps, since an upgrade may have fixed a bug in them.
         self._maps.clear()
         self._daemon = daemon
-        self._forwarder.connect(daemon.send_request)
+        self._forwarder.connect(
+            daemon.send_request, lambda name: daemon.send("abandoned", {"request": name}, b"")
+        )
 
     def disconnect(self, *, crashed: bool) -> None:
         self._daemon = None
@@ -112,9 +122,9 @@ class Router:
         self._forwarder.flush()
 
     def tick(self) -> float:
-        """Returns how soon it must be called again, unless `wake` is called first."""
+        """Does the timed work. Returns the seconds until the next tick, unless `wake` is called."""
         self._forwarder.tick()
-        self._pages.workers.dispatch()
+        self._copiers.dispatch()
         if (now := time.monotonic()) >= self._report_at and (report := self._warm.take_report()):
             self._report_at, self._active_until = now + _REPORT_SECONDS, now + _ACTIVE_SECONDS
             if self._daemon:
@@ -125,59 +135,60 @@ class Router:
         self._is_idle = not self._forwarder.has_requests()
         return _IDLE_TICK_SECONDS if self._is_idle else TICK_SECONDS
 
+    def each_second(self) -> None:
+        """Updates the copying threads' busy time, and gives memory back that is no longer used."""
+        self._counts[COPYING_NS] = int(self._copiers.busy_seconds() * 1e9)
+        if self._copier.mappings.mapped_bytes:
+            self._copiers.run(self._copier.mappings.drop_unused, lambda _: None)
+        if self._trimmed_at < self._active_until < (now := time.monotonic()):
+            self._trimmed_at = now
+            trim_heap()
+
     def on_message(self, item: Message | bytes) -> None:
         if isinstance(item, bytes):
             self._forwarder.on_reply(item)
         elif item.kind == "push":
-            self._pages.push(item.fields["inode"], item.fields["size"], lambda: [item.payload()])
+            self._pages.push_from_daemon(item)
         elif item.kind == "data":
             self._forwarder.on_data(item)
         elif item.kind == "lend":
             self._maps.lend(item)
         elif item.kind == "table":
             self._maps.add(item)
-            self._ahead.start()
+            self._lister.start()
         elif item.kind == "drop":
             self._maps.drop(item)
         elif item.kind == "alive":
             self._forwarder.on_alive()
 
     def serve(self) -> None:
-        """Returns after the unmount.
+        """Returns after the unmount, and raises if /dev/fuse fails for good.
 
-        It has a thread to itself, so it can block in `read`: that saves a system call for each
-        request, and does no harm when a reader that is killed takes its request back.
+        This loop has a thread to itself, so that it can block in `read` and needs no `poll`. That
+        saves a system call for each request.
         """
-        fd, handlers, forward = self._device.fd, self._handlers, self._forward
-        unpack, lock = wire.REQUEST.unpack_from, self._lock
-        while True:
-            try:
-                data = os.read(fd, REQUEST_BYTES)
-            except OSError as error:
-                if error.errno in (errno.ENODEV, errno.ECONNABORTED):
-                    return
-                continue
-            if not data:
-                return
+        read, handlers, forward = self._device.read, self._handlers, self._forward
+        unpack, lock, answer_by = wire.REQUEST.unpack_from, self._lock, self._device.answer_by
+        while data := read():
             _, opcode, unique, inode, _, _, _ = unpack(data)
             with lock:
                 if self._is_idle:
                     self._is_idle, self._active_until = False, time.monotonic() + _ACTIVE_SECONDS
                     self._wake()
-                try:
-                    handlers.get(opcode, forward)(data, unique, inode)
-                except Exception:
-                    self._device.fail(unique, errno.EIO)
-                    log.exception("A request failed unforeseen in the relay.")
+                answer_by(handlers.get(opcode, forward), unique, data, unique, inode)
+
+    def _workers_for(self, size: int) -> Workers:
+        """A small copy needs a thread only to wait for the disk, so many may run at once."""
+        return self._copiers if size > LARGE else self._disk
 
     def _forward(self, data: bytes, unique: int, inode: int) -> None:
         self._forwarder.forward(data)
 
-    def _agree(self, data: bytes, unique: int, inode: int) -> None:
+    def _succeed(self, data: bytes, unique: int, inode: int) -> None:
         self._device.reply(unique)
 
     def _decline(self, data: bytes, unique: int, inode: int) -> None:
-        """The kernel then never asks again."""
+        """After ENOSYS, the kernel never sends this kind of request again."""
         self._device.fail(unique, errno.ENOSYS)
 
     def _getattr(self, data: bytes, unique: int, inode: int) -> None:
@@ -199,10 +210,10 @@ class Router:
             self._forwarder.forward(data)
 
     def _is_from_the_lister(self, data: bytes) -> bool:
-        return bool(wire.REQUEST.unpack_from(data)[6] == self._ahead.lister_pid)
+        return bool(wire.REQUEST.unpack_from(data)[6] == self._lister.pid)
 
     def _release(self, data: bytes, unique: int, inode: int) -> None:
-        """A handle is the file's inode, except for a snapshot, which the daemon must let go."""
+        """A handle is the file's inode, except for a snapshot, whose bytes the daemon holds."""
         if wire.NUMBER.unpack_from(data, wire.BODY)[0] == inode:
             self._device.write(wire.REPLY.pack(wire.REPLY.size, 0, unique))
             self._pages.release(inode)
@@ -218,7 +229,7 @@ class Router:
 
     def _forget_one(self, inode: int, lookups: int) -> None:
         self._pages.forget(inode)
-        if inode & KIND_MASK == NAMED:  # The daemon keeps nothing for the others.
+        if inode & KIND_MASK == NAMED:  # The daemon keeps nothing for numbered files or buckets.
             head = wire.REQUEST.pack(wire.BODY + 8, wire.FORGET, 1, inode, 0, 0, 0)
             self._forwarder.tell(head + wire.NUMBER.pack(lookups))
 

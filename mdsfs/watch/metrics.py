@@ -35,6 +35,7 @@ class Metrics(Collector):
             ("waited_seconds", "Time spent waiting."),
             ("restarts", "Times that the daemon was replaced."),
             ("busy_seconds", "Time the serving thread ran or was ready to run."),
+            ("copying_seconds", "The same for the relay's copying, for each core that it may use."),
         ):
             yield CounterMetricFamily(f"mdsfs_{name}", meaning, value=totals[name])
         for name, level, meaning in (

@@ -36,6 +36,7 @@ class Totals:
 
     seconds: float
     busy_seconds: float
+    copying_seconds: float
     waited_seconds: float
     opens: float
     served_bytes: float
@@ -54,6 +55,11 @@ class Totals:
 
     def rate(self, amount: float) -> float:
         return amount / max(self.seconds, 1)
+
+    @property
+    def busy(self) -> float:
+        """The share of the time that the bottleneck was busy: the loops, or the copying threads."""
+        return min(self.rate(max(self.busy_seconds, self.copying_seconds)), 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,11 +92,15 @@ def verdict_for(recent: Totals, minute: Totals, *, range_reads: bool) -> Verdict
         return Verdict(
             "waiting for the store", f"{waiting:.1f} readers wait for a shard on average. {remedy}"
         )
-    if (busy := recent.rate(recent.busy_seconds)) >= 0.75:
+    if recent.busy >= 0.75:
+        detail = (
+            f"copying large files keeps the relay {recent.busy:.0%} busy. Give it more free cores"
+            if recent.copying_seconds > recent.busy_seconds
+            else f"its serving thread is {recent.busy:.0%} busy. Read batches/ instead of single "
+            "samples, leave it a free core"
+        )
         return Verdict(
-            "limited by the daemon's core",
-            f"its serving thread is {min(busy, 1):.0%} busy. Read batches/ instead of single "
-            "samples, leave it a free core, or spread the readers over several mounts.",
+            "limited by the daemon's core", f"{detail}, or spread the readers over several mounts."
         )
     if recent.failed_requests:
         failures = counted(int(recent.failed_requests), "request")
@@ -159,7 +169,7 @@ class Status:
                 "downloaded_bytes_per_second": round(recent.rate(recent.downloaded_bytes)),
                 "hit_rate": round(recent.hits / uses, 4) if uses else None,
                 "waiting_readers": round(recent.rate(recent.waited_seconds), 2),
-                "busy": round(min(recent.rate(recent.busy_seconds), 1), 2),
+                "busy": round(recent.busy, 2),
             },
             "transfers": [
                 {

@@ -1,5 +1,6 @@
 """A mount's totals: this daemon's counters, plus those of earlier daemons and of the relay."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -21,12 +22,13 @@ COUNTED = (
 )
 
 
-def busy_seconds(thread: str = "self") -> float:
+def busy_seconds(thread_id: int | None = None) -> float:
     """How long a thread, by default the main one, has run or has waited for a core."""
+    thread_id = thread_id or os.getpid()
     try:
-        running, queued, _ = Path(f"/proc/{thread}/schedstat").read_text().split()
+        running, queued, _ = Path(f"/proc/self/task/{thread_id}/schedstat").read_text().split()
     except OSError:  # A kernel without CONFIG_SCHED_INFO.
-        return time.process_time()
+        return time.clock_gettime(~thread_id << 3 | 6)  # As pthread_getcpuclockid(3) numbers it.
     return (int(running) + int(queued)) / 1e9
 
 
@@ -57,6 +59,7 @@ class MountTotals:
             own |= {
                 "waited_seconds": counters.waited_seconds + waiting,
                 "busy_seconds": self._busy(),
+                "copying_seconds": 0.0,  # Only the relay has threads that copy.
             }
             daemons = {name: value + self._earlier.get(name, 0) for name, value in own.items()}
             self._save(daemons)

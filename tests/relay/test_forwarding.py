@@ -1,16 +1,18 @@
 """The relay's protocol, with no mount."""
 
 import errno
+import os
 import random
+import resource
 import socket
+from types import SimpleNamespace
 
 import pytest
 
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel import forwarding, wire
 from mdsfs.relay.kernel.forwarding import Forwarder
-from mdsfs.relay.warm.page_cache import PageCache
-from tests.relay.kernel import FakeDevice, ManualWorkers, new_counts, reply_to, request, unique_of
+from tests.relay.kernel import FakeDevice, new_counts, reply_to, request, unique_of
 
 TIMEOUT = 120
 
@@ -18,14 +20,13 @@ TIMEOUT = 120
 class Rig:
     def __init__(self):
         self.now, self.room, self.inbox = 0.0, 1 << 30, []
-        self.device, counts = FakeDevice(), new_counts()
-        pages = PageCache(self.device, ManualWorkers(), counts)
-        self.forwarder = Forwarder(self.device, pages.open, counts, TIMEOUT, lambda: self.now)
+        self.device, self.abandoned = FakeDevice(), []
+        self.forwarder = Forwarder(self.device, None, new_counts(), TIMEOUT, lambda: self.now)
         self.start_daemon()
 
     def start_daemon(self):
         self.inbox = []
-        self.forwarder.connect(self._deliver)
+        self.forwarder.connect(self._deliver, self.abandoned.append)
 
     def _deliver(self, data):
         if wire.REQUEST.unpack_from(data)[1] == wire.INIT:
@@ -133,6 +134,49 @@ def test_a_reader_that_waits_in_the_relay_can_be_killed_also_once_it_is_forwarde
     killed |= {1, 2}
     rig.second_passes()
     assert rig.device.answers() == {unique_of(data): -errno.EINTR for data in (held, moved)}
+    assert rig.abandoned == [[2]]
+
+
+def test_a_request_that_the_daemon_cancels_by_mistake_is_sent_again(rig):
+    asked = rig.ask(1)
+    rig.forwarder.on_reply(wire.REPLY.pack(wire.REPLY.size, -errno.EINTR, unique_of(asked)))
+    assert rig.inbox == [asked, asked] and not rig.device.sent
+    rig.forwarder.on_reply(reply_to(asked))
+    assert rig.device.answers() == {unique_of(asked): 0}
+
+
+def test_a_reply_that_the_relay_cannot_handle_is_eio(rig):
+    rig.forwarder.forward(asked := request(wire.OPEN, 5))
+    rig.forwarder.on_reply(reply_to(asked, b"cut short"))
+    assert rig.device.answers() == {unique_of(asked): -errno.EIO}
+
+
+def test_a_message_that_is_lost_for_lack_of_descriptors_is_logged(caplog):
+    daemon, relay = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with daemon, relay:
+        protocol.send(daemon, "lend", descriptors=[daemon.fileno()])
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            message = protocol.receive(relay)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert message.kind == "lost"
+    assert "'lend' message was lost" in caplog.text
+
+
+def test_a_passing_error_of_the_device_is_outlasted_and_a_lasting_one_is_raised(monkeypatch):
+    from_kernel, kernel = os.pipe()
+    device, pauses = wire.Device(os.open("/", os.O_RDONLY)), []
+    os.write(kernel, b"request")
+    monkeypatch.setattr(wire, "time", SimpleNamespace(sleep=pauses.append))
+    with pytest.raises(IsADirectoryError):
+        device.read()
+    assert 5 < sum(pauses) < 15
+    monkeypatch.setattr(wire.time, "sleep", lambda _: os.dup2(from_kernel, device.fd))
+    assert device.read() == b"request"
+    for fd in from_kernel, kernel, device.fd:
+        os.close(fd)
 
 
 def test_a_large_answer_travels_beside_the_socket_and_answers_its_read(rig):

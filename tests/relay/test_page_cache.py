@@ -1,33 +1,43 @@
 """What is left in the page cache."""
 
+import errno
+import itertools
 import os
 import re
+import socket
 from pathlib import Path
 
+import pytest
 from safetensors.numpy import load_file
 
+from mdsfs.relay import protocol
 from mdsfs.relay.kernel import wire
-from mdsfs.relay.warm.page_cache import PageCache
-from tests.relay.kernel import FakeDevice, ManualWorkers, new_counts
+from tests.relay.kernel import FIRST_FILE, WarmRelay
 from tests.rig.corpus import Corpus
 
-INODE, CONTENT = 9, bytes(1 << 20)
+INODE, CONTENT = 9, bytes(range(256)) * 4096
 PUSH, DROP = wire.NOTIFY_STORE, wire.NOTIFY_INVAL_INODE
 
 
+def push_from_daemon(pages):
+    daemon, relay = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    with daemon, relay:
+        protocol.send(daemon, "push", {"inode": INODE, "size": len(CONTENT)}, CONTENT)
+        pages.push_from_daemon(protocol.receive(relay))
+
+
 def test_a_large_file_is_dropped_after_its_first_use_and_never_under_a_handle():
-    device, workers = FakeDevice(), ManualWorkers()
-    pages = PageCache(device, workers, new_counts())
+    relay = WarmRelay()
+    device, workers, pages = relay.device, relay.workers, relay.pages
 
     def use(handles):
         device.sent.clear()
         for unique in range(1, handles + 1):
-            if not pages.holds(INODE):
-                pages.push(INODE, len(CONTENT), lambda: [CONTENT])
+            push_from_daemon(pages)
             pages.open(unique, INODE)
             workers.finish()
         for _ in range(handles):
-            assert DROP not in device.notifications()
+            assert device.pages[INODE] == CONTENT
             pages.release(INODE)
             workers.finish()
         return device.notifications()
@@ -38,16 +48,31 @@ def test_a_large_file_is_dropped_after_its_first_use_and_never_under_a_handle():
 
 
 def test_an_open_waits_for_a_push_or_a_drop_that_is_under_way():
-    device, workers = FakeDevice(), ManualWorkers()
-    pages = PageCache(device, workers, new_counts())
-    pages.push(INODE, len(CONTENT), lambda: [CONTENT])
-    pages.open(1, INODE)
-    assert not device.sent
-    workers.finish()
-    pages.release(INODE)
-    pages.open(2, INODE)
-    workers.finish()
-    assert [sent.unique or sent.code + 100 for sent in device.sent] == [104, 1, 102, 2]
+    relay = WarmRelay()
+    push_from_daemon(relay.pages)
+    relay.pages.open(101, INODE)
+    assert not relay.device.sent
+    relay.workers.finish()
+    relay.pages.release(INODE)
+    relay.pages.open(102, INODE)
+    relay.workers.finish()
+    assert [sent.unique or sent.code for sent in relay.device.sent] == [PUSH, 101, DROP, 102]
+
+
+@pytest.mark.parametrize("failing", range(3))
+def test_when_answering_one_open_raises_it_gets_eio_and_the_others_are_answered(failing):
+    relay, calls = WarmRelay(), itertools.count()
+    relay.describe([[(protocol.LITERAL, 0, len(CONTENT))]], CONTENT)
+    opens = [relay.open(0) for _ in range(3)]
+
+    def answer(unique, inode, real=relay.pages.open):
+        assert next(calls) != failing
+        real(unique, inode)
+
+    relay.pages.open = answer
+    relay.workers.finish()
+    assert relay.device.answers() == dict.fromkeys(opens, 0) | {opens[failing]: -errno.EIO}
+    assert FIRST_FILE not in relay.pages.busy and not relay.forwarder.has_requests()
 
 
 def test_batches_that_are_read_each_epoch_come_from_the_page_cache(mount, tmp_path):

@@ -1,106 +1,144 @@
-"""A piece map gives the bytes that its pieces say, or nothing, with no mount."""
+"""With no mount, the relay gives the bytes that a piece map's pieces say, or nothing."""
 
 import errno
 import os
 import random
-from io import FileIO
+from pathlib import Path
 
-import numpy as np
 import pytest
 
-from mdsfs.fuse.piece_maps import encode
-from mdsfs.relay.warm.piece_map import RECORD, LentShard, PieceMap
-from mdsfs.relay.warm.small_reads import SmallReads
-from mdsfs.views.pieces import LITERAL, ZEROS, FileTable, Pieces
+from mdsfs.relay.kernel import wire
+from mdsfs.relay.protocol import LARGE, LITERAL, ZEROS
+from mdsfs.relay.warm import mappings
+from tests.relay.kernel import FIRST_FILE, WarmRelay, request, unique_of
 
 SHARD_BYTES = 200_000
 
 
-def lend(path):
-    file = FileIO(path)
-    return LentShard(file, file.fileno(), path.stat().st_size, path.stat().st_mtime_ns)
+class Case(WarmRelay):
+    def __init__(self, folder, rng, shards=1, **settings):
+        super().__init__(**settings)
+        self.paths = {number: folder / str(number) for number in rng.sample(range(500), shards)}
+        self.content = {number: rng.randbytes(SHARD_BYTES) for number in [*self.paths, LITERAL]}
+        self.content[ZEROS] = bytes(SHARD_BYTES)
+        for number, path in self.paths.items():
+            path.write_bytes(self.content[number])
+            self.lend(number, path)
 
+    def give(self, files):
+        """Gives the bytes that each file should have."""
+        self.piece_map = self.describe(files, self.content[LITERAL])
+        return [b"".join(self.content[s][at : at + n] for s, at, n in rows) for rows in files]
 
-class Case:
-    def __init__(self, folder, seed):
-        rng = self.rng = random.Random(seed)
-        numbers = rng.sample(range(500), rng.choice([1, 1, 4]))
-        content = {number: rng.randbytes(SHARD_BYTES) for number in [*numbers, LITERAL]}
-        content[ZEROS] = bytes(SHARD_BYTES)
-        sources = [*numbers, LITERAL, *[ZEROS] * (seed % 3 == 0)]
-        self.expected, files = [], []
-        for _ in range(12):
-            rows = [
-                (rng.choice(sources), rng.randrange(150_000), rng.choice([0, 1, 128, 5000, 40_000]))
-                for _ in range(rng.choice([1, 2, 2, 2, 30]))
-            ]
-            files.append(Pieces(np.array(rows), content[LITERAL]))
-            self.expected.append(b"".join(content[s][at : at + size] for s, at, size in rows))
-        encoded = encode(FileTable.of_files(files).merged(), whole_files=True)
-        self.paths = [folder / str(number) for number in encoded.shards]
-        for number, path in zip(encoded.shards, self.paths, strict=True):
-            path.write_bytes(content[number])
-        fields = {"id": 0, "inode": 0, "stride": 1, "offset": 0, "file_size": 0}
-        shards = list(map(lend, self.paths))
-        self.piece_map = PieceMap(fields | {"arrays": encoded.arrays}, encoded.payload, shards)
+    def give_file_of(self, pieces, size=100):
+        sources = list(self.paths) * pieces
+        return self.give([[(sources[n], n * 7919 % 150_000, size) for n in range(pieces)]])[0]
+
+    def read(self, number, offset, size):
+        inode = FIRST_FILE + number
+        data = request(wire.READ, inode, wire.READ_IN.pack(inode, offset, size))
+        self.warm.read(data, unique_of(data), inode)
+        self.workers.finish()
+        return next((s.body for s in self.device.sent if s.unique == unique_of(data)), None)
+
+    def mapped(self):
+        listed = Path("/proc/self/maps").read_text()
+        return {number for number, path in self.paths.items() if f"{path}\n" in listed}
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_every_way_of_reading_gives_the_pieces_bytes(tmp_path, seed):
-    case, small = Case(tmp_path, seed), SmallReads()
-    piece_map = case.piece_map
-    for shard in piece_map.shards:
-        shard.can_ask_not_to_wait = False  # The test's folder may be on any filesystem.
-    for index, expected in enumerate(case.expected):
-        assert piece_map.size_of(index) == len(expected)
-        if not expected:
-            continue
-        assert b"".join(piece_map.read_file(index)) == expected
-        base, start = piece_map.bytes_of(index)[0], case.rng.randrange(len(expected))
-        stop = case.rng.randrange(start, len(expected)) + 1
-        assert b"".join(piece_map.read(base + start, base + stop)) == expected[start:stop]
-        stop = min(stop, start + 9000)
-        small._quick._slow_until = 0
-        assert small.of_map(piece_map, base + start, base + stop) == expected[start:stop]
-        if (
-            piece_map.records
-            and (record := RECORD.unpack_from(piece_map.records, index * RECORD.size))[0]
-        ):
-            size, header_at, header_size, source, at = record
-            body = os.pread(piece_map.shards[source].fd, size - header_size, at)
-            assert bytes(piece_map.literal[header_at:][:header_size]) + body == expected
+def test_pushes_and_reads_give_the_pieces_bytes(tmp_path, monkeypatch, seed):
+    rng = random.Random(seed)
+    case = Case(tmp_path, rng, shards=rng.choice([1, 1, 4]))
+    if seed % 4 == 0:  # There is room to map one shard, or none.
+        monkeypatch.setattr(mappings, "MAX_MAPPED_BYTES", rng.choice([0, SHARD_BYTES]))
+    sources = [*case.paths, LITERAL, *[ZEROS] * (seed % 3 == 0)]
+
+    def pieces(count, sizes):
+        return [
+            (rng.choice(sources), rng.randrange(150_000), rng.choice(sizes)) for _ in range(count)
+        ]
+
+    files = [pieces(rng.choice([1, 2, 2, 30]), [1, 128, 5000, 40_000]) for _ in range(10)]
+    # More pieces than one system call takes, and more than that within one page.
+    files += [pieces(2500, [1, 128, 3000]), pieces(3000, [1]) + pieces(40, [40_000])]
+    for number, expected in enumerate(case.give(files)):
+        opening = case.open(number)
+        case.workers.finish()
+        assert (case.device.answers()[opening], case.cached(number)) == (0, expected)
+        for size in 9000, 1 << 20:
+            offset = rng.randrange(len(expected))
+            assert case.read(number, offset, size) == expected[offset : offset + size]
+    assert not case.forwarded
 
 
 def alter(path):
     with path.open("r+b") as file:
-        file.write(b"altered")
+        file.write(bytes(SHARD_BYTES))
     os.utime(path, ns=(0, 1))
 
 
-@pytest.mark.parametrize("damage", [alter, lambda path: os.truncate(path, 0), os.remove])
-def test_a_shard_that_is_evicted_or_altered_gives_nothing(tmp_path, damage):
-    case = Case(tmp_path, 1)
-    for path in case.paths:
-        damage(path)
-    piece_map = case.piece_map
-    stored = [n for n in range(piece_map.count) if piece_map.size_of(n)]
-    stored = [n for n in stored if max(piece_map.pieces(*piece_map.bytes_of(n)))[0] >= 0]
-    assert stored
-    for index in stored:
-        assert (
-            piece_map.read_file(index) is None
-            and piece_map.read(*piece_map.bytes_of(index)) is None
-        )
-    assert SmallReads().of_shard(piece_map.shards[0], 0, 9) is None
+def empty(path):
+    os.truncate(path, 0)
 
 
-def test_a_shard_that_the_disk_cannot_stat_gives_nothing(tmp_path, monkeypatch):
-    shard, small = Case(tmp_path, 1).piece_map.shards[0], SmallReads()
-    assert small.of_shard(shard, 0, 9) is not None
+@pytest.mark.parametrize("damage", [alter, empty, os.remove])
+@pytest.mark.parametrize("pieces", [1, 20, 3000])
+def test_a_shard_that_was_evicted_or_altered_is_left_to_the_daemon(tmp_path, damage, pieces):
+    case = Case(tmp_path, random.Random(1))
+    case.give_file_of(pieces)
+    damage(*case.paths.values())
+    case.open(0)
+    assert case.read(0, 0, 1 << 20) is None
+    assert (len(case.forwarded), case.device.answers(), case.cached(0)) == (2, {}, None)
+
+
+@pytest.mark.parametrize("damage", [alter, empty, os.remove])
+@pytest.mark.parametrize("after_parts", [1, 3])
+def test_a_shard_that_changes_during_a_push_leaves_nothing_in_the_page_cache(
+    tmp_path, damage, after_parts
+):
+    case, damaged = Case(tmp_path, random.Random(1), shards=2), []
+    case.give_file_of(2500)
+
+    def after_store():
+        if len(case.device.sent) == after_parts:
+            damaged.append(case.mapped())
+            damage(max(case.paths.values()))
+
+    case.device.after_store = after_store
+    opens = {case.open(0), case.open(0)}
+    case.workers.finish()
+    assert damaged == [set(case.paths)]
+    assert (case.device.answers(), case.cached(0)) == ({}, None)
+    assert set(map(unique_of, case.forwarded)) == opens
+
+
+def test_a_shard_that_the_disk_cannot_stat_is_left_to_the_daemon(tmp_path, monkeypatch):
+    case = Case(tmp_path, random.Random(1))
+    assert case.give_file_of(1) == case.read(0, 0, 999)
 
     def fstat(fd):
         raise OSError(errno.EIO, "Input/output error")
 
     with monkeypatch.context() as failing:
         failing.setattr(os, "fstat", fstat)
-        assert small.of_shard(shard, 0, 9) is None
+        assert case.read(0, 0, 999) is None
+
+
+def test_a_shard_stays_mapped_only_while_pushes_use_it(tmp_path):
+    case = Case(tmp_path, random.Random(1), shards=2)
+    first, second = case.paths
+    case.give([[(first, 0, LARGE + 1)], [(first, 0, 9)], [(second, 0, LARGE + 1)]])
+    for number, expected in (0, {first}), (2, {second}), (1, set()):
+        case.open(number)
+        case.workers.finish()
+        case.copier.mappings.drop_unused()
+        assert case.mapped() == expected
+
+
+def test_past_its_share_of_descriptors_the_relay_leaves_files_to_the_daemon(tmp_path, caplog):
+    case = Case(tmp_path, random.Random(1), shards=3, max_shards=2)
+    case.give_file_of(3)
+    case.open(0)
+    assert len(case.forwarded) == 1 and "ulimit -n" in caplog.text

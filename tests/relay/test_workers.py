@@ -11,7 +11,7 @@ from tests.rig.environment import wait_until
 def test_quick_jobs_run_in_order_on_one_thread(monkeypatch):
     monkeypatch.setattr(module, "STALL_SECONDS", 60)
     lock, done = threading.Lock(), SimpleQueue()
-    workers = Workers(lock, most=8, at_once=1)
+    workers = Workers(lock, max_threads=8, at_once=1)
     with lock:
         for number in range(20):
             workers.run(lambda number=number: (number, threading.get_ident()), done.put)
@@ -22,7 +22,7 @@ def test_quick_jobs_run_in_order_on_one_thread(monkeypatch):
 
 def test_jobs_go_past_stalled_ones_up_to_the_limit_on_threads():
     lock, disk, begun, done = threading.Lock(), threading.Event(), [], SimpleQueue()
-    workers = Workers(lock, most=3, at_once=1)
+    workers = Workers(lock, max_threads=3, at_once=1)
 
     def stall():
         begun.append(threading.get_ident())
@@ -44,7 +44,7 @@ def test_jobs_go_past_stalled_ones_up_to_the_limit_on_threads():
 
 def test_a_job_that_raises_gives_none_and_the_next_one_runs():
     lock, done = threading.Lock(), SimpleQueue()
-    workers = Workers(lock, most=1, at_once=1)
+    workers = Workers(lock, max_threads=1, at_once=1)
     with lock:
         workers.run(lambda: 1 / 0, done.put)
         workers.run(lambda: "next", done.put)

@@ -36,23 +36,29 @@ class Forwarder:
         self._clock = clock
         self._pending = Pending()
         self._send: Callable[[bytes], bool] | None = None
-        self._alone_since = clock()
+        self._on_abandoned: Callable[[list[int]], None] = lambda _: None
+        self._without_daemon_since = clock()
         self._held: dict[int, Request] = {}
         self._interrupted: list[Request] = []
 
-    def connect(self, send: Callable[[bytes], bool]) -> None:
-        """`send` never waits. After it has given False, call `flush` once there is room."""
-        self._send = send
+    def connect(
+        self, send: Callable[[bytes], bool], on_abandoned: Callable[[list[int]], None]
+    ) -> None:
+        """`send` never waits. After it has given False, call `flush` once there is room.
+
+        `on_abandoned` gets the daemon's name for a request whose reader has been killed.
+        """
+        self._send, self._on_abandoned = send, on_abandoned
         send(_INIT)
         self.flush()
 
     def disconnect(self, *, crashed: bool) -> None:
-        self._send, self._alone_since = None, self._clock()
-        if guilty := self._pending.daemon_ended(self._clock(), crashed=crashed):
-            self._fail(guilty)
+        self._send, self._without_daemon_since = None, self._clock()
+        if culprit := self._pending.daemon_ended(self._clock(), crashed=crashed):
+            self._fail(culprit)
             log.error(
                 "A request of process %d (opcode %d, inode %#x) crashed three daemons: EIO.",
-                *(guilty.pid, guilty.opcode, guilty.inode),
+                *(culprit.pid, culprit.opcode, culprit.inode),
             )
 
     def forward(self, data: bytes) -> None:
@@ -83,7 +89,7 @@ class Forwarder:
         return Request(unique, opcode, inode, pid, data, self._clock())
 
     def tell(self, data: bytes) -> None:
-        """For a request that has no reply, and whose loss costs only a little memory."""
+        """Sends a request that has no reply. If it is lost, that costs only a little memory."""
         if self._send:
             self._send(data)
 
@@ -92,18 +98,22 @@ class Forwarder:
             self._pending.mark_sent(self._clock())
 
     def on_reply(self, reply: bytes) -> None:
-        _, error, unique = wire.REPLY.unpack_from(reply)
-        if (request := self._pending.requests.pop(unique, None)) is None:
-            return
-        if error:
+        unique = wire.REPLY.unpack_from(reply)[2]
+        if request := self._pending.requests.pop(unique, None):
+            self._device.answer_by(self._pass_on, unique, request, reply)
+            self.flush()
+
+    def _pass_on(self, request: Request, reply: bytes) -> None:
+        if (error := -wire.REPLY.unpack_from(reply)[1]) == errno.EINTR:
+            self.forward(request.data)  # The daemon has mistaken it for an abandoned request.
+        elif error:
             self._device.send(reply)
         elif request.opcode == wire.OPEN and wire.OPEN_REPLY.unpack(reply)[3] == request.inode:
-            self._answer_open(unique, request.inode)
+            self._answer_open(request.unique, request.inode)
         elif request.opcode == wire.READDIRPLUS:
             self._device.send(_without_placeholders(reply))
         else:
             self._device.send(reply)
-        self.flush()
 
     def on_data(self, message: Message) -> None:
         """The daemon does not know a request's id, so it names the read by what it asks for."""
@@ -127,24 +137,26 @@ class Forwarder:
     def tick(self) -> None:
         self._release_killed_readers()
         limit = self._clock() - self._fetch_timeout
-        if self._send or self._alone_since > limit:
+        if self._send or self._without_daemon_since > limit:
             return
         for request in [r for r in self._pending.requests.values() if r.arrived <= limit]:
             self._fail(self._pending.requests.pop(request.unique))
             log.error("A read fails: no daemon has started in %g s.", self._fetch_timeout)
-        self._pending.next_to_send()  # Lets go of those.
+        self._pending.next_to_send()  # This also takes the failed requests out of the queue.
 
     def _release_killed_readers(self) -> None:
         if not self._interrupted:
             return
         waiting = ChainMap(self._pending.requests, self._held)
         for request in self._interrupted:
-            # A read may be a page fault, where an error is SIGBUS.
+            # Ctrl-C does not end a read, which may be a page fault: EINTR would become SIGBUS.
             not_a_read = request.opcode != wire.READ
             if request.unique in waiting and is_being_ended(request.pid, ctrl_c_counts=not_a_read):
-                for requests in waiting.maps:
-                    requests.pop(request.unique, None)
+                self._held.pop(request.unique, None)
+                request = self._pending.requests.pop(request.unique, request)
                 self._device.fail(request.unique, errno.EINTR)
+                if request.sent:
+                    self._on_abandoned(request.name)
         self._interrupted = [request for request in self._interrupted if request.unique in waiting]
 
     def _fail(self, request: Request) -> None:

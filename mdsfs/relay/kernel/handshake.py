@@ -1,11 +1,6 @@
 """Agrees with the kernel on how a new mount works."""
 
-import os
-
 from mdsfs.relay.kernel import wire
-
-REQUEST_BYTES = 16 << 10
-"""Room for any request to a read-only filesystem."""
 
 ASYNC_READ, READDIRPLUS, PARALLEL_DIROPS, MAX_PAGES, CACHE_SYMLINKS = (
     1 << bit for bit in (0, 13, 18, 22, 23)
@@ -19,7 +14,7 @@ _READ_PAGES = 256
 
 
 def answer_init(device: wire.Device) -> None:
-    request = os.read(device.fd, REQUEST_BYTES)
+    request = device.read()
     major, minor, read_ahead, offered = wire.INIT_IN.unpack_from(request, wire.BODY)
     limits = _BACKGROUND_REQUESTS, _BACKGROUND_REQUESTS, 4096, 1, _READ_PAGES
     terms = wire.INIT_OUT.pack(major, min(minor, _MINOR), read_ahead, offered & _WANTED, *limits)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 from mdsfs.relay.kernel import wire
 
-_SUSPECT_AFTER = 2
-_GUILTY_AFTER = 3
+_CRASHES_TO_SUSPECT = 2
+_CRASHES_TO_GIVE_UP = 3
 _REFUSE_SECONDS = 60.0
-"""The kernel and many readers repeat a failed request, and each time all others would pause."""
+"""For this long, a repeat of the given-up request fails at once, and crashes no more daemons."""
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +26,13 @@ class Request:
     sent: bool = False
     crashes: int = 0
     crashes_alone: int = 0
+
+    @property
+    def name(self) -> list[int]:
+        """How the daemon knows this request, since pyfuse3 does not show it the id."""
+        if self.opcode == wire.READ:
+            return list(wire.READ_IN.unpack_from(self.data, wire.BODY))
+        return [self.pid]
 
     @property
     def subject(self) -> tuple[int, int, bytes]:
@@ -43,7 +50,7 @@ class Pending:
         self._refused: dict[tuple[int, int, bytes], float] = {}
 
     def add(self, request: Request) -> bool:
-        """False for a request like one that was just given up."""
+        """Gives False for the repeat of a request that was given up a moment ago."""
         if self._refused and request.arrived < self._refused.get(request.subject, 0):
             return False
         self.requests[request.unique] = request
@@ -60,10 +67,11 @@ class Pending:
     def mark_sent(self, now: float) -> None:
         request = self._unsent.popleft()
         request.sent = True
-        if request.crashes >= _SUSPECT_AFTER:
-            # It may merely wait for the store, so it is alone only for a time that doubles.
+        if request.crashes >= _CRASHES_TO_SUSPECT:
+            # An innocent request may wait long for the store, so the others are held back only for
+            # a while. That time doubles with each crash.
             self._suspect = request
-            self._suspect_until = now + 2 ** min(request.crashes - _SUSPECT_AFTER, 8)
+            self._suspect_until = now + 2 ** min(request.crashes - _CRASHES_TO_SUSPECT, 8)
 
     def daemon_is_alive(self, now: float) -> None:
         if now >= self._suspect_until:
@@ -72,18 +80,18 @@ class Pending:
     def daemon_ended(self, now: float, *, crashed: bool) -> Request | None:
         """Queues all requests again, and gives the one to answer with EIO, if there is one."""
         in_flight = [request for request in self.requests.values() if request.sent]
-        guilty = None
+        culprit = None
         for request in in_flight:
             request.sent = False
             request.crashes += crashed
         if crashed and len(in_flight) == 1:
             in_flight[0].crashes_alone += 1
-            if in_flight[0].crashes_alone >= _GUILTY_AFTER:
-                guilty = self.requests.pop(in_flight[0].unique)
+            if in_flight[0].crashes_alone >= _CRASHES_TO_GIVE_UP:
+                culprit = self.requests.pop(in_flight[0].unique)
                 self._refused = {key: end for key, end in self._refused.items() if end > now}
-                self._refused[guilty.subject] = now + _REFUSE_SECONDS
+                self._refused[culprit.subject] = now + _REFUSE_SECONDS
         self._unsent = deque(
             sorted(self.requests.values(), key=lambda r: (r is not self._suspect, -r.crashes))
         )
         self._suspect = None
-        return guilty
+        return culprit

@@ -1,9 +1,17 @@
 """The parts of the kernel's FUSE protocol that the relay reads or writes (linux/fuse.h)."""
 
+import ctypes
+import errno
+import logging
 import os
 import stat
+import time
+from array import array
+from collections.abc import Callable
 from struct import Struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+log = logging.getLogger(__name__)
 
 LOOKUP, FORGET, GETATTR, OPEN, READ, STATFS, RELEASE = 1, 2, 3, 14, 15, 17, 18
 GETXATTR, FLUSH, INIT, OPENDIR, RELEASEDIR, INTERRUPT, DESTROY = 22, 25, 26, 27, 29, 36, 38
@@ -15,6 +23,13 @@ KEEP_CACHE = 2
 FOR_EVER = 365 * 86400
 MAX_BUFFERS = 1024
 """The most that one `writev` takes."""
+_REQUEST_BYTES = 16 << 10
+"""Room for any request to a read-only filesystem."""
+_READ_ATTEMPTS, _READ_PAUSE_SECONDS = 1000, 0.01
+
+_libc = ctypes.CDLL(None)
+_libc.writev.restype = ctypes.c_ssize_t
+_libc.writev.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int]
 
 REQUEST = Struct("<IIQQIII4x")
 """length, opcode, unique, inode, uid, gid, pid"""
@@ -84,6 +99,20 @@ class Device:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        os.set_blocking(fd, True)
+
+    def read(self) -> bytes:
+        """Waits for a request. Gives empty bytes after the unmount, and raises a lasting error."""
+        failures = 0
+        while True:
+            try:
+                return os.read(self.fd, _REQUEST_BYTES)
+            except OSError as error:
+                if error.errno in (errno.ENODEV, errno.ECONNABORTED):
+                    return b""
+                if (failures := failures + 1) == _READ_ATTEMPTS:
+                    raise
+                time.sleep(_READ_PAUSE_SECONDS)
 
     def write(self, data: bytes | memoryview) -> bool:
         """False if the kernel no longer waits for this, as after an unmount."""
@@ -93,7 +122,7 @@ class Device:
             return False
         return True
 
-    def send(self, *buffers: bytes | memoryview) -> bool:
+    def send(self, *buffers: bytes | bytearray | memoryview) -> bool:
         if len(buffers) > MAX_BUFFERS:
             return self.write(b"".join(buffers))
         try:
@@ -102,8 +131,21 @@ class Device:
             return False
         return True
 
+    def send_from(self, vector: "array[int]") -> int:
+        """Calls `writev` with pairs of an address and a size, and gives its result."""
+        return int(_libc.writev(self.fd, vector.buffer_info()[0], len(vector) // 2))
+
     def reply(self, unique: int, body: bytes | memoryview = b"") -> bool:
         return self.send(REPLY.pack(REPLY.size + len(body), 0, unique), body)
 
-    def fail(self, unique: int, errno: int) -> None:
-        self.send(REPLY.pack(REPLY.size, -errno, unique))
+    def fail(self, unique: int, code: int) -> None:
+        self.send(REPLY.pack(REPLY.size, -code, unique))
+
+    def answer_by(self, answer: Callable[..., object], unique: int, *arguments: Any) -> None:
+        """Calls `answer`, and fails the request if that raises. Its reader must not hang."""
+        try:
+            answer(*arguments)
+        except Exception:
+            if unique:
+                self.fail(unique, errno.EIO)
+            log.exception("A request failed unforeseen in the relay.")

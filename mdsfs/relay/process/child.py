@@ -1,5 +1,6 @@
 """One daemon process, as the relay sees it."""
 
+import logging
 import os
 import re
 import select
@@ -15,6 +16,9 @@ from typing import Any
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel import wire
 from mdsfs.relay.process.background import inherited_descriptors
+from mdsfs.relay.process.spawning import spawn
+
+log = logging.getLogger(__name__)
 
 # Started like this, and not with -m, so that code that cannot even be imported can say why.
 _BOOTSTRAP = f"""import os, sys  # mdsfs daemon
@@ -26,7 +30,6 @@ except Exception as error:
     os._exit(1)
 main(*map(int, sys.argv[1:4]))
 """
-_TERMINAL_SIGNALS = {signal.SIGINT, signal.SIGHUP}
 _MESSAGES_AT_ONCE = 256
 
 
@@ -35,7 +38,7 @@ class Child:
         self.is_serving = False
         self.has_closed = False
         self.failure = ""
-        """What it gave as the reason why it cannot start."""
+        """The daemon's own words on why it cannot start."""
         self.silent_seconds = 0.0
         self._poller = poller
         self._is_full = False
@@ -44,26 +47,20 @@ class Child:
         self._messages, their_messages = socket.socketpair(type=socket.SOCK_SEQPACKET)
         theirs = [their_requests.fileno(), their_messages.fileno()]
         their_requests.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * protocol.MAX_DATAGRAM)
-        # These reach the whole process group, and are for the relay to act on.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TERMINAL_SIGNALS)
-        try:
-            self._process = subprocess.Popen(
+        with their_requests, their_messages:
+            self._process = spawn(
                 [sys.executable, "-c", _BOOTSTRAP, *map(str, [*theirs, os.getpid(), mount_point])],
                 pass_fds=[*theirs, *inherited_descriptors()],
                 # Only the relay speaks to systemd.
                 env={name: text for name, text in os.environ.items() if name != "NOTIFY_SOCKET"},
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            their_requests.close()
-            their_messages.close()
         self.pid = self._process.pid
         self._requests.setblocking(False)
         self._messages.setblocking(False)
         poller.register(self._requests, select.EPOLLIN)
 
     def send_request(self, data: bytes) -> bool:
-        """After False, the poller wakes when there is room."""
+        """Gives False if the socket is full. The poller then wakes when there is room."""
         try:
             self._requests.send(data)
         except OSError:
@@ -83,8 +80,12 @@ class Child:
         self, kind: str, fields: dict[str, Any], payload: bytes = b"", files: Sequence[int] = ()
     ) -> None:
         """Never waits. A daemon that does not read its messages will soon be replaced."""
-        with suppress(OSError):
+        try:
             protocol.send(self._messages, kind, fields, payload, files)
+        except (BlockingIOError, ConnectionError):
+            pass
+        except OSError as error:
+            log.error("A %r message for the daemon was lost: %s", kind, error.strerror)
 
     def received(self) -> Iterator[protocol.Message | bytes]:
         with suppress(BlockingIOError):
@@ -99,7 +100,7 @@ class Child:
         return self.has_closed or self._process.poll() is not None
 
     def has_seen_an_oom_kill(self) -> bool:
-        """Of any process on this node, since it started."""
+        """Whether the OOM killer has ended any process of this node since the daemon started."""
         return _oom_kills() != self._oom_kills
 
     def is_suspended(self) -> bool:
@@ -108,14 +109,14 @@ class Child:
         return False
 
     def end(self, signum: int | None, grace: float) -> int:
-        """Gives the exit status, as `subprocess` does. Kills it if it outlasts the grace."""
+        """Gives the exit status, as `subprocess` does. Kills the daemon after `grace` seconds."""
         if signum:
             self._process.send_signal(signum)
         for _ in range(2):
             with suppress(subprocess.TimeoutExpired):
                 return self._process.wait(grace)
             self._process.kill()
-        return -signal.SIGKILL  # It is stuck in the kernel, and will never run again.
+        return -signal.SIGKILL  # The daemon is stuck in the kernel, and will never run again.
 
     def close(self) -> None:
         self._poller.unregister(self._requests)

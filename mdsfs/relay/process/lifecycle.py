@@ -16,6 +16,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from mdsfs.errors import MdsfsError
+from mdsfs.memory import use_one_heap
 from mdsfs.mounting import commands, mountpoint
 from mdsfs.mounting.mount import mount, raise_read_ahead
 from mdsfs.mounting.version_guard import VersionGuard
@@ -24,6 +26,7 @@ from mdsfs.options import Options
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel import handshake, wire
 from mdsfs.relay.process.child import Child
+from mdsfs.relay.process.lister import Lister
 from mdsfs.relay.process.service import Service
 from mdsfs.relay.process.signals import stop_signals
 from mdsfs.relay.process.supervisor import Supervisor
@@ -36,6 +39,7 @@ log = logging.getLogger(__name__)
 
 _SWITCH_SECONDS = 0.0003
 """The longest that a worker may keep the GIL from the thread that answers small reads."""
+_LARGEST_REUSED_BUFFER = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -82,15 +86,19 @@ class Relay:
         self._kernel_thread = threading.Thread(target=self._serve_kernel, daemon=True)
         self._verdict = "keeping up"
         self._stop_reason = ""
+        self._has_failed = False
         self._next_report = 0.0
         self._opens_reported = 0
 
     def run(self) -> None:
-        """Returns after an unmount or a signal to stop. Raises if nothing could be mounted."""
+        """Returns after an unmount or a signal to stop. Raises if the mount fails."""
         for signum in stop_signals():
             signal.signal(signum, self._on_signal)
+        for signum in protocol.IGNORED_SIGNALS:  # Child processes inherit this.
+            signal.signal(signum, signal.SIG_IGN)
+        use_one_heap(_LARGEST_REUSED_BUFFER)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        # It holds a descriptor for each shard that it reads.
+        # The relay holds a descriptor for each shard that it reads.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
         try:
@@ -103,6 +111,8 @@ class Relay:
                 raise
         finally:
             self._stop()
+        if self._has_failed:
+            raise MdsfsError(f"the mount is dead, because {self._stop_reason}; mount it again")
 
     def start_fields(self) -> dict[str, Any]:
         request = self._request
@@ -170,13 +180,23 @@ class Relay:
 
         appearance = wire.Appearance(*facts["appearance"])
         return Router(
-            device, self._lock, self._counts, appearance, path, options, on_command, self._wake
+            device,
+            self._lock,
+            self._counts,
+            appearance,
+            Lister(path),
+            options,
+            on_command,
+            self._wake,
         )
 
     def _serve_kernel(self) -> None:
         assert self._router is not None
         try:
             self._router.serve()
+        except OSError as error:
+            self._has_failed = True
+            self._stop_reason = f"/dev/fuse cannot be read: {error.strerror}"
         finally:
             self._stop_reason = self._stop_reason or "it was unmounted"
             self._wake()
@@ -192,14 +212,14 @@ class Relay:
             if self._router:
                 with self._lock:
                     pause = self._router.tick()
-                self._report()
+                self._report(self._router)
         except Exception:
             if self._router is None:
                 raise
             log.exception("The relay met an unforeseen error, and goes on.")
         return pause
 
-    def _report(self) -> None:
+    def _report(self, router: Router) -> None:
         now, watchdog = time.monotonic(), self._service.watchdog_seconds
         if (opens := self._counts[protocol.OPENS]) != self._opens_reported:
             self._opens_reported = opens
@@ -207,8 +227,9 @@ class Relay:
         if now < self._next_report:
             return
         self._next_report = now + (min(1, watchdog / 4) or 1)
-        thread = f"self/task/{self._kernel_thread.native_id}"
-        self._counts[protocol.BUSY_NS] = int(busy_seconds(thread) * 1e9)
+        self._counts[protocol.BUSY_NS] = int(busy_seconds(self._kernel_thread.native_id) * 1e9)
+        with self._lock:
+            router.each_second()
         self._log.summarise()
         status = " ".join((self._supervisor.problem or self._verdict).split())
         self._service.notify(f"STATUS={status}", *(["WATCHDOG=1"] if watchdog else []))
@@ -220,8 +241,9 @@ class Relay:
     def _stop(self) -> None:
         """Readers that still wait get an error when this process ends."""
         try:
-            # Before it serves, the signal may be systemd's, for a restart that timed out.
-            if self._mount:
+            # A relay that fails, or is stopped before it serves, keeps the version pinned, so that
+            # the next relay cannot serve other data to the same job.
+            if self._mount and not self._has_failed:
                 self._versions.release(self._mount)
                 # After a lazy unmount, the path may already belong to our successor.
                 if mount_on(self._request.path) == self._mount:

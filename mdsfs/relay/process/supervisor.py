@@ -22,11 +22,11 @@ log = logging.getLogger(__name__)
 SILENCE_SECONDS = 15.0
 _MAX_BACKOFF_SECONDS = 10.0
 _STABLE_SECONDS = 10.0
-_FREE_OOM_KILLS = 3
+_BLAMELESS_OOM_KILLS = 3
 
 
 class Listener(Protocol):
-    """Called with the lock held."""
+    """What the supervisor tells the relay. The `on_` methods are called with the lock held."""
 
     def start_fields(self) -> dict[str, Any]: ...
 
@@ -40,7 +40,7 @@ class Listener(Protocol):
 
 
 class Supervisor:
-    """Only the main thread calls it, except for `restart`."""
+    """Only the main thread calls these methods, except for `restart`."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Supervisor:
     ) -> None:
         self.restarts = 0
         self.problem = ""
-        """Why the last daemon could not start, for as long as none has."""
+        """Why the last daemon could not start. It is empty again once a daemon serves."""
         self._listener = listener
         self._lock = lock
         self._poller = poller
@@ -61,16 +61,18 @@ class Supervisor:
         self._kept: dict[str, FileIO] = {}
         self._daemon: Child | None = None
         self._candidate: Child | None = None
-        self._asked: list[Callable[[str], None]] = []
+        """A daemon that is trying whether it can start, before it replaces the serving one."""
+        self._new_requests: list[Callable[[str], None]] = []
         """The requests for a restart that no candidate has been started for yet."""
-        self._waiting: list[Callable[[str], None]] = []
-        self._failures = self._starved = 0
+        self._restart_requests: list[Callable[[str], None]] = []
+        """The requests for a restart that wait for the current candidate."""
+        self._failures = self._oom_kills_in_a_row = 0
         self._began = self._last_step = self._start_at = self._ready_at = time.monotonic()
         self._first_start_seconds: float | None = None
 
     def restart(self, answer: Callable[[str], None]) -> None:
         """`answer` gets an empty string, or what went wrong. Call it with the lock held."""
-        self._asked.append(answer)
+        self._new_requests.append(answer)
 
     def step(self) -> None:
         """Raises if the very first daemon cannot start."""
@@ -82,9 +84,9 @@ class Supervisor:
             if child in (self._daemon, self._candidate):
                 self._listen(child)
                 self._check(child)
-        if self._asked and not self._waiting:
+        if self._new_requests and not self._restart_requests:
             with self._lock:
-                self._waiting, self._asked = self._asked, []
+                self._restart_requests, self._new_requests = self._new_requests, []
             self._candidate = self._spawn(trial=True)
         if self._daemon is None and now >= self._start_at:
             self._daemon = self._spawn(trial=False)
@@ -114,10 +116,10 @@ class Supervisor:
         child.send("start", {"protocol": protocol.VERSION}, payload, files)
 
     def _listen(self, child: Child) -> bool:
-        """Whether it had said anything."""
+        """Handles what the daemon has sent, and returns whether there was anything."""
         item = None
         for item in child.received():
-            if isinstance(item, Message) and self._heed(child, item):
+            if isinstance(item, Message) and self._handle_own(child, item):
                 continue
             if child.is_serving:
                 with self._lock:
@@ -127,7 +129,8 @@ class Supervisor:
                 self._listener.on_room()
         return item is not None
 
-    def _heed(self, child: Child, message: Message) -> bool:
+    def _handle_own(self, child: Child, message: Message) -> bool:
+        """Returns False for a message that is not for the supervisor."""
         if message.kind == "keep":
             self._kept[message.fields["key"]] = message.files[0]
         elif message.kind == "failure":
@@ -165,25 +168,28 @@ class Supervisor:
     def _check(self, child: Child) -> None:
         if child.has_ended():
             status = child.end(None, GRACE_SECONDS)
-            while child.is_serving and self._listen(child):  # Its last replies still count.
+            while child.is_serving and self._listen(child):  # Pass on the daemon's last replies.
                 pass
             crashed = status not in (0, -signal.SIGKILL, -signal.SIGTERM)
-            # A kill counts against no request, unless daemon after daemon runs out of memory.
+            # No request is blamed for a kill, unless daemon after daemon runs out of memory.
             is_young = time.monotonic() - self._ready_at < _STABLE_SECONDS
-            starved = status == -signal.SIGKILL and child.has_seen_an_oom_kill() and is_young
-            self._starved = self._starved + 1 if starved else 0
-            crashed |= self._starved > _FREE_OOM_KILLS
+            was_oom_killed = status == -signal.SIGKILL and child.has_seen_an_oom_kill() and is_young
+            self._oom_kills_in_a_row = self._oom_kills_in_a_row + 1 if was_oom_killed else 0
+            crashed |= self._oom_kills_in_a_row > _BLAMELESS_OOM_KILLS
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
             self._on_end(child, f"it ended: {how}", status, crashed=crashed)
         elif child.silent_seconds > self._allowed_silence(child):
             crashed = not child.is_suspended()
-            child.end(signal.SIGUSR1, 0.3)  # That signal makes it log its threads' stacks.
+            child.end(protocol.STACKS_SIGNAL, 0.3)
             self._on_end(
                 child, f"it was silent for {child.silent_seconds:.0f} s", 1, crashed=crashed
             )
 
     def _allowed_silence(self, child: Child) -> float:
-        """A start is silent. The first waits for the store, and has a deadline of its own."""
+        """A daemon sends nothing while it starts, so it gets longer then.
+
+        The first daemon may have to wait for the store, and keeps to a deadline of its own.
+        """
         if self._first_start_seconds is None:
             return float("inf")
         if child.is_serving or child.is_suspended():
@@ -234,11 +240,11 @@ class Supervisor:
                 self._listener.on_end(crashed=crashed)
 
     def _close(self, child: Child) -> None:
-        """Its last messages may hold its journal, or the reason why it failed."""
+        """A daemon's last messages may hold its journal, or the reason why it failed."""
         while self._listen(child):
             pass
         child.close()
 
     def _answer(self, problem: str) -> None:
-        while self._waiting:
-            self._waiting.pop()(problem)
+        while self._restart_requests:
+            self._restart_requests.pop()(problem)

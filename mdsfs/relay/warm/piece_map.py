@@ -1,51 +1,54 @@
-"""One of the daemon's piece maps of what files are made of, and reading by it.
+"""A piece map says what some files are made of. This module reads bytes by one.
 
-A piece map has some numbered files of one folder, or one range of a large file. The payload of its
+A map describes some numbered files of one folder, or one range of a large file. The payload of its
 message is a number of arrays, each padded to 8 bytes; the message gives their names and types.
 
-    firsts                  file n is the pieces firsts[n] up to firsts[n + 1]
-    bounds                  piece i is the bytes bounds[i] up to bounds[i + 1] of the piece map
-    sources, starts         where it comes from: a shard's place in the piece map, LITERAL, or zeros
-    literal                 the bytes that LITERAL pieces come from
-
-The other arrays say the same again, in forms that are quicker to use. Each may be left out.
-
-    records                 a RECORD for each file; it is zeros unless the file is small, and is
-                            some literal bytes followed by one range of a shard
-    block_firsts, block_sources, block_starts, block_sizes
-                            for each file, reads that each bring several of its pieces
-    blocks, block_offsets   for each piece, which of its file's blocks holds it, and where; the
-                            literal bytes are block -1
+    firsts      file n is the pieces firsts[n] up to firsts[n + 1]
+    bounds      piece i is the bytes bounds[i] up to bounds[i + 1] of all the files, end to end
+    sources     where each piece is: a shard's place in the map's list of shards, LITERAL or ZEROS
+    starts      where each piece begins in its source; 0 for ZEROS
+    literal     the bytes that LITERAL pieces come from
 """
 
+import ctypes
 import os
 from bisect import bisect_left, bisect_right
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from io import FileIO
 from operator import sub
-from struct import Struct, calcsize
+from struct import calcsize
 from typing import Any
 
-from mdsfs.relay.protocol import LITERAL
-
-RECORD = Struct("<IIHHQ")
-"""the file's size, the literal bytes' start and length, the shard's place, the start in it"""
+from mdsfs.relay.protocol import LITERAL, MAX_GAP
 
 _FEW_PIECES = 8
+"""Looking for pieces to merge costs more than reading this many one by one."""
+_MAX_MERGED_BYTES = 2 << 20
 
-Buffers = list[bytes | memoryview]
+Buffer = bytes | bytearray | memoryview
 
 
 @dataclass(eq=False, slots=True)
 class LentShard:
+    """A cached shard's file, with the size and time that it had when the daemon checked it."""
+
     file: FileIO
     fd: int
     size: int
     mtime_ns: int
     can_ask_not_to_wait: bool = True
+    mapping: Callable[[], Any] = lambda: None
+    """A weak reference, for `Mappings` alone."""
+
+    def pread(self, size: int, offset: int) -> Buffer:
+        if len(content := os.pread(self.fd, size, offset)) < size:
+            raise OSError("the shard has been cut short")
+        return content
 
     def is_intact(self) -> bool:
-        """After a read, this shows that the file was not evicted or altered before it."""
+        """After a read, True shows that the file was not evicted or altered before the read."""
         try:
             found = os.fstat(self.fd)
         except OSError:
@@ -55,112 +58,101 @@ class LentShard:
         )
 
 
+Pread = Callable[[LentShard, int, int], Buffer]
+"""Takes a size and an offset, and gives exactly so many bytes or raises OSError."""
+
+
 class PieceMap:
     def __init__(self, fields: dict[str, Any], payload: bytes, shards: list[LentShard]) -> None:
         self.id: int = fields["id"]
         self.inode: int = fields["inode"]
-        """The first file's."""
+        """The inode of the first file."""
         self.stride: int = fields["stride"]
-        """0 for a range."""
+        """The distance between the files' numbers, or 0 in the map of a range."""
         self.offset: int = fields["offset"]
         """Where a range begins in its file."""
         self.file_size: int = fields["file_size"]
-        """Of the file that a range is from."""
+        """The size of the whole file that a range belongs to."""
         self.shards = shards
-        self._fds = [shard.fd for shard in shards]
         arrays: dict[str, memoryview] = {}
         rest = memoryview(payload)
         for name, kind, length in fields["arrays"]:
+            if name == "literal":
+                self.literal_address = address_of(payload) + len(payload) - len(rest)
             size = length * calcsize(kind)
             arrays[name], rest = rest[:size].cast(kind), rest[size + 7 & ~7 :]
-        self._arrays = arrays
-        self.firsts, self.bounds = arrays["firsts"], arrays["bounds"]
-        self.sources, self.starts = arrays["sources"], arrays["starts"]
-        self.literal, self.records = arrays["literal"], arrays.get("records")
-        self.count = len(self.firsts) - 1
+        self._firsts, self.bounds = arrays["firsts"], arrays["bounds"]
+        self._sources, self._starts = arrays["sources"], arrays["starts"]
+        self._literal = arrays["literal"]
+        self.count = len(self._firsts) - 1
         self.is_pushed = bytearray(self.count)
         """For each small file, whether the kernel has been given its bytes."""
-        self.last_opened = -2
         self.announced = range(0)
         """The files whose names the kernel has been given ahead of their reader."""
+        self.recent_opens = deque[int]()
+        """The inodes that were last opened in this map's lane. `PieceMaps` sets it."""
 
     def size_of(self, index: int) -> int:
-        """0 for a file that only the daemon can serve."""
-        return self.bounds[self.firsts[index + 1]] - self.bounds[self.firsts[index]]
+        """Gives 0 for a file that only the daemon can serve."""
+        return self.bounds[self._firsts[index + 1]] - self.bounds[self._firsts[index]]
 
     def bytes_of(self, index: int) -> tuple[int, int]:
-        return self.bounds[self.firsts[index]], self.bounds[self.firsts[index + 1]]
+        return self.bounds[self._firsts[index]], self.bounds[self._firsts[index + 1]]
 
-    def pieces(self, start: int, stop: int) -> list[tuple[int, int, int]]:
-        """The source, the start and the size of each piece of these bytes."""
-        first, last = bisect_right(self.bounds, start) - 1, bisect_left(self.bounds, stop)
-        starts = self.starts[first:last].tolist()
-        starts[0] += start - self.bounds[first]
-        bounds = [start, *self.bounds[first + 1 : last].tolist(), stop]
-        sizes = map(sub, bounds[1:], bounds)
-        return list(zip(self.sources[first:last].tolist(), starts, sizes, strict=True))
+    def end_of_pieces(self, start: int, count: int) -> int:
+        """Gives the furthest that a range from `start` can reach with `count` pieces."""
+        return self.bounds[min(bisect_right(self.bounds, start) + count, len(self.bounds)) - 1]
 
-    def read(self, start: int, stop: int) -> Buffers | None:
-        """Gives these bytes of the piece map, or None on any doubt. It may wait for the disk."""
-        pieces, fds, literal = self.pieces(start, stop), self._fds, self.literal
+    def pieces(self, start: int, stop: int) -> tuple[list[int], list[int], list[int]]:
+        """Gives the sources, the starts and the sizes of the pieces of these bytes."""
+        first = bisect_right(self.bounds, start) - 1
+        last = bisect_left(self.bounds, stop, first)
+        starts, bounds = self._starts[first:last].tolist(), self.bounds[first : last + 1].tolist()
+        starts[0] += start - bounds[0]
+        bounds[0], bounds[-1] = start, stop
+        return self._sources[first:last].tolist(), starts, list(map(sub, bounds[1:], bounds))
+
+    def read(self, start: int, stop: int, pread: Pread = LentShard.pread) -> list[Buffer] | None:
+        """Copies these bytes and then checks their shards. Gives None on any doubt."""
+        sources, starts, sizes = self.pieces(start, stop)
+        shards, literal = self.shards, self._literal
+        buffers: list[Buffer] = []
         try:
-            if len(fds) == 1 and len(pieces) > _FEW_PIECES and (span := _dense_span(pieces)):
-                low, block = span[0], memoryview(os.pread(fds[0], span[1] - span[0], span[0]))
-                buffers: Buffers = [
-                    (literal[at : at + size] if source == LITERAL else bytes(size))
-                    if source
-                    else block[at - low : at - low + size]
-                    for source, at, size in pieces
-                ]
-            else:
-                buffers = [
-                    (literal[at : at + size] if source == LITERAL else bytes(size))
-                    if source < 0
-                    else os.pread(fds[source], size, at)
-                    for source, at, size in pieces
-                ]
-            sources = {0} if len(fds) == 1 else {source for source, _, _ in pieces}
-            return self._checked(buffers, stop - start, sources)
+            if len(sources) > _FEW_PIECES and len(shards) == 1:
+                pread = _merging(pread, shards[0], sources, starts, sizes)
+            for source, at, size in zip(sources, starts, sizes, strict=False):
+                if source >= 0:
+                    buffers.append(pread(shards[source], size, at))
+                else:
+                    buffers.append(literal[at : at + size] if source == LITERAL else bytes(size))
         except OSError:
             return None
+        return buffers if self.are_intact(set(sources)) else None
 
-    def read_file(self, index: int) -> Buffers | None:
-        """As `read`, for a whole file."""
-        arrays = self._arrays
-        if "blocks" not in arrays:
-            return self.read(*self.bytes_of(index))
-        reads = slice(arrays["block_firsts"][index], arrays["block_firsts"][index + 1])
-        sources, starts, sizes = (
-            arrays[name][reads].tolist()
-            for name in ("block_sources", "block_starts", "block_sizes")
-        )
-        first, last = self.firsts[index], self.firsts[index + 1]
-        places, offsets = (arrays[n][first:last].tolist() for n in ("blocks", "block_offsets"))
-        bounds = self.bounds[first : last + 1].tolist()
-        try:
-            blocks: Buffers = list(
-                map(os.pread, map(self._fds.__getitem__, sources), sizes, starts)
-            )
-            blocks.append(self.literal)
-            cuts = zip(places, offsets, map(sub, bounds[1:], bounds), strict=True)
-            buffers = [blocks[place][at : at + size] for place, at, size in cuts]
-            return self._checked(buffers, bounds[-1] - bounds[0], set(sources))
-        except OSError:
-            return None
-
-    def _checked(self, buffers: Buffers, size: int, sources: set[int]) -> Buffers | None:
-        is_intact = all(self.shards[source].is_intact() for source in sources if source >= 0)
-        return buffers if is_intact and sum(map(len, buffers)) == size else None
+    def are_intact(self, sources: set[int]) -> bool:
+        for source in sources:  # noqa: SIM110 (a generator would slow each small file)
+            if source >= 0 and not self.shards[source].is_intact():
+                return False
+        return True
 
 
-def _dense_span(pieces: list[tuple[int, int, int]]) -> tuple[int, int] | None:
-    """The range of the only shard that holds all of its pieces, if little else is in it."""
-    own = [piece for piece in pieces if not piece[0]]
+def address_of(content: bytes) -> int:
+    """Gives where the bytes lie in memory, for a system call."""
+    return ctypes.c_void_p.from_buffer(ctypes.c_char_p(content)).value or 0
+
+
+def _merging(
+    pread: Pread, shard: LentShard, sources: list[int], starts: list[int], sizes: list[int]
+) -> Pread:
+    """If the shard's pieces lie close together, reads them at once and serves them from memory."""
+    own = [
+        (at, size) for source, at, size in zip(sources, starts, sizes, strict=True) if not source
+    ]
     if not own:
-        return None
-    low, high = min(own)[1], max([at + size for _, at, size in own])
-    return (
-        (low, high)
-        if high - low < 2 * sum([size for _, _, size in own]) + 4096 * len(own)
-        else None
-    )
+        return pread
+    low, high = min(own)[0], max(map(sum, own))
+    gaps = high - low - sum([size for _, size in own])
+    if gaps > MAX_GAP * len(own) or high - low > _MAX_MERGED_BYTES:
+        return pread
+    block = memoryview(pread(shard, high - low, low))
+    return lambda _, size, at: block[at - low : at - low + size]

@@ -1,26 +1,32 @@
-"""The piece maps that the relay holds, and the way from an inode to the one that has it."""
+"""The piece maps that the relay holds, and the way from an inode to the map that describes it."""
 
+import logging
 from bisect import bisect_right
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 
 from mdsfs.relay.names import FileNames
 from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, NUMBER_MASK, SLOT_SHIFT, Message
 from mdsfs.relay.warm.piece_map import LentShard, PieceMap
 
+log = logging.getLogger(__name__)
 
-class _Shelf:
-    """Tables in the order of where they begin."""
+_RECENT_OPENS = 16
 
-    __slots__ = ("begins", "maps")
 
-    def __init__(self) -> None:
-        self.begins: list[int] = []
-        self.maps: list[PieceMap] = []
+@dataclass(slots=True)
+class _SortedMaps:
+    """The maps of one lane, by first inode, or of one large file, by offset."""
+
+    begins: list[int] = field(default_factory=list)
+    maps: list[PieceMap] = field(default_factory=list)
+    recent_opens: deque[int] = field(default_factory=lambda: deque(maxlen=_RECENT_OPENS))
 
     def add(self, begin: int, piece_map: PieceMap) -> None:
         place = bisect_right(self.begins, begin)
         self.begins.insert(place, begin)
         self.maps.insert(place, piece_map)
+        piece_map.recent_opens = self.recent_opens
 
     def remove(self, piece_map: PieceMap) -> None:
         place = self.maps.index(piece_map)
@@ -28,21 +34,25 @@ class _Shelf:
 
 
 @dataclass(slots=True)
-class MappedFolder:
+class KnownFolder:
+    """A folder of numbered files, for some of which the relay has maps."""
+
     names: FileNames
     path: str
-    """Within the mount, with a final slash."""
+    """The path within the mount, with a final slash."""
     stride: int
-    lanes: dict[int, _Shelf]
+    lanes: dict[int, _SortedMaps]
 
 
 class PieceMaps:
-    """The daemon decides what is here, and keeps it within a limit."""
+    """The daemon decides which maps are here, and keeps their memory within a limit."""
 
-    def __init__(self) -> None:
-        self.folders: dict[int, MappedFolder] = {}
-        """By slot."""
-        self._ranges: dict[int, _Shelf] = {}
+    def __init__(self, max_shards: int) -> None:
+        """Each shard takes a descriptor. Without a limit, later messages would lose theirs."""
+        self.folders: dict[int, KnownFolder] = {}
+        """The key is the folder's slot."""
+        self._max_shards = max_shards
+        self._ranges: dict[int, _SortedMaps] = {}
         self._shards: dict[int, LentShard] = {}
         self._by_id: dict[int, PieceMap] = {}
 
@@ -52,71 +62,68 @@ class PieceMaps:
 
     def lend(self, message: Message) -> None:
         fields, (file,) = message.fields, message.files
-        self._shards[fields["shard"]] = LentShard(
-            file, file.fileno(), fields["size"], fields["mtime"]
-        )
+        if len(self._shards) >= self._max_shards:
+            log.warning("Reads are slower than they could be, because `ulimit -n` is too low.")
+            return
+        shard = LentShard(file, file.fileno(), fields["size"], fields["mtime"])
+        self._shards[fields["shard"]] = shard
 
     def add(self, message: Message) -> None:
         fields = message.fields
         if not all(number in self._shards for number in fields["shards"]):
-            return  # It came when we had no descriptor to spare.
+            return  # The relay had no descriptor for one of the shards, so the daemon serves these.
         piece_map = PieceMap(fields, message.payload(), [self._shards[n] for n in fields["shards"]])
         self._by_id[piece_map.id] = piece_map
-        if not piece_map.stride:
-            self._ranges.setdefault(piece_map.inode, _Shelf()).add(piece_map.offset, piece_map)
+        inode, stride = piece_map.inode, piece_map.stride
+        if not stride:
+            self._ranges.setdefault(inode, _SortedMaps()).add(piece_map.offset, piece_map)
             return
-        slot, number = piece_map.inode >> SLOT_SHIFT, piece_map.inode & NUMBER_MASK
+        slot, lane = inode >> SLOT_SHIFT, (inode & NUMBER_MASK) % stride
         if slot not in self.folders:
             names = FileNames(*fields["names"])
-            self.folders[slot] = MappedFolder(names, fields["path"], piece_map.stride, {})
-        self.folders[slot].lanes.setdefault(number % piece_map.stride, _Shelf()).add(
-            piece_map.inode, piece_map
-        )
+            self.folders[slot] = KnownFolder(names, fields["path"], stride, {})
+        self.folders[slot].lanes.setdefault(lane, _SortedMaps()).add(inode, piece_map)
 
     def drop(self, message: Message) -> None:
-        """A shard's file closes once no read is using it."""
+        """A dropped shard's file is closed once no read is using it."""
         for number in message.fields["shards"]:
             self._shards.pop(number, None)
         if (piece_map := self._by_id.pop(message.fields["table"], None)) is None:
             return
-        slot = piece_map.inode >> SLOT_SHIFT
-        shelves = self.folders[slot].lanes if piece_map.stride else self._ranges
-        key = (
-            (piece_map.inode & NUMBER_MASK) % piece_map.stride
-            if piece_map.stride
-            else piece_map.inode
-        )
-        shelves[key].remove(piece_map)
-        if not shelves[key].maps:
-            del shelves[key]
-        if piece_map.stride and not shelves:
-            del self.folders[slot]
+        inode, stride = piece_map.inode, piece_map.stride
+        groups = self.folders[inode >> SLOT_SHIFT].lanes if stride else self._ranges
+        key = (inode & NUMBER_MASK) % stride if stride else inode
+        groups[key].remove(piece_map)
+        if not groups[key].maps:
+            del groups[key]
+        if stride and not groups:
+            del self.folders[inode >> SLOT_SHIFT]
 
     def find_file(self, inode: int) -> tuple[PieceMap, int] | None:
-        """Gives the file's piece map, and its place there."""
+        """Gives the file's map, and the file's index in that map."""
         folder = self.folders.get(inode >> SLOT_SHIFT)
         if folder is None or inode & KIND_MASK != FILE_KIND:
             return None
-        shelf = folder.lanes.get((inode & NUMBER_MASK) % folder.stride)
-        if shelf is None or not (place := bisect_right(shelf.begins, inode)):
+        lane = folder.lanes.get((inode & NUMBER_MASK) % folder.stride)
+        if lane is None or not (place := bisect_right(lane.begins, inode)):
             return None
-        piece_map = shelf.maps[place - 1]
+        piece_map = lane.maps[place - 1]
         index = (inode - piece_map.inode) // folder.stride
         return (piece_map, index) if index < piece_map.count else None
 
     def find_bytes(
         self, inode: int, offset: int, size: int
     ) -> list[tuple[PieceMap, int, int]] | None:
-        """Gives the ranges of piece maps that a read is made of, unless one is missing."""
+        """Gives the maps that a read needs, with a start and a stop in each, if all are here."""
         if found := self.find_file(inode):
             start, end = found[0].bytes_of(found[1])
             if start + offset < end:
                 return [(found[0], start + offset, min(start + offset + size, end))]
-        if (shelf := self._ranges.get(inode)) is None:
+        if (ranges := self._ranges.get(inode)) is None:
             return None
-        parts, stop = [], min(offset + size, shelf.maps[0].file_size)
+        parts, stop = [], min(offset + size, ranges.maps[0].file_size)
         while offset < stop:
-            piece_map = shelf.maps[bisect_right(shelf.begins, offset) - 1]
+            piece_map = ranges.maps[bisect_right(ranges.begins, offset) - 1]
             end = min(stop, piece_map.offset + piece_map.bounds[-1])
             if not piece_map.offset <= offset < end:
                 return None

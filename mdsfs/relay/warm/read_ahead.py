@@ -1,20 +1,12 @@
-"""Puts a reader's next files into the kernel's caches before it asks for them.
+"""Puts a reader's next files into the kernel's caches before the reader asks for them.
 
-A push needs an inode that the kernel knows, and only a lookup or a listing gives it one. Neither
-the relay nor the daemon may use its own mount: a thread that waits for its own process's answer
-can never be killed. So a third, tiny process lists folders when it is told to, and the relay
-answers its listings with exactly the names that come next. One such request stands for many
-lookups.
+A push needs an inode that the kernel knows, and only a lookup or a listing gives it one. So the
+relay has another process list the folder, and answers that listing with exactly the names that
+come next. We call that announcing the names. One such request stands for many lookups.
 """
 
-import os
 import stat
-import subprocess
-import sys
-import time
-from collections import OrderedDict
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Callable
 
 from mdsfs.relay.kernel import wire
 from mdsfs.relay.protocol import (
@@ -30,22 +22,12 @@ from mdsfs.relay.warm.page_cache import PageCache
 from mdsfs.relay.warm.piece_map import PieceMap
 from mdsfs.relay.warm.piece_maps import PieceMaps
 
-_LISTER = """import os  # mdsfs read-ahead
-while paths := os.read(0, 65536):
-    for path in paths.split(b"\\0")[:-1]:
-        try:
-            os.listdir(path)
-        except OSError:
-            pass
-"""
-_RESPAWN_SECONDS = 10.0
 _SMALL_NAMES, _LARGE_NAMES = 384, 32
-"""How many names are announced at a time."""
-_FILES_AHEAD = 2
-_NEAR = 16
-"""A loader's workers take a lane's files in turn, and so open them a little out of order."""
-_REMEMBERED = 4096
-_MAX_QUEUED = 1 << 14
+"""How many names of small files, and of large ones, are announced at a time."""
+_LARGE_FILES_AHEAD = 2
+_MAX_QUEUED_NAMES = 1 << 14
+_MAX_QUEUED_FOLDERS = 256
+"""The queues would grow for ever if the lister may not enter the mount."""
 _FILE_TYPE = stat.S_IFREG >> 12
 
 
@@ -56,90 +38,45 @@ class ReadAhead:
         maps: PieceMaps,
         pages: PageCache,
         attributes: bytes,
-        mount_point: Path,
+        have_listed: Callable[[str], None],
     ) -> None:
-        self.lister_pid = -1
+        """`have_listed` takes a folder's path within the mount, and never waits."""
         self._device = device
         self._maps = maps
         self._pages = pages
         self._attributes = attributes
-        self._mount_point = os.fsencode(mount_point)
-        self._lister: subprocess.Popen[bytes] | None = None
-        self._spawn_at = 0.0
+        self._have_listed = have_listed
         self._to_list: dict[int, list[int]] = {}
         """For each folder's inode, the files that its next listing is to give."""
-        self._opened = OrderedDict[int, None]()
 
-    def start(self) -> None:
-        """Call it whenever piece maps arrive, and from the main thread."""
-        if (self._lister and self._lister.poll() is None) or time.monotonic() < self._spawn_at:
-            return
-        self._spawn_at, self._lister, self.lister_pid = (
-            time.monotonic() + _RESPAWN_SECONDS,
-            None,
-            -1,
-        )
-        self._to_list.clear()
-        with suppress(OSError):  # Then readers look up their own files.
-            self._lister = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _LISTER],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd="/",
-                start_new_session=True,
-            )
-            assert self._lister.stdin is not None
-            os.set_blocking(self._lister.stdin.fileno(), False)
-            self.lister_pid = self._lister.pid
+    def opened(self, inode: int, piece_map: PieceMap, index: int) -> None:
+        """A reader goes in order if the file before this one in its lane was opened recently.
 
-    def large_file_opened(self, inode: int, piece_map: PieceMap, index: int) -> None:
-        opened, stride = self._opened, piece_map.stride
-        opened[inode] = None
-        opened.move_to_end(inode)
-        if len(opened) > _REMEMBERED:
-            opened.popitem(last=False)
-        follows, piece_map.last_opened = 0 < index - piece_map.last_opened <= _NEAR, index
-        if not (follows and inode - stride in opened) and index not in piece_map.announced:
+        That need not be the very last open, because a loader's workers overtake each other.
+        """
+        stride, recent = piece_map.stride, piece_map.recent_opens
+        is_in_order = inode - stride in recent
+        recent.append(inode)
+        if not is_in_order and index not in piece_map.announced:
             return
-        self.announce_after(piece_map, index, _LARGE_NAMES)
+        if piece_map.size_of(index) <= LARGE:
+            self._announce_after(piece_map, index, _SMALL_NAMES)
+            following = index + 1
+            if is_in_order and following < piece_map.count and not piece_map.is_pushed[following]:
+                self._pages.push_small(inode + stride, piece_map, following)
+            return
+        self._announce_after(piece_map, index, _LARGE_NAMES)
         if index + _LARGE_NAMES // 2 >= piece_map.count and (
-            following := self._maps.find_file(piece_map.inode + piece_map.count * stride)
+            next_map := self._maps.find_file(piece_map.inode + piece_map.count * stride)
         ):
-            self.announce_after(following[0], following[1] - 1, _LARGE_NAMES)
-        for later in range(inode + stride, inode + stride * (_FILES_AHEAD + 1), stride):
+            self._announce_after(next_map[0], next_map[1] - 1, _LARGE_NAMES)
+        for later in range(inode + stride, inode + stride * (_LARGE_FILES_AHEAD + 1), stride):
+            # A file is not worth pushing if another loader worker has just read it.
+            if later in recent or later in self._pages.busy or self._pages.holds(later):
+                continue
             found = self._maps.find_file(later)
-            if found and self._is_worth_pushing(later, *found):
-                self._pages.push_from_map(later, *found, self._pages.workers)
-
-    def announce_after(self, piece_map: PieceMap, index: int, count: int = _SMALL_NAMES) -> None:
-        """Keeps at least half of `count` names ahead of the reader."""
-        done = piece_map.announced
-        if done.start - 1 <= index < done.stop:
-            if index + count // 2 < done.stop:
-                return
-            begin, start = max(done.start, index - count), done.stop
-        else:
-            begin = start = index + 1
-        stop = min(piece_map.count, start + count)
-        piece_map.announced = range(begin, stop)
-        folder = self._maps.folders.get(piece_map.inode >> SLOT_SHIFT)
-        if folder is None or not folder.names.bucketed or not (self._lister and self._lister.stdin):
-            return
-        base, stride = piece_map.inode & ~(KIND_MASK | NUMBER_MASK) | BUCKET_KIND, piece_map.stride
-        inodes = range(piece_map.inode + start * stride, piece_map.inode + stop * stride, stride)
-        while inodes:
-            bucket, within = divmod(inodes[0] & NUMBER_MASK, BUCKET)
-            fitting = -(-(BUCKET - within) // stride)
-            queued = self._to_list.setdefault(base | bucket, [])
-            queued += inodes[:fitting]
-            del queued[:-_MAX_QUEUED]
-            inodes = inodes[fitting:]
-            path = b"%b/%b%06d\0" % (self._mount_point, os.fsencode(folder.path), bucket)
-            with suppress(OSError):
-                os.write(self._lister.stdin.fileno(), path)
-        while len(self._to_list) > _NEAR**2:  # The lister may not be allowed into the mount.
-            del self._to_list[next(iter(self._to_list))]
+            if found and LARGE < found[0].size_of(found[1]) <= PUSH_LIMIT:
+                self._pages.push_in_worker(later, *found)
 
     def list_names(self, data: bytes, unique: int, folder_inode: int) -> None:
         """Answers one of the lister's requests."""
@@ -164,10 +101,30 @@ class ReadAhead:
                 self._to_list[folder_inode] = queued[fitting:]
         self._device.reply(unique, b"".join(entries))
 
-    def _is_worth_pushing(self, inode: int, piece_map: PieceMap, index: int) -> bool:
-        """Not if a quicker worker has just read it."""
-        is_there = inode in self._pages.busy or self._pages.holds(inode)
-        if is_there or not LARGE < piece_map.size_of(index) <= PUSH_LIMIT:
-            return False
-        recent = zip(reversed(self._opened), range(2 * _NEAR), strict=False)
-        return inode not in self._opened or all(inode != other for other, _ in recent)
+    def _announce_after(self, piece_map: PieceMap, index: int, count: int) -> None:
+        """Announces `count` more names, unless half that many are already ahead of the reader."""
+        announced = piece_map.announced
+        if announced.start - 1 <= index < announced.stop:
+            if index + count // 2 < announced.stop or announced.stop == piece_map.count:
+                return
+            remembered_from, start = max(announced.start, index - count), announced.stop
+        else:
+            remembered_from = start = index + 1
+        stop = min(piece_map.count, start + count)
+        piece_map.announced = range(remembered_from, stop)
+        folder = self._maps.folders.get(piece_map.inode >> SLOT_SHIFT)
+        if folder is None or not folder.names.bucketed:
+            return
+        first, stride = piece_map.inode, piece_map.stride
+        base = first & ~(KIND_MASK | NUMBER_MASK) | BUCKET_KIND
+        inodes = range(first + start * stride, first + stop * stride, stride)
+        while inodes:
+            bucket, within = divmod(inodes[0] & NUMBER_MASK, BUCKET)
+            in_bucket = -(-(BUCKET - within) // stride)
+            queued = self._to_list.setdefault(base | bucket, [])
+            queued += inodes[:in_bucket]
+            del queued[:-_MAX_QUEUED_NAMES]
+            inodes = inodes[in_bucket:]
+            self._have_listed(f"{folder.path}{bucket:06d}")
+        while len(self._to_list) > _MAX_QUEUED_FOLDERS:
+            del self._to_list[next(iter(self._to_list))]
