@@ -308,6 +308,29 @@ def misspelt_variables(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
+def shell_syntax(environ: Mapping[str, str], settings: Sequence[Setting]) -> list[str]:
+    """Returns warnings of text that a shell would handle, but an env file or fstab passes on.
+
+    The warnings quote no value, since a value may be a secret.
+    """
+    values = {setting.spelling: setting.text for setting in settings}
+    values |= {
+        variable: text
+        for variable, text in environ.items()
+        if variable.startswith(("MDSFS_", "AWS_", "S3_")) and variable != PASSWORD_VARIABLE
+    }
+    causes = {
+        r"\$(\{|[A-Z_]{2})": "a $VARIABLE, which only a shell expands: write out its value",
+        r"\s#": "a # after a space, and an env file keeps that: give a comment its own line",
+    }
+    return [
+        f"{name} is used as it is, but it has {cause}"
+        for name, text in values.items()
+        for pattern, cause in causes.items()
+        if re.search(pattern, text)
+    ]
+
+
 def resolve(settings: Sequence[Setting]) -> Options:
     """A later setting overrides an earlier one. Mappings are merged key by key."""
     values: dict[str, Any] = {}

@@ -14,7 +14,9 @@ from mdsfs.options import (
     from_lists,
     misspelt_variables,
     resolve,
+    shell_syntax,
 )
+from tests.rig.mds import write_mds
 
 
 def listed(text):
@@ -123,6 +125,32 @@ def test_an_outranked_or_empty_variable_does_no_harm():
 def test_a_misspelt_variable_is_noticed():
     environ = {"MDSFS_CACHESIZE": "1", "MDSFS_SOURCE": "a", "MDSFS_MY_OWN_THING": "1"}
     assert misspelt_variables(environ) == {"MDSFS_CACHESIZE": "MDSFS_CACHE_SIZE"}
+
+
+@pytest.mark.parametrize(
+    ("variable", "text", "cause"),
+    [
+        ("MDSFS_CACHE_DIR", "/scratch/$USER/secret", "$VARIABLE"),
+        ("MDSFS_SOURCE", "s3://${BUCKET}/secret", "$VARIABLE"),
+        ("MDSFS_MOUNTPOINT", "/mnt/secret # the corpus", "comment"),
+        ("AWS_SECRET_ACCESS_KEY", "secret\t#old", "comment"),
+        ("MDSFS_SOURCE", "az://$web/run#2/secret", None),
+        ("MDSFS_DECRYPTION_PASSWORD", "$ECRET #1", None),
+        ("PS1", "$USER # ", None),
+    ],
+)
+def test_what_only_a_shell_would_handle_is_named_but_not_quoted(variable, text, cause):
+    warnings = shell_syntax({variable: text}, [])
+    assert [variable in w and cause in w and "secret" not in w for w in warnings] == [True] * bool(
+        cause
+    )
+
+
+def test_a_mount_warns_of_shell_syntax_and_of_a_missing_lists_folder(mount, tmp_path):
+    source = write_mds(tmp_path / "data", {"n": "int"}, [{"n": 1}])
+    mounted = mount(source, env={"MDSFS_LISTS_DIR": f"{tmp_path}/$USER # mine"})
+    for words in ("MDSFS_LISTS_DIR is used as it is", "$VARIABLE", "comment", "is not a folder"):
+        assert words in mounted.log
 
 
 def test_the_help_gives_the_true_defaults():

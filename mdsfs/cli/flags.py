@@ -19,6 +19,7 @@ from mdsfs.options import (
     from_lists,
     misspelt_variables,
     resolve,
+    shell_syntax,
 )
 from mdsfs.watch.log import Log
 
@@ -100,6 +101,9 @@ def with_options(
 
 def load_options(settings: Sequence[Setting]) -> Options:
     """Combine the settings with the environment's variables, and configure the log from them."""
+    # These come first, because the same text may be why an option is refused.
+    for warning in shell_syntax(os.environ, settings):
+        log.warning("%s", warning)
     options = resolve([*from_environment(os.environ), *settings])
     command_log().configure(options.log_level, options.log_file)
     for variable, nearest in misspelt_variables(os.environ).items():

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import logging
 import os
 import re
 import subprocess
@@ -16,6 +17,8 @@ from mdsfs.mounting import commands
 from mdsfs.mounting.kernel_calls import call, has_sys_admin
 from mdsfs.mounts import FSTYPE, Mount, mount_on, mount_table
 from mdsfs.options import Options
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -143,6 +146,8 @@ def check_free(path: Path, options: Options) -> None:
             f"the mount point {path} is busy: {what} is not empty, and a mount would hide its "
             "files; choose an empty folder"
         )
+    if options.lists_dir and not os.path.isdir(options.lists_dir):
+        log.warning("--lists-dir %r is not a folder, so it has no lists", str(options.lists_dir))
     for own in (options.cache_dir, options.log_file, options.trace, options.lists_dir):
         if own and Path(os.path.realpath(own)).is_relative_to(path):
             raise MdsfsError(f"{own} would lie inside the mount, which is read-only; move it out")
