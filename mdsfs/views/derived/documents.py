@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import numpy as np
 import trio
@@ -13,6 +12,7 @@ import xxhash
 from mdsfs.cache.token_counts import load_counts, save_counts
 from mdsfs.errors import BadNameError, MdsfsError
 from mdsfs.formats.model import MALFORMED, Ints
+from mdsfs.once import Once
 from mdsfs.plans.best_fit import Histogram, count_rows
 from mdsfs.plans.packed_rows import Parts
 from mdsfs.plans.packing import Packing
@@ -79,7 +79,7 @@ class RowCounter:
     def __init__(self, context: Context) -> None:
         self._scans = context.scans
         self._cache_folder = context.opened.cache.path
-        self._locks = WeakValueDictionary[str, trio.Lock]()
+        self._once = Once()
         # With one limiter, a few long counts for fit=best would hold up every other packing.
         self._sum_limiter = trio.CapacityLimiter(4)
         self._fit_limiter = trio.CapacityLimiter(4)
@@ -147,7 +147,8 @@ class RowCounter:
         self, key: str, length: int, count: Callable[[], Ints], limiter: trio.CapacityLimiter
     ) -> Ints:
         """Returns the counts from the cache, or else from `count`, which runs once for all."""
-        async with self._locks.setdefault(key, trio.Lock()):
+
+        async def load_or_count() -> Ints:
             counts = await trio.to_thread.run_sync(load_counts, self._cache_folder, key, length)
             if counts is None:
                 counts = await trio.to_thread.run_sync(
@@ -155,6 +156,9 @@ class RowCounter:
                 )
                 await trio.to_thread.run_sync(save_counts, self._cache_folder, key, counts)
             return counts
+
+        # The cache is on disk, so it is searched in a thread, and not by `Once`.
+        return await self._once.get(key, lambda: None, load_or_count)
 
     def _fit(self, documents: Documents, packing: Packing, scan: Scan | None, shards: Ints) -> Ints:
         totals = np.zeros((len(Totals._fields), len(shards)), np.int64)
