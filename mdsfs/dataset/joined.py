@@ -59,6 +59,14 @@ class Dataset:
             found.append(_digest([numbers, *(source.version for source in sources)]))
         return found
 
+    def beginnings(self) -> dict[str, int]:
+        """The fingerprint and samples of the first source, of the first two, and so on."""
+        found, digest = dict[str, int](), hashlib.sha256()
+        for source, stop in zip(self.sources, self.first_shards[1:], strict=True):
+            digest.update(f"{' ' if found else ''}{source.version}".encode())
+            found[digest.hexdigest()[:32]] = int(self.firsts[stop])
+        return found
+
     def locate(self, sample: int) -> tuple[int, int]:
         """The shard that holds a sample, and its row there."""
         shard = bisect_right(self._firsts, sample) - 1

@@ -7,6 +7,7 @@ path: so a new daemon serves the same numbers, and this one may drop the nodes o
 """
 
 import json
+import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
@@ -33,6 +34,8 @@ class Slot:
     node: Node | None = None
     series: Series | None = None
     names: FileNames | None = None
+    used: float = 0.0
+    """When a request or a report of the relay last named it, by the monotonic clock."""
 
     @property
     def inode(self) -> int:
@@ -69,6 +72,7 @@ class Inodes:
     async def slot_of(self, inode: int) -> Slot:
         """With its node."""
         slot = self.slots[inode >> SLOT_SHIFT]
+        slot.used = time.monotonic()
         if slot.node is None:
             await self._once.get(slot, lambda: slot.node, lambda: self._make_again(slot))
         return slot
@@ -108,6 +112,10 @@ class Inodes:
         slot = self.slots.get(inode >> SLOT_SHIFT)
         if inode & KIND_MASK == NAMED and slot is not None and slot.parent is not None:
             self._count(slot, -lookups)
+
+    def drop_nodes(self, slot: Slot) -> None:
+        """Frees the nodes in and below a slot. They are made again when they are needed."""
+        _drop_nodes(slot, keep=None)
 
     def _add(self, number: int, parent: Slot, name: str) -> Slot:
         slot = self.slots[number] = parent.children[name] = Slot(number, parent, name)
@@ -149,7 +157,7 @@ async def _child_node(parent: Slot, name: str) -> Node | None:
     return folder.children.get(name) or await folder.make_child(name)
 
 
-def _drop_nodes(slot: Slot, keep: Slot) -> None:
+def _drop_nodes(slot: Slot, keep: Slot | None) -> None:
     if slot is not keep:
         slot.set_node(None)
         for child in slot.children.values():

@@ -20,17 +20,17 @@ _KEYS = ("columns", "sources", "slice", "seed", "by", "list", "except", "version
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """None stands for a key that was left out."""
+    """None, or no names, stands for a key that was left out."""
 
     columns: frozenset[str] | None = None
     sources: frozenset[int] | None = None
     slice: tuple[Fraction, Fraction] = WHOLE
     seed: int = 0
     by: str = "sample"
-    listed: str | None = None
-    """The value of the key `list`."""
-    excepted: str | None = None
-    """The value of the key `except`."""
+    listed: tuple[str, ...] = ()
+    """The names after the key `list`, sorted."""
+    excepted: tuple[str, ...] = ()
+    """The names after the key `except`, sorted."""
     version: int = 1
 
 
@@ -41,19 +41,19 @@ def parse_selection(name: str) -> Selection:
     if by not in ("sample", "shard"):
         raise BadNameError(f"by must be sample or shard, not {given['by']!r}")
     return Selection(
-        columns=_columns(given["columns"]) if "columns" in given else None,
+        columns=frozenset(_names("columns", given["columns"])) if "columns" in given else None,
         sources=_sources(given["sources"]) if "sources" in given else None,
         slice=_slice(given.get("slice", ":")),
         seed=parse_number("seed", given.get("seed", "0"), SEEDS),
         by=by,
-        listed=parse_label("list", given["list"]) if "list" in given else None,
-        excepted=parse_label("except", given["except"]) if "except" in given else None,
+        listed=_names("list", given["list"]) if "list" in given else (),
+        excepted=_names("except", given["except"]) if "except" in given else (),
         version=parse_version(given.get("version", "1"), "selection", 1),
     )
 
 
-def _columns(text: str) -> frozenset[str]:
-    return frozenset(parse_label("columns", part) for part in text.split("+"))
+def _names(key: str, text: str) -> tuple[str, ...]:
+    return tuple(sorted({parse_label(key, part) for part in text.split("+")}))
 
 
 def _sources(text: str) -> frozenset[int]:

@@ -6,7 +6,9 @@ and returns None when it would have to. The adapter turns any exception into an 
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import trio
 
@@ -198,6 +200,24 @@ class Series(ABC):
         for number in numbers:
             if (file := self.file(number)) is not None:
                 file.open_again()
+
+
+class Lookup(Protocol):
+    """The request that a folder is being made for. Its siblings are the folders beside it."""
+
+    uid: int
+    gid: int
+    pid: int
+
+    async def sibling_uses(self) -> dict[str, float]:
+        """Returns when each sibling was last used, or infinity if anything in it is open."""
+
+    def drop_sibling(self, name: str) -> None:
+        """Frees a sibling's memory, so that its next use has to make it again."""
+
+
+CURRENT_LOOKUP = ContextVar[Lookup | None]("lookup", default=None)
+"""Set while `Folder.on_demand` runs for a reader."""
 
 
 @dataclass(frozen=True, slots=True)

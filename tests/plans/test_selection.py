@@ -136,14 +136,14 @@ def test_a_slice_of_a_billion_samples_needs_no_table_of_them():
 @pytest.mark.parametrize(
     "name",
     [
-        "columns=Text+a%2Cb%2B%3D+%,sources=0+2,slice=0:0.5,by=shard,seed=3,list=Mine,except=x y",
-        " EXCEPT = x%20y,list=Mine, Seed=03,by=SHARD,slice= :.50,sources=2 + 0+2,version=1,"
+        "columns=Text+a%2Cb%2B%3D+%,sources=0+2,slice=0:0.5,by=shard,seed=3,list=Mine,except=z+x y",
+        " EXCEPT = x%20y + z+z,list=Mine, Seed=03,by=SHARD,slice= :.50,sources=2 + 0+2,version=1,"
         "columns=% + a%2cb%2b%3d+Text+Text,",
     ],
 )
 def test_spellings_of_one_selection_agree(name):
     assert parse_selection(name) == Selection(
-        {"Text", "a,b+=", ""}, {0, 2}, (0, Fraction(1, 2)), 3, "shard", "Mine", "x y"
+        {"Text", "a,b+=", ""}, {0, 2}, (0, Fraction(1, 2)), 3, "shard", ("Mine",), ("x y", "z")
     )
 
 
@@ -162,7 +162,7 @@ def test_spellings_of_one_selection_agree(name):
         ("slice=0:99%", "from 0 to 1"),
         ("slice=0:1:2", "two fractions"),
         ("by=row", "sample or shard"),
-        ("list=a+b", "one name"),
+        ("list=a+", "needs a name"),
         ("list=a,list=b", "given twice"),
         ("version=2", "no version 2 of a selection"),
     ],

@@ -365,13 +365,13 @@ def test_other_folders_open_while_a_list_is_being_read(mount, folders, tmp_path)
         import pathlib, time
         from mdsfs.views.derived import lists
 
-        def load(*args, load=lists._load, gate=pathlib.Path("{tmp_path}/gate")):
+        def load(*args, load=lists.load_list, gate=pathlib.Path("{tmp_path}/gate")):
             gate.touch()
             while gate.exists():
                 time.sleep(0.01)
             return load(*args)
 
-        lists._load = load
+        lists.load_list = load
     '''
     mounted = mount(folders[0], lists_dir=tmp_path, patch=patch)
     with ThreadPoolExecutor(1) as pool:

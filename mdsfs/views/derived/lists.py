@@ -1,20 +1,14 @@
-"""Reads the lists of sample numbers in `--lists-dir`, and keeps them for the life of the mount.
+"""Keeps a copy of each list of sample numbers, so that its name always means the same samples."""
 
-Others may be able to write in that folder. So no link is followed, no size is trusted, and no
-message quotes a file, not even through the text of an exception.
-"""
-
-import errno
 import hashlib
-import io
 import logging
-import os
-import stat
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -25,19 +19,18 @@ from mdsfs.errors import BadNameError
 from mdsfs.formats.model import Ints
 from mdsfs.journal import Journal
 from mdsfs.once import Once
+from mdsfs.plans.selection import parse_selection
+from mdsfs.views.derived.list_files import FileVersion, load_list, version_of, without_repeats
+from mdsfs.views.derived.list_formats import MAX_NUMBERS
+from mdsfs.views.nodes import CURRENT_LOOKUP
 
 log = logging.getLogger(__name__)
 
 MAX_LISTS = 1000
-MAX_NUMBERS = 100_000_000
-"""In all the lists of a mount together."""
-MAX_FILE_BYTES = 1 << 30
 
 _CHECK_SECONDS = 2.0
-_TEXT_STEP = 1 << 15
-"""Text is parsed in short steps, because the serving loop cannot run during one."""
 _JOURNAL_STEP = 1 << 18
-_RECORD_KEY = "list/"
+_RECORD_KEY, _DROPPED_KEY = "list/", "dropped list/"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +44,7 @@ class _Record(msgspec.Struct):
     """What the journal has of a list, besides its numbers."""
 
     file_name: str
-    file_version: tuple[int, int, int]
+    file_version: FileVersion
     count: int
     digest: str
 
@@ -62,13 +55,14 @@ class Lists:
     def __init__(
         self,
         folder: Path | None,
-        num_samples: int,
+        datasets: Mapping[str, int],
         journal: Journal,
         advice: dict[str, str],
         nursery: trio.Nursery,
     ) -> None:
+        """`datasets` has the fingerprint and samples of each dataset that this one begins with."""
         self._folder = folder
-        self._num_samples = num_samples
+        self._datasets = datasets
         self._journal = journal
         self._advice = advice
         saved = journal.items()
@@ -79,34 +73,55 @@ class Lists:
         }
         self._in_use = WeakValueDictionary[str, Ints]()
         self._once = Once()
+        self._being_read: set[str] = set()
         if folder is not None:
             nursery.start_soon(self._warn_of_changes, folder)
 
-    async def get(self, name: str) -> SampleList:
-        """Raises `BadNameError`. A list that was refused is read again at its next use."""
+    async def union(self, names: Collection[str], keep: Collection[str] = ()) -> SampleList | None:
+        """Returns the samples that are in any of these lists, or None for no names.
+
+        Neither they nor the lists in `keep` are dropped to make room. Raises `BadNameError`, and a
+        list that was refused is read again at its next use.
+        """
+        found = [await self._get(name, {*names, *keep}) for name in names]
+        if len(found) > 1:
+            return await trio.to_thread.run_sync(_union, found, abandon_on_cancel=True)
+        return found[0] if found else None
+
+    async def _get(self, name: str, keep: Collection[str]) -> SampleList:
         if self._folder is None:
             raise BadNameError(f"the list {name!r} needs a folder: mount with --lists-dir DIR")
         if not name or name.startswith(".") or "/" in name or not name.isprintable():
             raise BadNameError(f"a list's name is a plain file name in --lists-dir, not {name!r}")
-        read = partial(self._read, self._folder, name)
+        read = partial(self._read, self._folder, name, keep)
         numbers = await self._once.get(name, lambda: self._in_use.get(name), read)
         return SampleList(numbers, self._records[name].digest)
 
-    async def _read(self, folder: Path, name: str) -> Ints:
-        if name in self._records:
-            numbers = await trio.to_thread.run_sync(self._restore, name)
-        else:
-            numbers = await self._copy(folder, name)
+    async def _read(self, folder: Path, name: str, keep: Collection[str]) -> Ints:
+        if _DROPPED_KEY + name in self._journal.items():
+            raise BadNameError(
+                f"the list {name!r} was dropped to make room, after its file was deleted. A name "
+                "never gets other samples in one mount, so save the list under a new name"
+            )
+        self._being_read.add(name)
+        try:
+            if name in self._records:
+                numbers = await trio.to_thread.run_sync(self._restore, name)
+            else:
+                numbers = await self._copy(folder, name, keep)
+        finally:
+            self._being_read.remove(name)
         self._in_use[name] = numbers
         return numbers
 
-    async def _copy(self, folder: Path, name: str) -> Ints:
-        self._check_room(0)
-        record, numbers = await trio.to_thread.run_sync(
-            _load, folder, name, self._num_samples, abandon_on_cancel=True
+    async def _copy(self, folder: Path, name: str, keep: Collection[str]) -> Ints:
+        file_name, version, numbers = await trio.to_thread.run_sync(
+            load_list, folder, name, self._datasets, CURRENT_LOOKUP.get(), abandon_on_cancel=True
         )
-        self._check_room(record.count)
-        self._records[name] = record
+        digest = await trio.to_thread.run_sync(_digest, numbers)
+        if not self._has_room(len(numbers), self._records):
+            await self._make_room(folder, len(numbers), keep)
+        self._records[name] = record = _Record(file_name, version, len(numbers), digest)
         try:
             # In parts, since the journal takes one write at a time, and every lookup needs one.
             for start in range(0, len(numbers), _JOURNAL_STEP):
@@ -114,7 +129,7 @@ class Lists:
                 await trio.to_thread.run_sync(self._journal.put, _part_key(name, start), part)
             self._journal.put(_RECORD_KEY + name, msgspec.json.encode(record))
         except BaseException:
-            del self._records[name]
+            self._delete_copy(name)
             raise
         return numbers
 
@@ -126,13 +141,48 @@ class Lists:
             start += len(part)
         return numbers
 
-    def _check_room(self, count: int) -> None:
-        total = count + sum(record.count for record in self._records.values())
-        if len(self._records) >= MAX_LISTS or total > MAX_NUMBERS:
+    def _has_room(self, count: int, names: Collection[str]) -> bool:
+        total = count + sum(self._records[name].count for name in names)
+        return len(names) < MAX_LISTS and total <= MAX_NUMBERS
+
+    async def _make_room(self, folder: Path, count: int, keep: Collection[str]) -> None:
+        """Drops lists whose files are gone and that nothing has open, least recently used first."""
+        gone = await trio.to_thread.run_sync(
+            _gone, folder, dict(self._records), abandon_on_cancel=True
+        )
+        lookup = CURRENT_LOOKUP.get()
+        uses, selections = defaultdict[str, float](float), defaultdict(list)
+        for selection_name, used in (await lookup.sibling_uses() if lookup else {}).items():
+            selection = parse_selection(selection_name)
+            for name in selection.listed + selection.excepted:
+                uses[name] = max(uses[name], used)
+                selections[name].append(selection_name)
+        unused = [
+            name
+            for name in gone
+            if name in self._records and name not in keep and name not in self._being_read
+            if uses[name] < math.inf
+        ]
+        if not self._has_room(count, self._records.keys() - unused):
             raise BadNameError(
                 f"a mount keeps at most {MAX_LISTS:,} lists, with {MAX_NUMBERS:,} numbers in all: "
-                "mount again to drop those that it has read"
+                "delete the files of lists that are no longer needed, and close their selections"
             )
+        for name in sorted(unused, key=uses.__getitem__):
+            if self._has_room(count, self._records):
+                break
+            log.info("dropping the list %r, whose file is gone, to make room for another", name)
+            self._journal.put(_DROPPED_KEY + name, b"")
+            self._delete_copy(name)
+            for selection_name in selections[name]:
+                assert lookup is not None
+                lookup.drop_sibling(selection_name)
+
+    def _delete_copy(self, name: str) -> None:
+        self._journal.delete(_RECORD_KEY + name)
+        for start in range(0, self._records.pop(name).count, _JOURNAL_STEP):
+            self._journal.delete(_part_key(name, start))
+        self._in_use.pop(name, None)
 
     async def _warn_of_changes(self, folder: Path) -> None:
         """It polls, since the kernel remembers a selection and does not look it up again."""
@@ -161,127 +211,28 @@ def _changed(folder: Path, records: dict[str, _Record]) -> list[str]:
     changed = []
     for name, record in records.items():
         with suppress(OSError):  # Deleting a list that has been copied does no harm.
-            if _version((folder / record.file_name).lstat()) != record.file_version:
+            if version_of((folder / record.file_name).lstat()) != record.file_version:
                 changed.append(name)
     return changed
 
 
-def _version(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _gone(folder: Path, records: dict[str, _Record]) -> list[str]:
+    gone = []
+    for name, record in records.items():
+        with suppress(OSError):  # A folder that cannot be read just now may still have the file.
+            try:
+                (folder / record.file_name).lstat()
+            except FileNotFoundError:
+                gone.append(name)
+    return gone
 
 
-def _load(folder: Path, name: str, num_samples: int) -> tuple[_Record, Ints]:
-    path = _find(folder, name)
-    try:
-        # Without O_NONBLOCK, opening a named pipe would wait for ever.
-        with open(path, "rb", opener=_open_no_link) as file:
-            status = os.fstat(file.fileno())
-            _check_file(status)
-            numbers = _parse_npy(file) if path.suffix == ".npy" else _parse_text(file)
-            if _version(os.fstat(file.fileno())) != _version(status):
-                raise BadNameError("was being written: try again when it is complete")
-        numbers.sort()
-        if len(numbers) and not 0 <= numbers[0] <= numbers[-1] < num_samples:
-            raise BadNameError(
-                f"has a number that is negative or past the end: a list holds the mount's own "
-                f"sample numbers, and the mount has {num_samples:,} samples"
-            )
-    except BadNameError as error:
-        raise BadNameError(f"the list {str(path)!r} {error}") from None
-    except OSError as error:
-        why = (
-            "it is a symbolic link; copy the file" if error.errno == errno.ELOOP else error.strerror
-        )
-        raise BadNameError(f"cannot read the list {str(path)!r}: {why}") from None
-    is_first = np.ones(len(numbers), np.bool_)
-    is_first[1:] = numbers[1:] != numbers[:-1]
-    numbers = numbers if is_first.all() else numbers[is_first]
-    digest = hashlib.sha256(numbers.data).hexdigest()
-    return _Record(path.name, _version(status), len(numbers), digest), numbers
+def _union(lists: Collection[SampleList]) -> SampleList:
+    numbers = np.concatenate([each.numbers for each in lists])
+    numbers.sort(kind="stable")  # This kind merges sorted runs.
+    numbers = without_repeats(numbers)
+    return SampleList(numbers, _digest(numbers))
 
 
-def _find(folder: Path, name: str) -> Path:
-    paths = [folder / f"{name}.npy", folder / f"{name}.txt"]
-    found = [path for path in paths if os.path.lexists(path)]
-    if len(found) == 1:
-        return found[0]
-    names = [repr(path.name) for path in paths]
-    if found:
-        raise BadNameError(f"{str(folder)!r} has both {' and '.join(names)}: remove one of them")
-    if not os.access(os.path.join(folder, ""), os.X_OK):
-        raise BadNameError(f"--lists-dir {str(folder)!r} is not a folder that the daemon can read")
-    remedy = "leave out the extension" if name.endswith((".npy", ".txt")) else "save the list there"
-    raise BadNameError(f"{str(folder)!r} has neither {' nor '.join(names)}: {remedy}")
-
-
-def _open_no_link(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY)
-
-
-def _check_file(status: os.stat_result) -> None:
-    if not stat.S_ISREG(status.st_mode):
-        raise BadNameError("is not a regular file")
-    if status.st_nlink > 1:
-        raise BadNameError("is a hard link: copy the file")
-    if status.st_size > MAX_FILE_BYTES:
-        raise BadNameError(f"is over the limit of {MAX_FILE_BYTES >> 30} GiB")
-
-
-def _check_count(count: int) -> None:
-    if count > MAX_NUMBERS:
-        raise BadNameError(f"has more than {MAX_NUMBERS:,} numbers, which is the limit")
-
-
-def _parse_npy(file: IO[bytes]) -> Ints:
-    """`np.load` would allocate whatever the header asks for."""
-    npy = np.lib.format
-    try:
-        head = io.BytesIO(file.read(1 << 14))
-        is_first_version = npy.read_magic(head) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
-        shape, _, dtype = read_header(head)
-    except Exception:  # The header is parsed as Python, which can fail in many ways.
-        raise BadNameError("is not a .npy file: write it with np.save") from None
-    if 0 in shape:
-        return np.empty(0, np.int64)
-    if dtype.kind not in "iu" or min(shape, default=1) < 0 or sum(n > 1 for n in shape) > 1:
-        raise BadNameError(
-            "is not a flat array of integers: save sample numbers, or np.flatnonzero of a mask"
-        )
-    count = max(shape, default=1)
-    _check_count(count)
-    file.seek(head.tell())
-    numbers = np.fromfile(file, dtype, count)
-    if len(numbers) < count:
-        raise BadNameError("ends before its last number: write it again")
-    return numbers.astype("<i8", copy=False)
-
-
-def _parse_text(file: IO[bytes]) -> Ints:
-    parts, count, lines_before = [np.empty(0, np.int64)], 0, 0
-    text = io.TextIOWrapper(file, "utf-8-sig", errors="replace")
-    while lines := text.read(_TEXT_STEP) + text.readline(_TEXT_STEP):
-        if (numbers := _parse_lines(lines)) is None:
-            each = enumerate(lines.split("\n"), lines_before + 1)
-            bad = next(number for number, line in each if _parse_lines(line) is None)
-            raise BadNameError(
-                f"has no sample number on line {bad}: write one whole number a line, in UTF-8; "
-                'np.savetxt needs fmt="%d"'
-            )
-        parts.append(numbers)
-        count, lines_before = count + len(numbers), lines_before + lines.count("\n")
-        _check_count(count)
-    text.detach()
-    return np.concatenate(parts)
-
-
-def _parse_lines(lines: str) -> Ints | None:
-    if len(lines.rpartition("\n")[2]) >= _TEXT_STEP:
-        return None  # The step has cut this line in two.
-    if lines.encode().replace(b"\n", b"").isdigit():
-        # This is six times as fast as the general way. Too large a number becomes the largest one.
-        return np.fromstring(lines, np.int64, sep="\n")
-    try:
-        return np.fromiter(map(int, filter(str.strip, lines.split("\n"))), np.int64)
-    except (ValueError, OverflowError):
-        return None
+def _digest(numbers: Ints) -> str:
+    return hashlib.sha256(numbers.data).hexdigest()

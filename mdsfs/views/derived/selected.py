@@ -58,7 +58,7 @@ class Selector:
         self._kept_rows = GrowingCache[KeptRows](_KEPT_ROWS_BYTES)
         self._lists = Lists(
             context.options.lists_dir,
-            context.dataset.num_samples,
+            context.dataset.beginnings() if context.options.lists_dir else {},
             context.opened.journal or MemoryJournal(),
             context.counters.advice,
             context.nursery,
@@ -70,7 +70,8 @@ class Selector:
         """Raises `BadNameError`."""
         selection = parse_selection(name)
         columns, sources = self._columns(selection), self._sources(selection)
-        listed, excepted = await self._list(selection.listed), await self._list(selection.excepted)
+        listed = await self._lists.union(selection.listed, keep=selection.excepted)
+        excepted = await self._lists.union(selection.excepted, keep=selection.listed)
         samples_key = fingerprint_of(
             self._dataset.fingerprint,
             selection.version,
@@ -92,8 +93,8 @@ class Selector:
             "slice": [float(fraction) for fraction in selection.slice],
             "seed": selection.seed,
             "by": selection.by,
-            "list": selection.listed,
-            "except": selection.excepted,
+            "list": _one_or_several(selection.listed),
+            "except": _one_or_several(selection.excepted),
             "version": selection.version,
         }
         view = SelectedView(self._context, columns, groups, subset)
@@ -152,9 +153,6 @@ class Selector:
             )
         return sources
 
-    async def _list(self, name: str | None) -> SampleList | None:
-        return None if name is None else await self._lists.get(name)
-
     def _subset(
         self,
         selection: Selection,
@@ -177,3 +175,7 @@ class Selector:
                 zip(index.samples.tolist(), index.stated_sizes.tolist(), index.names(), strict=True)
             )
         )
+
+
+def _one_or_several(names: Sequence[str]) -> str | list[str] | None:
+    return list(names) if len(names) > 1 else names[0] if names else None
