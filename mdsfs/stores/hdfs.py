@@ -1,6 +1,7 @@
-"""A folder in HDFS, through pyarrow and the Hadoop client that is installed on this machine."""
+"""A folder in HDFS, through Hadoop's client if it is installed, and otherwise hdfs-native."""
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -28,6 +29,10 @@ _NO_RETRIES = {
     "ipc.client.connect.max.retries.on.timeouts": "0",
 }
 _TIMEOUTS = ("dfs.client.socket-timeout", "ipc.client.connect.timeout", "ipc.client.rpc-timeout.ms")
+_SET_UP = "set JAVA_HOME, HADOOP_HOME and CLASSPATH=$(hadoop classpath --glob)"
+
+_starting = threading.Lock()
+_no_hadoop = threading.Event()
 
 
 class HdfsStore(BaseStore):
@@ -100,12 +105,16 @@ class _Cluster:
             "extra_conf": _NO_RETRIES | timeouts | settings,
         }
         self._calls = BlockingCalls(options)
-        self._lock = threading.Lock()
         self._hdfs: Any = None
 
     def call(self, work: Callable[[Any], T], file: Location) -> T:
         try:
             return self._calls.run(lambda: work(self._connect()), repr(file.url))
+        except TryAgainError:
+            # hdfs-native has no timeout for the NameNode, and would wait on that connection again.
+            if _no_hadoop.is_set():
+                self._hdfs = None
+            raise
         except (FileNotFoundError, NotADirectoryError):
             raise MissingError(f"{file.url!r} does not exist") from None
         except PermissionError:
@@ -118,18 +127,41 @@ class _Cluster:
             raise TryAgainError(f"{file.url!r}: HDFS failed ({type(error).__name__})") from None
 
     def _connect(self) -> Any:
-        with self._lock:
-            if self._hdfs is None:
-                # Without -Xrs the JVM takes over SIGTERM, SIGINT and SIGHUP, and we cannot unmount.
-                jvm_options = os.environ.get("LIBHDFS_OPTS", "").split()
-                if "-Xrs" not in jvm_options:
-                    os.environ["LIBHDFS_OPTS"] = " ".join([*jvm_options, "-Xrs"])
-                try:
-                    self._hdfs = fs.HadoopFileSystem(**self._arguments)
-                except OSError:
-                    # Connecting only loads libhdfs and the JVM, and reads Hadoop's configuration.
-                    raise DeniedError(
-                        "cannot start the Hadoop client: check the host's name, and set JAVA_HOME, "
-                        "HADOOP_HOME and CLASSPATH=$(hadoop classpath --glob)"
-                    ) from None
-            return self._hdfs
+        with _starting:
+            hdfs = self._hdfs
+            if hdfs is None:
+                hdfs = _hadoop_client(self._arguments) or _native_client(self._arguments)
+                self._hdfs = hdfs
+            return hdfs
+
+
+def _hadoop_client(arguments: dict[str, Any]) -> Any:
+    """Gives None if this machine has no JVM or no libhdfs."""
+    # pyarrow looks for those libraries only once. If asked again, it acts as if it had found them.
+    if _no_hadoop.is_set():
+        return None
+    # Without -Xrs the JVM takes over SIGTERM, SIGINT and SIGHUP, and we cannot unmount.
+    jvm_options = os.environ.get("LIBHDFS_OPTS", "").split()
+    if "-Xrs" not in jvm_options:
+        os.environ["LIBHDFS_OPTS"] = " ".join([*jvm_options, "-Xrs"])
+    try:
+        return fs.HadoopFileSystem(**arguments)
+    except OSError as error:
+        if str(error).startswith("Unable to load lib"):
+            _no_hadoop.set()
+            return None
+        # Connecting only loads libhdfs and the JVM, and reads Hadoop's configuration.
+        raise DeniedError(
+            f"cannot start the Hadoop client: check the host's name, and {_SET_UP}"
+        ) from None
+
+
+def _native_client(arguments: dict[str, Any]) -> Any:
+    try:
+        from mdsfs.stores.hdfs_native import NativeClient
+    except ImportError:
+        raise DeniedError(
+            f"there is no HDFS client: run {sys.executable} -m pip install hdfs-native, "
+            f"or for Hadoop's own client, {_SET_UP}"
+        ) from None
+    return NativeClient(**arguments)

@@ -1,7 +1,11 @@
 """Logins, pages and failures that the emulators lack, as each vendor's documentation gives them."""
 
+import contextlib
 import json
 import os
+import select
+import socket
+import sys
 import threading
 import time
 from urllib.parse import parse_qsl, urlsplit
@@ -10,6 +14,7 @@ import pytest
 
 from mdsfs.errors import ChangedError, DeniedError, TryAgainError, UsageError
 from mdsfs.stores.model import Precondition
+from tests.rig.environment import wait_until
 from tests.stores.sites import one_store, read
 
 OBJECT = {"generation": "7", "size": "4", "timeCreated": "2025-01-01T00:00:00.500Z"}
@@ -232,8 +237,54 @@ def test_a_call_that_hangs_in_hdfs_ends_and_leaves_few_threads(hadoop):
     assert 0 < len(calls) <= 20
 
 
-def test_hdfs_without_a_hadoop_client_says_what_to_set(isolated, monkeypatch, tmp_path):
-    for variable in ("HADOOP_HOME", "JAVA_HOME", "ARROW_LIBHDFS_DIR"):
-        monkeypatch.setenv(variable, str(tmp_path))
-    with pytest.raises(DeniedError, match="HADOOP_HOME"):
+@pytest.fixture
+def no_hadoop(hadoop, monkeypatch):
+    """pyarrow finds no JVM. Like the real one, it says so only the first time."""
+    from pyarrow import fs
+
+    from mdsfs.stores import hdfs, hdfs_native
+
+    causes = iter(["Unable to load libjvm"])
+
+    def start(**arguments):
+        raise OSError(next(causes, "HDFS connection failed"))
+
+    monkeypatch.setattr(fs, "HadoopFileSystem", start)
+    monkeypatch.setattr(hdfs, "_no_hadoop", threading.Event())
+    monkeypatch.setattr(hdfs_native, "_users_given", set())
+    for variable in ("HADOOP_HOME", "HADOOP_CONF_DIR", "HADOOP_USER_NAME"):
+        monkeypatch.setenv(variable, "/absent")
+
+
+def test_hdfs_with_neither_client_says_how_to_get_one(no_hadoop, monkeypatch):
+    monkeypatch.setitem(sys.modules, "mdsfs.stores.hdfs_native", None)
+    with pytest.raises(DeniedError, match=r"pip install hdfs-native.*HADOOP_HOME"):
+        read(one_store("hdfs:///a"), "file")
+
+
+def test_a_hadoop_client_that_is_set_up_wrongly_is_not_passed_over(no_hadoop):
+    from pyarrow import fs
+
+    with pytest.raises(OSError, match="Unable to load"):
+        fs.HadoopFileSystem()
+    with pytest.raises(DeniedError, match="cannot start the Hadoop client"):
+        read(one_store("hdfs:///a"), "file")
+
+
+def test_hdfs_native_gives_the_user_and_leaves_a_silent_connection(isolated, no_hadoop):
+    store = one_store("hdfs://somebody@127.0.0.1/a", fetch_timeout=0.6)
+
+    def connects_anew():
+        with pytest.raises(TryAgainError, match="no answer"):
+            store.stat("file", Precondition())
+        return select.select([name_node], [], [], 0)[0]
+
+    with socket.create_server(("127.0.0.1", 8020)) as name_node, contextlib.ExitStack() as stack:
+        for _ in range(2):
+            wait_until(connects_anew, "a new connection")
+            connection = stack.enter_context(name_node.accept()[0])
+            assert b"somebody" in connection.recv(64, socket.MSG_WAITALL)
+    with pytest.raises(DeniedError, match="one user"):
+        read(one_store("hdfs://another@127.0.0.1/a"), "file")
+    with pytest.raises(DeniedError, match="HADOOP_CONF_DIR"):
         read(one_store("hdfs:///a"), "file")
