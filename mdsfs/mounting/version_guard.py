@@ -24,10 +24,12 @@ class VersionGuard:
         if self._service_pin:
             self.pinned = self._service_pin.read()
         elif dead := mountpoint.dead_mount_on(path):
-            left = self._mount_pin.read()
-            if (left.get("device"), left.get("sources")) == (dead.device, self._sources):
-                self.pinned = left
-                return
+            # A restarted container has a new mount namespace, and so another name for its pin.
+            for file in (self._mount_pin.path, *self._mount_pin.path.parent.glob("*.version")):
+                left = Pin(file).read()
+                if (left.get("device"), left.get("sources")) == (dead.device, self._sources):
+                    self.pinned = left
+                    return
         mountpoint.clear_dead_mounts(path)
 
     def admit(self, fingerprint: str) -> None:

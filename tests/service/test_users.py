@@ -3,6 +3,8 @@
 import pytest
 
 from tests.rig.command import MDSFS
+from tests.rig.corpus import Corpus
+from tests.rig.environment import ROOT
 from tests.service.node import SAMPLE, SAMPLE_BYTES, USERS
 
 
@@ -42,6 +44,29 @@ def test_a_user_clears_their_dead_mount(node, point):
     node.run(MDSFS, "mount", node.data, point, user="owner")
     assert node.mounts() == [point]
     assert reads(node, point, "owner")
+
+
+def test_the_slurm_epilog_clears_only_the_dead_mounts_of_the_jobs_user(node, point):
+    live, foreign = node.new_folder("live", "owner"), node.new_folder("foreign", "guest")
+    dead = node.new_folder("dead one", "owner")
+    for path, user in ((dead, "owner"), (live, "owner"), (foreign, "guest")):
+        node.run(MDSFS, "mount", node.data, path, user=user)
+        if path != live:
+            node.run("sh", "-c", kill_the_relay(f"'{path}'"), user=user)
+    node.run(ROOT / "deploy/slurm-epilog.sh", env={"SLURM_JOB_UID": str(USERS["owner"])})
+    assert node.mounts() == [live, foreign]
+
+
+def test_a_restarted_container_refuses_another_version(node, point):
+    data = Corpus(shards=1, per_shard=5, mean_tokens=20).write(node.new_folder("changing"))
+    node.run(MDSFS, "mount", data, point)
+    node.run("sh", "-c", kill_the_relay(point))
+    Corpus(shards=1, per_shard=6, mean_tokens=20).write(data)
+    then_unmount = '"$0" mount "$1" "$2" && "$0" unmount "$2"'
+    again = node.run(
+        "unshare", "--mount", "sh", "-c", then_unmount, MDSFS, data, point, check=False
+    )
+    assert "the dataset has changed" in again.stderr
 
 
 def test_a_users_mount_and_a_plain_bind_of_it_outlive_the_daemon(node, point):
