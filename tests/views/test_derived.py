@@ -286,13 +286,15 @@ def test_a_sources_fingerprint_covers_its_steps_and_no_later_source(
     assert sources_of(mount(folders[1]) / "") != sources_of(joined / "")[1:2]
 
 
-def test_each_steps_name_may_have_1000_bytes(joined):
+def test_each_steps_name_may_have_1000_bytes(joined, mount, folders):
     steps = {"select": "slice=0:0.5", "packed": "length=8", "shuffled": "seed=1"}
     short = joined / "/".join(f"{step}/{name}" for step, name in steps.items())
     long = joined / "/".join(f"{step}/{name:,>1000}" for step, name in steps.items())
     assert at(long, "rows", 3, "json").read_bytes() == at(short, "rows", 3, "json").read_bytes()
+    # The log keeps only a few refusals a minute, and other tests need those of the shared mount.
+    mounted = mount(folders[0])
     for step, name in steps.items():
-        assert "at most 1,000 bytes" in refusal(joined, f"{step}/{name:,>1001}")
+        assert "at most 1,000 bytes" in refusal(mounted, f"{step}/{name:,>1001}")
 
 
 def test_one_plan_name_keeps_its_own_order_in_each_folder(joined):
