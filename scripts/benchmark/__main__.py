@@ -15,6 +15,7 @@ from scripts.benchmark.sheet import Sheet
 from tests.rig.environment import ROOT, TOOLS
 
 SECTIONS = (
+    "loader",
     "batches",
     "order",
     "files",

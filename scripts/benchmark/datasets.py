@@ -34,10 +34,16 @@ class Sizes:
     """How many samples are read where each is a file."""
     index_shards: int
     keys: int
+    loader_seconds: float
+    """How long a run of a loader lasts, at least."""
 
 
-FULL = Sizes("full", per_shard=12_000, files=10_000, index_shards=100_000, keys=10_000_000)
-QUICK = Sizes("quick", per_shard=1_200, files=1_000, index_shards=2_000, keys=100_000)
+FULL = Sizes(
+    "full", per_shard=12_000, files=10_000, index_shards=100_000, keys=10_000_000, loader_seconds=5
+)
+QUICK = Sizes(
+    "quick", per_shard=1_200, files=1_000, index_shards=2_000, keys=100_000, loader_seconds=0
+)
 
 
 def key_of(sample: int) -> str:
@@ -302,6 +308,28 @@ class Datasets:
         """Holds litdata-raw, litdata-zstd, litdata-zstd-whole and pfio, from their own writers."""
         writer = [PEERS_PYTHON, "-m", "scripts.benchmark.peer_writers"]
         time_command([*writer, self.truth(), folder, self.corpus.per_shard])
+
+    @kept
+    def repeated(self, folder, form, count):
+        """One of `by_peers`' LitData forms, with its chunks repeated under new names."""
+        original = self.by_peers() / form
+        index = json.loads((original / "index.json").read_bytes())
+        chunks = [dict(index["chunks"][number % SHARDS]) for number in range(count)]
+        for number, chunk in enumerate(chunks):
+            name = chunk["filename"].replace(f"-{number % SHARDS}.", f"-{number}.")
+            os.link(original / chunk["filename"], folder / name)
+            chunk["filename"] = name
+        (folder / "index.json").write_text(json.dumps(index | {"chunks": chunks}))
+
+    @kept
+    def mds_rows(self, folder, length):
+        """The tokens cut into rows beforehand, for mosaicml-streaming, and the rows' sums."""
+        tokens = np.fromfile(self.truth() / "tokens.bin", np.uint32)
+        rows = tokens[: len(tokens) - len(tokens) % (length * 256)].reshape(-1, length)
+        columns = {"input_ids": f"ndarray:uint32:{length}"}
+        samples = ({"input_ids": row} for row in rows)
+        write_mds(folder, columns, samples, per_shard=len(rows) // SHARDS)
+        np.save(folder / "sums.npy", rows.sum(axis=1))
 
     @kept
     def litdata_tokens(self, folder):

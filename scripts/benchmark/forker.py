@@ -12,13 +12,17 @@ import time
 import traceback
 from pathlib import Path
 
-from scripts.benchmark import readers
+import numpy as np
+
+from scripts.benchmark import loaders, readers
+from scripts.benchmark.runs import cpu_seconds
 
 DEADLINE = 300
 
 
 def _cpu_seconds() -> float:
-    return time.process_time() + sum(os.times()[2:4])
+    """With that of the workers, whether they have ended or not."""
+    return cpu_seconds(os.getpid()) + sum(os.times()[2:4])
 
 
 def _own_mib() -> float:
@@ -39,23 +43,44 @@ def _consume_paced(samples, rate: float) -> list[int]:
     return sums
 
 
+def _consume_batches(batches, peaks: list[float] | None) -> np.ndarray:
+    checksums = bytearray()
+    for batch in batches:
+        checksums += batch.data
+        if peaks is not None:
+            peaks.append(_own_mib())
+    return np.frombuffer(checksums, np.uint32)
+
+
 def _read(job: dict, rank: int, barrier, pipe) -> None:
     atexit._clear()
     try:
         memory = _own_mib()
-        samples = getattr(readers, job["reader"])(rank, job["readers"], **job["arguments"])
+        module = readers if hasattr(readers, job["reader"]) else loaders
+        samples = getattr(module, job["reader"])(rank, job["readers"], **job["arguments"])
         barrier.wait(DEADLINE)
         barrier.wait(DEADLINE)
         cpu, start = _cpu_seconds(), time.monotonic()
-        sums = _consume_paced(samples, job["pace"]) if job["pace"] else _consume(samples)
+        peaks = [] if job["peak"] else None
+        if module is loaders:
+            sums = _consume_batches(samples, peaks)
+        else:
+            sums = _consume_paced(samples, job["pace"]) if job["pace"] else _consume(samples)
         end, cpu = time.monotonic(), _cpu_seconds() - cpu
-        result = {"start": start, "end": end, "cpu": cpu, "memory": _own_mib() - memory}
+        result = {
+            "start": start,
+            "end": end,
+            "cpu": cpu,
+            "memory": max(peaks or [_own_mib()]) - memory,
+        }
         barrier.wait(DEADLINE)  # Or sending the sums would slow those who still read.
-        pipe.send(result | {"sums": sums})
+        pipe.send(result | {"sums": np.asarray(sums, np.uint64).tolist()})
     except BaseException:
         barrier.abort()
         pipe.send({"error": traceback.format_exc()})
     finally:
+        for worker in multiprocessing.active_children():
+            worker.kill()
         atexit._run_exitfuncs()  # mosaicml-streaming frees its shared memory there.
         os._exit(0)
 

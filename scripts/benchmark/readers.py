@@ -78,11 +78,15 @@ def litdata_blocks(rank, world, source, length):
     return (row for row in dataset)
 
 
-def litdata_epoch(rank, world, source, **settings):
-    if source.endswith("-whole"):
-        # litdata 0.2.76 splits such a download into ranges by the chunk's uncompressed size. Its S3
+def avoid_ranged_downloads(source):
+    if "-whole" in source:
+        # litdata splits such a download into ranges by the chunk's uncompressed size. Its S3
         # client panics on those past the end, which costs a second download or hangs the epoch.
         litdata.streaming.downloader._PARALLEL_GET_MIN_BYTES = float("inf")
+
+
+def litdata_epoch(rank, world, source, **settings):
+    avoid_ranged_downloads(source)
     with open(__file__) as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)  # Readers that fetch its index at once trip each other up.
         dataset = litdata.StreamingDataset(source, shuffle=True, drop_last=False, **settings)

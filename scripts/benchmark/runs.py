@@ -85,18 +85,24 @@ class Forker:
             self._process = subprocess.Popen(
                 [PEERS_PYTHON, "-m", "scripts.benchmark.forker"],
                 cwd=ROOT,
-                env=environment_with({"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}),
+                env=environment_with(
+                    {
+                        "OMP_NUM_THREADS": "1",
+                        "OPENBLAS_NUM_THREADS": "1",
+                        "PYTHONPATH": ROOT / "loader",
+                    }
+                ),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
                 text=True,
             )
 
-    def read(
-        self, reader, expected, *, readers=1, daemon=None, count=None, pace=None, **arguments
-    ) -> Run:
-        """Run a function of readers.py, check its sums, and charge it with process `daemon`."""
-        self._say({"reader": reader, "readers": readers, "pace": pace, "arguments": arguments})
+    def read(self, reader, expected, *, readers=1, daemon=None, count=None, **arguments) -> Run:
+        """Run a function of readers.py or loaders.py, check its sums, and charge it with process
+        `daemon`. The arguments `pace` and `peak` are for forker.py."""
+        own = {name: arguments.pop(name, None) for name in ("pace", "peak")}
+        self._say({"reader": reader, "readers": readers, "arguments": arguments} | own)
         self._hear()
         before = cpu_seconds(daemon) if daemon else 0
         self._say("go")

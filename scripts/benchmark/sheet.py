@@ -13,6 +13,7 @@ WARM_EPOCH = "Shuffled epoch, warm disk cache"
 COLD_EPOCH = "Shuffled epoch, cold store"
 PLAN_FILES = "Files in a plan's order, warm disk cache"
 FIRST_SAMPLE = "To the first sample of a shuffled epoch, cold store"
+OUR_LOADER = "mdsfs loader"
 
 _RELATIONS = {
     "≥": operator.ge,

@@ -110,14 +110,19 @@ def _row_sums(runs_of_tokens, pad: int | None) -> np.ndarray:
     return np.array(sums, np.uint64)
 
 
-def _packed_batches(bench, sheet):
-    data, source, blocks = bench.data, bench.corpus_url(), bench.data.litdata_tokens()
+def packed_sums(data) -> tuple[np.ndarray, np.ndarray]:
+    """The sum of each row of our packing, and of each of litdata's blocks."""
     tokens = np.memmap(data.truth() / "tokens.bin", np.uint32, "r")
     offsets, per_shard = np.load(data.truth() / "offsets.npy"), data.corpus.per_shard
     shards = (offsets[start:][: per_shard + 1] for start in range(0, len(data.corpus), per_shard))
     our_sums = _row_sums((np.insert(tokens[s[0] : s[-1]], s[1:] - s[0], 2) for s in shards), 2)
-    chunks = json.loads((blocks / "index.json").read_bytes())["chunks"]
-    their_sums = _row_sums(np.split(tokens, np.cumsum([c["dim"] for c in chunks])), None)
+    chunks = json.loads((data.litdata_tokens() / "index.json").read_bytes())["chunks"]
+    return our_sums, _row_sums(np.split(tokens, np.cumsum([c["dim"] for c in chunks])), None)
+
+
+def _packed_batches(bench, sheet):
+    source, blocks = bench.corpus_url(), bench.data.litdata_tokens()
+    our_sums, their_sums = packed_sums(bench.data)
     cache = bench.warm_cache(source)
     bench.mdsfs("scan", source, cache_dir=cache)
     page_in(blocks)

@@ -1,0 +1,146 @@
+"""Each library's loader, as a training loop uses it. This runs in the peers' environment.
+
+A contender is called before the clock starts. It returns something lazy that gives, for each batch,
+a checksum of each sample. A `Work` has the two steps that every contender shares.
+"""
+
+import fcntl
+import io
+import itertools
+import json
+import os
+from pathlib import Path
+
+import litdata
+import numpy as np
+import streaming
+import torch
+import xxhash
+from mdsfs_loader import Loader
+from PIL import Image
+
+from scripts.benchmark.readers import avoid_ranged_downloads
+
+
+class Work:
+    def transform(self, batch):
+        """Makes what a model takes from one of our batches. It runs in the workers, if any."""
+        return batch
+
+    def collate(self, samples):
+        """Makes the same from a peer's samples."""
+
+    def checksums(self, batch) -> np.ndarray:
+        """Runs in the training loop, and reads every byte."""
+
+
+class Documents(Work):
+    def transform(self, batch):
+        tokens = batch["input_ids"]
+        return batch["id"], torch.cat(tokens), list(map(torch.Tensor.numel, tokens))
+
+    def collate(self, samples):
+        tokens = [sample["input_ids"] for sample in samples]
+        names = [sample["id"] for sample in samples]
+        return names, torch.from_numpy(np.concatenate(tokens)), list(map(len, tokens))
+
+    def checksums(self, batch):
+        names, tokens, lengths = batch
+        assert len(names) == len(lengths)
+        return np.add.reduceat(tokens.numpy(), np.cumsum([0, *lengths[:-1]]), dtype=np.uint32)
+
+
+class PackedRows(Work):
+    def collate(self, samples):
+        if isinstance(samples[0], dict):
+            samples = [sample["input_ids"] for sample in samples]
+        return {"input_ids": torch.from_numpy(np.array(samples))}
+
+    def checksums(self, batch):
+        return np.add.reduce(batch["input_ids"].numpy(), axis=1, dtype=np.uint32)
+
+
+def _digests(images, labels) -> np.ndarray:
+    return (np.array(list(map(xxhash.xxh3_64_intdigest, images)), np.uint64) + labels).astype("u4")
+
+
+class Images(Work):
+    def collate(self, samples):
+        labels = torch.tensor([sample["label"] for sample in samples])
+        return {"image": [sample["image"] for sample in samples], "label": labels}
+
+    def checksums(self, batch):
+        return _digests(batch["image"], batch["label"].numpy().astype(np.uint64))
+
+
+class Jpegs(Images):
+    def transform(self, batch):
+        crops = [Image.open(io.BytesIO(image)).crop((0, 0, 224, 224)) for image in batch["image"]]
+        return torch.from_numpy(np.stack(crops)), Images.checksums(self, batch).tobytes()
+
+    def collate(self, samples):
+        return self.transform(super().collate(samples))
+
+    def checksums(self, batch):
+        pixels, digests = batch
+        assert pixels.shape == (len(digests) // 4, 224, 224, 3)
+        return np.frombuffer(digests, np.uint32)
+
+
+WORK = {kind.__name__: kind() for kind in (Documents, PackedRows, Images, Jpegs)}
+
+
+def _epochs(work: Work, epochs):
+    return map(work.checksums, itertools.chain.from_iterable(epochs))
+
+
+def mdsfs_loader(rank, world, work, size, epochs, plan, workers, direct=True):
+    os.environ["MDSFS_LOADER_DIRECT"] = str(direct)
+    work = WORK[work]
+
+    def epoch(number):
+        path = Path(f"{plan},epoch={number}" if epochs > 1 else plan)
+        loader = Loader(
+            path, size, rank=rank, world_size=world, transform=work.transform, num_workers=workers
+        )
+        count = json.loads((path / "dataset.json").read_bytes())["num_samples"]
+        # Stop before any stand-in batch, which a peer does not have.
+        yield from itertools.islice(loader, -(-len(range(rank, count, world)) // size))
+        assert loader.direct == direct
+
+    return _epochs(work, map(epoch, range(epochs)))
+
+
+def litdata_loader(rank, world, work, size, epochs, source, workers, options=(), length=0, **how):
+    os.environ.update(WORLD_SIZE=str(world), GLOBAL_RANK=str(rank))
+    avoid_ranged_downloads(source)
+    if length:
+        how["item_loader"] = litdata.TokensLoader(block_size=length)
+    with open(__file__) as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # Ranks that fetch its index at once trip each other up.
+        dataset = litdata.StreamingDataset(source, shuffle=True, drop_last=False, **how)
+    loader = litdata.StreamingDataLoader(
+        dataset,
+        batch_size=size,
+        num_workers=workers,
+        collate_fn=WORK[work].collate,
+        persistent_workers=workers > 0,
+        **dict(options),
+    )
+    return _epochs(WORK[work], itertools.repeat(loader, epochs))
+
+
+def streaming_loader(rank, world, work, size, epochs, workers, port, endpoint="", **where):
+    ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
+    os.environ.update({name: str(value) for name, value in ranks.items()})
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    os.environ["S3_ENDPOINT_URL"] = endpoint
+    dataset = streaming.StreamingDataset(**where, shuffle=True, batch_size=size)
+    loader = streaming.StreamingDataLoader(
+        dataset,
+        batch_size=size,
+        num_workers=workers,
+        collate_fn=WORK[work].collate,
+        persistent_workers=workers > 0,
+    )
+    return _epochs(WORK[work], itertools.repeat(loader, epochs))
