@@ -1,7 +1,7 @@
 """Turns the arrays of a batch file into the batch that a training loop gets."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import pairwise, repeat
 from operator import sub
 from typing import Any, NamedTuple
@@ -60,6 +60,11 @@ def stores_shapes(facts: Mapping[str, Any]) -> bool:
     kinds = {name.partition(":")[0] for name in facts["encoding"].split("+")}
     is_shaped = bool(kinds & {"ndarray", "numpy", "tensor"})
     return is_shaped and "shape" not in facts and facts["path"].endswith(".npy")
+
+
+def decoded_columns(described: Mapping[str, Mapping[str, Any]]) -> set[str]:
+    """Returns the columns whose values are not tensors, so may come as an array of `bytes`."""
+    return {name for name, facts in described.items() if _decoder(facts) is not None}
 
 
 def _decoder(facts: Mapping[str, Any]) -> Callable[[memoryview], Any] | None:
@@ -134,15 +139,18 @@ def _decoded(
     column: _Column, decode: Callable[[memoryview], Any], tensors: Mapping[str, NDArray[Any]]
 ) -> list[Any]:
     stored = tensors[column.tensor]
-    if column.offsets is None:  # The index fixes the values' size.
-        offsets = [row * stored.shape[1] for row in range(len(stored) + 1)]
-    else:
-        offsets = tensors[column.offsets].tolist()
+    contents: Iterable[memoryview] = stored
+    if stored.dtype != np.object_:
+        if column.offsets is None:  # The index fixes the values' size.
+            offsets = [row * stored.shape[1] for row in range(len(stored) + 1)]
+        else:
+            offsets = tensors[column.offsets].tolist()
+        contents = map(stored.ravel().data.__getitem__, map(slice, offsets, offsets[1:]))
     present = repeat(True) if column.present is None else tensors[column.present].tolist()
-    content, values = stored.ravel().data, []
+    values = []
     try:
-        for start, stop, has in zip(offsets, offsets[1:], present, strict=False):
-            values.append(decode(content[start:stop]) if has else None)
+        for content, has in zip(contents, present, strict=False):
+            values.append(decode(content) if has else None)
     except ValueError as error:
         sample = tensors[INDEX][len(values)]
         raise ValueError(

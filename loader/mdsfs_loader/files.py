@@ -20,28 +20,28 @@ class BatchFiles:
     def __init__(self, folder: Folder, batch_size: int) -> None:
         self._folder = folder
         self._size = batch_size
-        self._path = _batches_folder(folder, batch_size)
+        self.path = _batches_folder(folder, batch_size)
 
     def read(self, batches: Iterable[Spans]) -> Generator[Arrays, None, None]:
         """Yields each batch. It does not look ahead, since the mount does that."""
         with closing(MountWatch(self._folder)) as watch:
             for spans in batches:
-                if len(spans) == 1:
-                    yield self.read_span(spans[0], watch)
-                else:
-                    yield join([self.read_span(span, watch) for span in spans])
+                yield self.read_batch(spans, watch)
 
-    def read_span(self, span: Span, watch: MountWatch) -> Arrays:
+    def read_batch(self, spans: Spans, watch: MountWatch) -> Arrays:
+        return join([self._read_span(span, watch) for span in spans])
+
+    def _read_span(self, span: Span, watch: MountWatch) -> Arrays:
         lane, step, count = span
         turn, skip = divmod(step, self._size)
         number = turn * self._folder.lanes + lane
-        path = f"{self._path}/{number // 10_000:06d}/{number:010d}.safetensors"
+        path = f"{self.path}/{number // 10_000:06d}/{number:010d}.safetensors"
         arrays = parse(watch.read(_content, path))
         if not skip and count == len(arrays.tensors[INDEX]):
             return arrays
         # After the batch size has changed, a span may begin in one file and end in the next.
         here = min(count, self._size - skip)
-        rest = [self.read_span((lane, step + here, count - here), watch)] if here < count else []
+        rest = [self._read_span((lane, step + here, count - here), watch)] if here < count else []
         return join([cut(arrays, skip, skip + here), *rest])
 
 

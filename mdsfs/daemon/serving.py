@@ -16,6 +16,7 @@ from mdsfs.daemon.journal import RelayJournal, TrialJournal
 from mdsfs.daemon.reporting import Reporter
 from mdsfs.daemon.start import Start
 from mdsfs.dataset.joined import Dataset
+from mdsfs.direct.server import DirectServer
 from mdsfs.errors import MdsfsError
 from mdsfs.fuse.inodes import Inodes
 from mdsfs.fuse.operations import Operations
@@ -47,6 +48,7 @@ class _Parts:
     operations: Operations
     publisher: Publisher
     reporter: Reporter
+    direct: DirectServer
 
 
 async def try_starting(start: Start, requests: socket.socket, own_log: Log) -> None:
@@ -74,6 +76,7 @@ async def serve(
             detach_from_terminal()
         protocol.send(requests, "ready", payload=json.dumps(_facts(start, dataset)).encode())
         async with trio.open_nursery() as nursery:
+            nursery.start_soon(parts.direct.serve)
             nursery.start_soon(parts.reporter.run, requests)
             nursery.start_soon(parts.reporter.watch_for_a_newer_version)
             handlers = {
@@ -115,7 +118,9 @@ async def _open(
             operations = Operations(
                 inodes, publisher, shards, counters, appearance, journal, requests
             )
-            yield _Parts(opened, operations, publisher, reporter)
+            yield _Parts(
+                opened, operations, publisher, reporter, DirectServer(context, start.read_only)
+            )
             nursery.cancel_scope.cancel()
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from mdsfs.direct.lending import ReadOnlyMount
 from mdsfs.errors import MdsfsError
 from mdsfs.options import Options
 from mdsfs.relay import protocol
@@ -38,6 +39,7 @@ class Start:
     """Only see whether it could serve, while another daemon still does."""
     counts: memoryview
     kept: Mapping[str, FileIO]
+    read_only: ReadOnlyMount | None
 
 
 def receive_start(messages: socket.socket) -> Start:
@@ -56,6 +58,7 @@ def receive_start(messages: socket.socket) -> Start:
         "options": msgspec.convert(fields["options"], Options, dec_hook=lambda kind, it: kind(it)),
         "log_file": fields["log_file"] and Path(fields["log_file"]),
         "problems": msgspec.convert(fields["problems"], list[Problem]),
+        "read_only": ReadOnlyMount.inherit(*mount) if (mount := fields.get("read_only")) else None,
         "counts": memoryview(mmap.mmap(counts.fileno(), 0, prot=mmap.PROT_READ)).cast("Q"),
         "kept": dict(zip(fields["kept"], kept, strict=True)),
     }

@@ -154,7 +154,7 @@ async def _child_node(parent: Slot, name: str) -> Node | None:
     assert isinstance(folder, Folder)
     if name not in folder.children and folder.refresh:
         await folder.refresh()
-    return folder.children.get(name) or await folder.make_child(name)
+    return folder.children.get(name) or folder.unlisted.get(name) or await folder.make_child(name)
 
 
 def _drop_nodes(slot: Slot, keep: Slot | None) -> None:

@@ -99,7 +99,7 @@ class Operations(pyfuse3.Operations):
         try:
             node = await self._node(inode)
             if isinstance(node, Live):
-                return self._attributes.file(inode, len(_snapshot(node)), lasting=False)
+                return self._attributes.file(inode, len(_padded(node.snapshot())), lasting=False)
             if isinstance(node, File):
                 misses = self._counters.misses
                 if (size := node.size_now()) is None:
@@ -126,7 +126,9 @@ class Operations(pyfuse3.Operations):
         try:
             node = await self._node(inode)
             if isinstance(node, Live):
-                return self._open_snapshot(node)
+                return self._open_snapshot(
+                    node.for_user(ctx.uid) if node.for_user else node.snapshot()
+                )
             self._sizes_since_download = None
             assert isinstance(node, File)
             if (content := node.open_now()) is None:
@@ -192,11 +194,11 @@ class Operations(pyfuse3.Operations):
             raise MdsfsError(f"a file in {slot.path!r} was there, and cannot be made again")
         return file
 
-    def _open_snapshot(self, node: Live) -> FileInfo:
+    def _open_snapshot(self, content: bytes) -> FileInfo:
         # The handle comes from the clock, so that no earlier daemon has given out the same one.
         turns, number = divmod(time.monotonic_ns(), 1 << 34)
         handle = turns << SLOT_SHIFT | HANDLE_KIND | number
-        self._journal.put(f"snapshot/{handle}", _snapshot(node))
+        self._journal.put(f"snapshot/{handle}", _padded(content))
         return FileInfo(fh=handle, direct_io=True, keep_cache=False)
 
     async def _read_file(self, inode: int, offset: int, size: int) -> bytes:
@@ -327,7 +329,7 @@ class Operations(pyfuse3.Operations):
         return slot.path if slot else ""
 
 
-def _snapshot(node: Live) -> bytes:
+def _padded(snapshot: bytes) -> bytes:
     """The text is padded, so that the size that `stat` gave a moment ago is still true."""
-    text = node.snapshot().rstrip()
+    text = snapshot.rstrip()
     return text.ljust((len(text) // _SNAPSHOT_GRAIN + 1) * _SNAPSHOT_GRAIN - 1) + b"\n"

@@ -139,15 +139,17 @@ class Shards:
             self._uses.finished(number)
         (self._tables.drop if finished else self._tables.release)(number)
 
-    def lend(self, number: int, on_drop: Callable[[int], None]) -> LentFile | None:
+    def lend(self, number: int, on_drop: Callable[[int], None] | None = None) -> LentFile | None:
         """Gives the file of a shard that is open on a local disk, or None.
 
         The descriptor stays open and trusted until `on_drop` is called with the shard's number.
+        Without `on_drop`, it is good only until the caller next waits.
         """
         shard = self._open.get(number)
         if shard is None or not shard.local:
             return None
-        self._open.on_drop[number] = on_drop
+        if on_drop is not None:
+            self._open.on_drop[number] = on_drop
         return LentFile(shard.fd, *shard.identity[1:])
 
     def mark_read(self, numbers: Iterable[int]) -> None:

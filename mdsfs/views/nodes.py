@@ -125,6 +125,8 @@ class Live:
     """A file that is made afresh for each open, and never cached."""
 
     snapshot: Callable[[], bytes]
+    for_user: Callable[[int], bytes] | None = None
+    """Takes the place of `snapshot` when the file is opened, and is given the reader's uid."""
 
 
 class Revised(ABC):
@@ -223,6 +225,7 @@ CURRENT_LOOKUP = ContextVar[Lookup | None]("lookup", default=None)
 @dataclass(frozen=True, slots=True)
 class Folder:
     children: Mapping[str, "Node"] = field(default_factory=dict)
+    unlisted: Mapping[str, "Node"] = field(default_factory=dict)
     series: Series | None = None
     on_demand: Callable[[str], "Folder | Awaitable[Folder]"] | None = None
     """Makes a folder that no listing shows, or raises `BadNameError`. If slow, it is async."""

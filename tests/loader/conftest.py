@@ -13,6 +13,14 @@ _PREAMBLE = """
         if isinstance(value, list):
             return list(map(plain, value))
         return value.numpy().copy() if isinstance(value, torch.Tensor) else value
+
+    def exactly(value):
+        if isinstance(value, dict):
+            return [(key, exactly(item)) for key, item in value.items()]
+        if isinstance(value, list | tuple):
+            return list(map(exactly, value))
+        is_array = hasattr(value, "dtype")
+        return (value.dtype, value.shape, value.tobytes()) if is_array else repr(value)
 """
 
 
@@ -28,15 +36,21 @@ def with_torch():
 def load(with_torch):
     """`load(path, size, state=None, stop=None, **options)` gives the batches and the state.
 
-    The batches have numpy arrays in place of tensors.
+    The batches have numpy arrays in place of tensors. They are read from files and then directly,
+    and the two must be equal.
     """
 
     def run(path, size, state=None, stop=None, **options):
+        import os
         from itertools import islice
 
-        loader = Loader(path, size, **options)  # noqa: F821
-        if state is not None:
-            loader.load_state_dict(state)
-        return plain(list(islice(loader, stop))), loader.state_dict()  # noqa: F821
+        results = []
+        for os.environ["MDSFS_LOADER_DIRECT"] in "false", "true":
+            loader = Loader(path, size, **options)  # noqa: F821
+            if state is not None:
+                loader.load_state_dict(state)
+            results.append((plain(list(islice(loader, stop))), loader.state_dict()))  # noqa: F821
+        assert exactly(results[0]) == exactly(results[1])  # noqa: F821
+        return results[1]
 
     return lambda path, *args, **options: with_torch(run, str(path), *args, **options)

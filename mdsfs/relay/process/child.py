@@ -34,7 +34,9 @@ _MESSAGES_AT_ONCE = 256
 
 
 class Child:
-    def __init__(self, poller: select.epoll, mount_point: Path) -> None:
+    def __init__(
+        self, poller: select.epoll, mount_point: Path, shared_fds: Sequence[int] = ()
+    ) -> None:
         self.is_serving = False
         self.has_closed = False
         self.failure = ""
@@ -50,7 +52,7 @@ class Child:
         with their_requests, their_messages:
             self._process = spawn(
                 [sys.executable, "-c", _BOOTSTRAP, *map(str, [*theirs, os.getpid(), mount_point])],
-                pass_fds=[*theirs, *inherited_descriptors()],
+                pass_fds=[*theirs, *shared_fds, *inherited_descriptors()],
                 # Only the relay speaks to systemd.
                 env={name: text for name, text in os.environ.items() if name != "NOTIFY_SOCKET"},
             )

@@ -226,8 +226,8 @@ class WantedShard:
             file = open_private(self.cache.shard_path(name), os.O_RDWR)
         except FileNotFoundError:
             return None, None
-        if not try_lock(file, fcntl.LOCK_SH):
-            return None, None
+        # The lock's holder is a direct reader, or an eviction, which the checks will notice.
+        try_lock(file, fcntl.LOCK_SH)
         raw_size = self.entry.raw_size
         if self.entry.unpack:
             raw_size = max(0, os.fstat(file.fileno()).st_size - TRAILER_SIZE)

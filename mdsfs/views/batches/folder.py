@@ -5,6 +5,7 @@ from functools import partial
 
 from mdsfs.errors import BadNameError
 from mdsfs.plans.names import parse_number, parse_pairs
+from mdsfs.views.batches.access import FILE_NAME, BatchSource
 from mdsfs.views.batches.layout import fixed_size
 from mdsfs.views.batches.maker import Batch, BatchMaker
 from mdsfs.views.dataset_view import DatasetView
@@ -53,7 +54,8 @@ def _sized_folder(maker: BatchMaker, view: DatasetView, order: Order, name: str)
             f"a batch of average samples has at most {MAX_MEAN_BYTES >> 30} GiB: here, that is "
             f"{MAX_MEAN_BYTES * view.count // raw_size} samples"
         )
-    return Folder(series=_Batches(maker, view, order, size, shapes))
+    direct = maker.access.file(BatchSource(view, order, maker.columns(view, shapes), size))
+    return Folder(series=_Batches(maker, view, order, size, shapes), unlisted={FILE_NAME: direct})
 
 
 class _Batches(Series):

@@ -1,7 +1,7 @@
 """Works out the pieces of a batch file from the shards' tables alone."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
@@ -173,6 +173,20 @@ class BatchBuilder:
                 f"{MAX_FILE_BYTES:,}. Read smaller batches."
             )
         return size, [head, *(part for _, part in parts)]
+
+
+def lay_out(
+    view: DatasetView,
+    columns: Sequence[BatchColumn],
+    located: RowsByShard,
+    tables: Mapping[int, ShardTable],
+    size: int,
+) -> FileTable:
+    """Cuts the rows into batches of `size`. A batch that cannot be made is `MISSING`."""
+    builder = BatchBuilder(view, columns, located)
+    for shard in builder.shards:
+        builder.add(shard, tables[shard])
+    return builder.finish_many(size)[0]
 
 
 def fixed_size(columns: Sequence[BatchColumn], count: int) -> int | None:

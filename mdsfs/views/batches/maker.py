@@ -10,7 +10,8 @@ import trio
 from mdsfs.errors import DatasetError, MalformedError
 from mdsfs.prefetch.batches import BatchPrefetcher
 from mdsfs.shards.provider import Shards
-from mdsfs.views.batches.layout import BatchBuilder
+from mdsfs.views.batches.access import DirectAccess
+from mdsfs.views.batches.layout import BatchBuilder, lay_out
 from mdsfs.views.batches.tensors import BatchColumn, batch_columns
 from mdsfs.views.dataset_view import DatasetView, RowsByShard
 from mdsfs.views.describing import cached_rows
@@ -42,6 +43,7 @@ class BatchMaker:
     def __init__(
         self, shards: Shards, reader: PieceReader, layouts: Layouts, nursery: trio.Nursery
     ) -> None:
+        self.access = DirectAccess()
         self._shards = shards
         self._reader = reader
         self._layouts = layouts
@@ -105,15 +107,8 @@ class BatchMaker:
         cached = await cached_rows(self._reader, rows.view, rows.order, rows.positions, size)
         if cached is None:
             return None
-        (located, tables), columns = cached, self.columns(rows.view, rows.shapes)
-
-        def lay_out() -> FileTable:
-            builder = BatchBuilder(rows.view, columns, located)
-            for shard in builder.shards:
-                builder.add(shard, tables[shard])
-            return builder.finish_many(size)[0].merged()
-
-        return await trio.to_thread.run_sync(lay_out)
+        make = partial(lay_out, rows.view, self.columns(rows.view, rows.shapes), *cached, size)
+        return await trio.to_thread.run_sync(lambda: make().merged())
 
     async def describe_range(self, batch: Batch, offset: int) -> Extent | None:
         pieces = self.pieces_now(batch)
