@@ -57,7 +57,7 @@ async def _gather(sources: Sequence[str], options: Options) -> dict[str, Any]:
 
     async with open_dataset(sources, options, Counters()) as opened:
         scans = await load_scan(opened, sources)
-        figures = await in_thread(partial(statistics, opened.dataset, scans.now))
+        figures = await in_thread(partial(statistics, opened.dataset, await scans.current()))
     scanned = scans.now is not None and not scans.now.differing
     advice = None if scanned else f"The other figures need a scan: run `{scans.command}`"
     return {"scanned": scanned, "advice": advice, **figures}

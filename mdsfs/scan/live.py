@@ -1,9 +1,11 @@
 """The scan of a running mount, which may be finished only after the mount has started."""
 
+import itertools
 import logging
 import math
 import os
 import shlex
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -15,9 +17,10 @@ import trio
 
 from mdsfs.cache.folder import CacheFolder
 from mdsfs.dataset.joined import Dataset
-from mdsfs.errors import ChangedError, MdsfsError, MissingError
+from mdsfs.errors import ChangedError, MdsfsError, MissingError, TryAgainError
 from mdsfs.formats.model import Read
 from mdsfs.options import DECLARED, Options, flag_of
+from mdsfs.scan import beside_index, converted
 from mdsfs.scan.file_format import ScanError, ScanFile, Summary
 from mdsfs.scan.location import (
     ScanLocation,
@@ -39,6 +42,9 @@ log = logging.getLogger(__name__)
 _BRIEF_SECONDS = 1.0
 _SHOWN_SOURCES = 5
 _TAGS_KEY = "scan tags"
+_REJOIN_SECONDS = 10.0
+_MAX_PEEKED_SAMPLES = 5_000_000
+"""What lies beside a converted index has no summary, so `info` would have to download it all."""
 
 
 class LiveScan:
@@ -56,6 +62,8 @@ class LiveScan:
         self._served_tags: dict[int, str] = {}
         self._scanned_tags: Sequence[str] | None = None
         """They outlive a scan that gets damaged, since the kernel keeps the sizes that it gave."""
+        self._is_converted = converted.is_converted(opened.dataset)
+        self._next_join = -math.inf
 
     async def start(self) -> None:
         """Raises if the store of --scan-file fails. A restart keeps the scan that was in use."""
@@ -87,12 +95,15 @@ class LiveScan:
                         await self._look()
                     except (MdsfsError, OSError) as error:
                         log.warning("cannot look for a scan: %s", error)
+                    if self._is_converted and (self.now is None or self.now.damaged):
+                        await self._join_converted()
                     self._save_advice()
         return self.now
 
     async def look_briefly(self, nursery: trio.Nursery) -> None:
         """For work that can do without a scan: it waits little, and asks a store only rarely."""
-        asks_store = "://" in (self._opened.options.scan_file or "")
+        may_join = self._is_converted and self.now is None
+        asks_store = may_join or "://" in (self._opened.options.scan_file or "")
         too_soon = asks_store and trio.current_time() < self._last_look + _BRIEF_SECONDS
         if self._could_improve() and not too_soon and not (asks_store and self._looking.locked()):
             done = trio.Event()
@@ -125,7 +136,29 @@ class LiveScan:
         self._served_tags[shard.number] = shard.tag
 
     def _could_improve(self) -> bool:
-        return self.now is None or bool(self.now.differing or self.now.damaged)
+        """A converted dataset's own scan lacks tags, and the key index needs a scan with them."""
+        lacks_tags = self._is_converted and self._scanned_tags is None
+        return self.now is None or bool(self.now.differing or self.now.damaged or lacks_tags)
+
+    async def _join_converted(self) -> None:
+        """It waits until a scan is wanted, so that it can neither delay nor fail the mount."""
+        if (began := trio.current_time()) < self._next_join:
+            return
+        dataset, path = self._opened.dataset, cached_path(self._opened).with_suffix(".converted")
+        steps = itertools.count(1)
+        try:
+            await self._opened.request(
+                lambda reached: converted.keep_joined(path, dataset, lambda: reached(next(steps)))
+            )
+            await in_thread(partial(self._take_up, path, str(path)))
+        except (MdsfsError, OSError) as error:
+            problem = str(error) if isinstance(error, ScanError) else f"cannot be read ({error})"
+            self._advise(beside_index.NAME, problem)
+            if not isinstance(error, TryAgainError):
+                # It may be copied there later. A large, stale one must not be fetched all the time.
+                self._next_join = trio.current_time() + _REJOIN_SECONDS * (
+                    1 + trio.current_time() - began
+                )
 
     async def _look(self) -> None:
         opened, path = self._opened, cached_path(self._opened)
@@ -170,7 +203,10 @@ class LiveScan:
         return None
 
     def _use(self, scan: Scan) -> None:
-        self.now, self._scanned_tags, journal = scan, scan.tags, self._opened.journal
+        self.now, journal = scan, self._opened.journal
+        if self._is_converted and not any(scan.tags):
+            return
+        self._scanned_tags = scan.tags
         if journal is not None and _TAGS_KEY not in journal.items():
             journal.put(_TAGS_KEY, msgspec.msgpack.encode(scan.tags))
 
@@ -178,7 +214,7 @@ class LiveScan:
         """What a mount has shown must stay true, so a new scan must be of the same shards."""
         tags = self._scanned_tags
         known = self._served_tags.items() if tags is None else enumerate(tags)
-        return next((shard for shard, tag in known if scan.tags[shard] != tag), None)
+        return next((shard for shard, tag in known if scan.tags[shard] not in ("", tag)), None)
 
     def _advise(self, url: str, problem: str, scope: str = "", remedy: str = "") -> None:
         remedy = remedy or f"run `{self.command}`"
@@ -228,7 +264,14 @@ async def peek_scan(dataset: Dataset, options: Options) -> Scan | None:
     path = scan_path(CacheFolder(options.cache_dir, counters).path, dataset)
 
     def peek(reached: object) -> Scan:
-        return Scan((shared_location(options) or ScanLocation.local(path)).peek(), dataset)
+        try:
+            return Scan((shared_location(options) or ScanLocation.local(path)).peek(), dataset)
+        except (MissingError, ScanError):
+            if dataset.num_samples > _MAX_PEEKED_SAMPLES or not converted.is_converted(dataset):
+                raise
+        with tempfile.TemporaryFile() as file:
+            converted.join(file, dataset, Path(tempfile.gettempdir()), lambda: None)
+            return Scan(ScanFile.of(file), dataset)
 
     try:
         return await retry_in_thread(peek, options, counters)

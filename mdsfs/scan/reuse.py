@@ -108,15 +108,20 @@ class Reuse:
         return shards if can_renumber and len(record.frames) == size else []
 
     def _renumbered(self, notes: Notes, shard: int) -> Notes:
-        first = int(self._dataset.firsts[shard])
-        shift = 0 if notes.first is None else first - notes.first
-        tokens = {
-            name: found
-            if found.malformed is None
-            else replace(found, malformed=found.malformed + shift)
-            for name, found in notes.tokens.items()
-        }
-        return replace(notes, shard=shard, tokens=tokens, entry=self._entries[shard], first=first)
+        moved = renumbered(notes, shard, int(self._dataset.firsts[shard]))
+        return replace(moved, entry=self._entries[shard])
+
+
+def renumbered(notes: Notes, shard: int, first: int) -> Notes:
+    """The same notes, for a shard that now has this number and this first sample."""
+    shift = 0 if notes.first is None else first - notes.first
+    tokens = {
+        name: found
+        if found.malformed is None
+        else replace(found, malformed=found.malformed + shift)
+        for name, found in notes.tokens.items()
+    }
+    return replace(notes, shard=shard, tokens=tokens, first=first)
 
 
 def _unique_tags(file: ScanFile) -> set[str]:
