@@ -75,6 +75,9 @@ class _Seekable(io.RawIOBase):
     def __init__(self, file: "InputFile") -> None:
         self._file, self._position = file, 0
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._file.size)[whence]
         return self._position
