@@ -1,9 +1,9 @@
 """One download a shard, one budget, and a reader's shard before any prefetch."""
 
+import math
 import os
 import stat
 import threading
-import time
 
 import pytest
 import trio
@@ -15,7 +15,7 @@ from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.needs import need
 from tests.rig.usage import disk_use
-from tests.shards.client import Data, cached, fetched, litter
+from tests.shards.client import Data, cached, fetched, litter, send_up_to, trickle
 
 
 def test_many_readers_of_three_clients_cause_one_download(data, store, client):
@@ -113,7 +113,7 @@ def test_downloads_under_way_count_against_the_limit(faulty, client, cache_dir, 
     with store.hold(halfway=True):
         readings = [clients[number % 2].start(number) for number in range(6)]
         wait_until(lambda: len(store.gets()) >= 2)
-        time.sleep(0.3)
+        wait_until(lambda: sum(one.waiting_for("no room") for one in clients) == 4, "the others")
         assert len(store.gets()) == 2
         assert disk_use(cache_dir, [os.getpid()]) <= limit
     assert [reading.result(30) for reading in readings] == data.raw
@@ -123,8 +123,8 @@ def test_no_more_than_max_downloads_run_at_once(data, store, client):
     reader = client(store, max_downloads=3)
     with store.hold(halfway=True):
         readings = [reader.start(number) for number in range(8)]
-        wait_until(lambda: len(store.gets()) >= 3)
-        time.sleep(0.3)
+        queue = reader.shards._context.slots._queue
+        wait_until(lambda: len(store.gets()) >= 3 and len(queue) == 5, "the others to queue")
         assert len(store.gets()) == 3
     assert [reading.result(30) for reading in readings] == data.raw
 
@@ -151,15 +151,20 @@ def test_a_reader_takes_the_room_that_a_prefetch_holds(faulty, client, tmp_path)
 
 def test_a_prefetch_that_gave_way_starts_with_a_clean_slate(data, store, client):
     """Otherwise a slow link could not bring it back to where it was in time."""
-    reader = client(store, max_downloads=1, fetch_timeout=1.5)
-    slow = store.rate = data.files[0].stat().st_size / 3
+    reader, size = client(store, max_downloads=1), data.files[0].stat().st_size
+    reader.stop_clock()
+    store.limit_bodies(0)
     reader.prefetch(0)
-    wait_until(lambda: store.gets() and store.gets()[0].sent > 2.3 * slow)
+    send_up_to(store, size * 9 // 10, reader)
     with store.hold("shard.00000.*"):
-        store.rate = 1e9
-        assert reader.read(1) == data.raw[1]
-        store.rate = slow
-    assert reader.read(0) == data.raw[0]
+        reading = reader.start(1)
+        wait_until(lambda: store.gets("shard.00001.*"), "the prefetch to give way")
+        store.limit_bodies(math.inf)
+        assert reading.result(30) == data.raw[1]
+        store.limit_bodies(0)
+    reading = reader.start(0)
+    trickle(store, size, reader)
+    assert reading.result(30) == data.raw[0]
 
 
 def test_a_prefetch_evicts_nothing_that_is_claimed(faulty, client, cache_dir, tmp_path):
@@ -169,8 +174,8 @@ def test_a_prefetch_evicts_nothing_that_is_claimed(faulty, client, cache_dir, tm
     reader.read(0)
     reader.call(reader.shards.claim, "another owner", [0])
     reader.prefetch(1, 2, 3)
-    wait_until(lambda: len(cached(cache_dir)) == 2)
-    time.sleep(0.3)
+    wait_until(lambda: len(cached(cache_dir)) == len(reader.loads()) == 2)
+    wait_until(lambda: reader.waiting_for("no room") == 2, "the other two to find no room")
     assert 0 in cached(cache_dir)
     assert len(store.gets()) == 2
 
@@ -183,12 +188,18 @@ def test_a_failed_prefetch_does_not_fail_a_later_reader(data, store, client):
     assert reader.read(4) == data.raw[4]
 
 
-def test_a_failure_is_remembered_for_the_kernels_repeats(store, client):
-    reader = client(store, fetch_timeout=0.5)
-    with store.outage(), pytest.raises(TryAgainError):
-        reader.read(0)
+def test_a_failure_is_remembered_for_the_kernels_repeats(data, store, client):
+    reader = client(store)
+    reader.stop_clock()
+    with store.outage():
+        reading = reader.start(0)
+        wait_until(lambda: reader.counters.retries, "the first failure")
+        reader.pass_time(121)
+        assert isinstance(reading.exception(30), TryAgainError)
     with pytest.raises(TryAgainError):
         reader.read(0)
+    reader.pass_time(3)
+    assert reader.read(0) == data.raw[0]
 
 
 def test_a_limit_below_one_shard_is_refused_naming_one_that_works(

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import threading
-import time
 
 import pytest
 
@@ -13,6 +12,12 @@ from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.mds import read_index, write_index
 from tests.shards.client import Data, fetched, litter
+
+
+def waits_for_room(reader, number):
+    return any(
+        load.number == number and "no room" in load.deadline.cause for load in reader.loads()
+    )
 
 
 @pytest.mark.parametrize("others", ["this mount", "another mount"])
@@ -38,14 +43,17 @@ def test_a_large_shard_gets_room_among_a_stream_of_small_ones(others, faulty, cl
         thread.start()
     try:
         wait_until(lambda: len(store.gets()) > 10)
-        before = len(store.gets())
-        assert reader.start(40).result(30) == large.raw[0]
+        with store.hold():
+            reading = reader.start(40)
+            wait_until(lambda: store.gets("large/*") or waits_for_room(reader, 40), "its turn")
+            before = len(store.gets())
+        assert reading.result(30) == large.raw[0]
     finally:
         done.set()
         for thread in threads:
             thread.join()
-    names = [request.name for request in store.gets()[before:]]
-    assert names.index(entry["raw_data"]["basename"]) < 20
+    names = [request.name for request in store.gets()]
+    assert names.index(entry["raw_data"]["basename"]) - before < 20
     assert wrong == []
 
 
@@ -73,14 +81,17 @@ def test_a_mount_does_not_wait_behind_a_stopped_warm(faulty, client, cache_dir, 
 
 
 def test_a_running_download_is_not_taken_over_while_its_store_is_silent(
-    data, store, client, monkeypatch
+    data, store, client, cache_dir
 ):
-    monkeypatch.setattr("mdsfs.cache.folder._SILENT_SECONDS", 2.5)
     first, second = client(store), client(store)
     with store.hold():
         readings = [first.start(0)]
         wait_until(store.gets)
+        (partial,) = cache_dir.glob("v1/shards/*.part")
+        for _ in range(2):
+            os.utime(partial, (1, 1))
+            wait_until(lambda: partial.stat().st_mtime > 1, "the download's sign of life")
         readings.append(second.start(0))
-        time.sleep(3.5)
+        wait_until(lambda: second.waiting_for("another process"), "the second client to wait")
     assert [reading.result(30) for reading in readings] == [data.raw[0]] * 2
     assert fetched(store) == [0]

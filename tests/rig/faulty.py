@@ -63,6 +63,7 @@ class FaultyStore:
         self._random = random.Random(seed)
         self._changed = threading.Condition()
         self._active = 0
+        self._body_limit = math.inf
         self._down = self._closed = False
         self._server = Server(address, functools.partial(Handler, self))
         self.endpoint = f"http://{address[0]}:{self._server.server_port}"
@@ -81,6 +82,12 @@ class FaultyStore:
         assert fault in REFUSALS or fault in BREAKAGES, fault
         with self._changed:
             self._rules.append(_Rule(fault, pattern, times, method, chance))
+
+    def limit_bodies(self, size: float) -> None:
+        """Keep each body waiting once so many of its bytes are sent, until this is raised."""
+        with self._changed:
+            self._body_limit = size
+            self._changed.notify_all()
 
     def heal(self) -> None:
         """Forget the faults that are still to come."""
@@ -151,6 +158,12 @@ class FaultyStore:
 
         with self._changed:
             self._changed.wait_for(lambda: self._closed or free())
+
+    def _wait_to_send(self, sent: int, size: int) -> int:
+        """How many of the next `size` bytes of a body may be sent, once any may."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or sent < self._body_limit)
+            return size if self._closed else min(size, self._body_limit - sent)
 
     def _count(self, step: int) -> None:
         with self._changed:

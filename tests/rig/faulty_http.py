@@ -217,8 +217,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def _pour(self, data: memoryview) -> bool:
         step = int(min(1 << 20, self.store.rate / 20 + 1))
-        for start in range(0, len(data), step):
-            piece = data[start : start + step]
+        while data:
+            size = self.store._wait_to_send(self.seen.sent, step)
+            piece, data = data[:size], data[size:]
             time.sleep(len(piece) / self.store.rate)
             if self.store._down:
                 self._reset()

@@ -1,6 +1,8 @@
 """A user of the cache that runs in this process, and a dataset whose true bytes are known."""
 
 import inspect
+import itertools
+import math
 import os
 import threading
 import time
@@ -9,11 +11,13 @@ from pathlib import Path
 
 import trio
 import zstandard
+from trio.testing import MockClock
 
 from mdsfs.options import Options
 from mdsfs.shards.opening import open_dataset, open_shards
 from mdsfs.watch.counters import Counters
 from tests.rig.corpus import Corpus
+from tests.rig.environment import wait_until
 from tests.rig.mds import read_index
 
 
@@ -39,12 +43,15 @@ class Client:
     """`open_shards` on a trio loop in a thread of its own, with blocking methods."""
 
     def __init__(self, source, journal=None, **options):
-        self._journal = journal
+        self._journal, self._clock = journal, MockClock(rate=1)
         if hasattr(source, "endpoint"):
             source, options["endpoint_url"] = source.url, source.endpoint
         self.counters, opened = Counters(), Future()
         self._thread = threading.Thread(
-            target=trio.run, args=(self._main, str(source), Options(**options), opened), daemon=True
+            target=trio.run,
+            args=(self._main, str(source), Options(**options), opened),
+            kwargs={"clock": self._clock},
+            daemon=True,
         )
         self._thread.start()
         self.shards = opened.result(60)
@@ -98,6 +105,27 @@ class Client:
         self.call(self.shards.claim, "prefetch", numbers)
         self.call(self.shards.prefetch, numbers)
 
+    def stop_clock(self) -> None:
+        """From now on, pauses and deadlines pass only through `pass_time`."""
+        self.call(setattr, self._clock, "rate", 0)
+
+    def pass_time(self, seconds: float) -> None:
+        self.call(self._clock.jump, seconds)
+
+    def loads(self) -> list:
+        """The `WantedShard` of each load that is under way."""
+        return self.call(lambda: [load.wanted for load in self.shards._loads._loads.values()])
+
+    def waiting_for(self, cause: str) -> int:
+        """How many loads have found that they must wait, for a cause that has these words."""
+        return sum(cause in wanted.deadline.cause for wanted in self.loads())
+
+    def can_wait(self, seconds: float) -> bool:
+        """Whether no load's deadline is that near. A moment passes, so that pauses can end."""
+        self.pass_time(0.1)
+        later = self._clock.current_time() + seconds
+        return all(wanted.deadline.scope.deadline > later for wanted in self.loads())
+
     def close(self) -> None:
         if self._thread.is_alive():
             self.call(self._stop.set)
@@ -109,6 +137,29 @@ class Client:
 
     def __exit__(self, *_):
         self.close()
+
+
+def send_up_to(store, size: int, downloader: Client) -> None:
+    """Let about so much of shard 0 arrive. The client holds a burst back until a byte follows."""
+    limits = itertools.count(size)
+
+    def has_arrived():
+        store.limit_bodies(next(limits))
+        downloader.pass_time(0.1)
+        transfer = downloader.counters.transfers.get(0)
+        return transfer and transfer.received >= size
+
+    wait_until(has_arrived, f"{size} bytes")
+
+
+def trickle(store, size: int, downloader: Client, *others: Client) -> None:
+    """Send shard 0 in tenths, 40 s apart on stopped clocks: three times the default deadline."""
+    for tenths in range(1, 10):
+        send_up_to(store, size * tenths // 10, downloader)
+        for client in downloader, *others:
+            wait_until(lambda c=client: c.can_wait(41), "progress to renew each deadline")
+            client.pass_time(40)
+    store.limit_bodies(math.inf)
 
 
 def cached(cache_dir: Path) -> dict[int, Path]:

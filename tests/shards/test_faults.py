@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import time
-from concurrent.futures import wait
 
 import pytest
 
@@ -14,7 +13,7 @@ from mdsfs.errors import DamagedError, DeniedError, MissingError, TryAgainError
 from tests.rig.corpus import Corpus
 from tests.rig.environment import ACCESS_KEY, wait_until
 from tests.rig.mounts import is_mounted
-from tests.shards.client import Data, cached, fetched, litter
+from tests.shards.client import Data, cached, fetched, litter, trickle
 
 PASSING = ["500", "503", "429", "reset", "silence", "stall", "cut", "short", "flip", "expired"]
 
@@ -114,7 +113,8 @@ def test_readers_wait_out_an_outage_shorter_than_the_deadline(data, store, clien
     reader = client(store, max_downloads=2)
     with store.outage():
         readings = [reader.start(number) for number in range(8)]
-        assert not wait(readings, 1.5).done
+        wait_until(lambda: reader.counters.retries > 8, "some tries")
+        assert not any(reading.done() for reading in readings)
     assert [reading.result(30) for reading in readings] == data.raw
 
 
@@ -145,14 +145,17 @@ def test_a_longer_outage_is_eio_and_then_the_same_mount_works(data, store, mount
 
 def test_a_slow_link_may_take_longer_than_the_deadline(data, store, client):
     """Those who wait for a slot, or for another process's download, are as patient."""
-    first, second = (client(store, fetch_timeout=1.5, max_downloads=1) for _ in range(2))
-    store.rate = data.files[0].stat().st_size / 3
+    first, second = (client(store, max_downloads=1) for _ in range(2))
+    first.stop_clock()
+    second.stop_clock()
+    store.limit_bodies(0)
     readings = [first.start(0)]
     wait_until(store.gets, "the download")
     readings += [second.start(0), first.start(1)]
-    assert readings[0].result(30) == data.raw[0]
-    store.rate = math.inf
-    assert [reading.result(30) for reading in readings[1:]] == data.raw[:2]
+    wait_until(lambda: second.waiting_for("another process") and len(first.loads()) == 2)
+    trickle(store, data.files[0].stat().st_size, first, second)
+    wait_until(lambda: second.can_wait(0) and readings[1].done(), "the second client")
+    assert [reading.result(30) for reading in readings] == [data.raw[0], *data.raw[:2]]
     assert fetched(store) == [0, 1]
 
 
@@ -164,8 +167,12 @@ def test_a_slow_link_also_replaces_a_large_damaged_copy(faulty, client, cache_di
     with cached(cache_dir)[0].open("r+b") as file:
         file.seek(len(data.raw[0]) - 1)
         file.write(b"\xff")
-    store.rate = data.files[0].stat().st_size / 4
-    assert client(store, fetch_timeout=2).read(0) == data.raw[0]
+    second = client(store)
+    second.stop_clock()
+    store.limit_bodies(0)
+    reading = second.start(0)
+    trickle(store, data.files[0].stat().st_size, second)
+    assert reading.result(60) == data.raw[0]
 
 
 def test_getting_only_as_far_as_before_is_no_progress(store, client):

@@ -10,7 +10,7 @@ from mdsfs.shards.fetch import stream
 from mdsfs.shards.fetch.slots import DownloadSlots
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
-from tests.shards.client import Data, cached, litter, replace
+from tests.shards.client import Data, cached, litter, replace, send_up_to, trickle
 
 RANGE = 64 << 10
 
@@ -63,11 +63,14 @@ def yielding(monkeypatch):
 
 
 def test_a_slow_download_that_gave_way_has_time_to_start_again(yielding, data, store, client):
-    reader, size = client(store, fetch_timeout=1.5), len(data.raw[0])
-    store.rate, store.cut_after = size / 2.5, size * 9 // 10
+    reader, size = client(store), len(data.raw[0])
+    reader.stop_clock()
+    store.cut_after = size * 9 // 10
     reading = reader.start(0)
     wait_until(lambda: reader.counters.retries)
     store.cut_after = math.inf
+    store.limit_bodies(0)
+    trickle(store, size, reader)
     assert reading.result(30) == data.raw[0]
     assert starts(store)[:2] == [0, 0]
 
@@ -97,11 +100,14 @@ def test_a_large_shard_is_split_within_max_downloads(compression, split, faulty,
 
 def test_a_prefetch_is_split_only_once_a_reader_waits(split, data, store, client):
     reader = client(store.http_url)
-    store.rate = 2e6
+    store.limit_bodies(0)
     reader.prefetch(0)
-    wait_until(lambda: store.gets() and store.gets()[0].sent > 3 * RANGE)
+    send_up_to(store, 3 * RANGE, reader)
     assert starts(store) == [0]
-    assert reader.read(0) == data.raw[0]
+    reading = reader.start(0)
+    wait_until(lambda: reader.counters.waits, "the reader")
+    store.limit_bodies(math.inf)
+    assert reading.result(30) == data.raw[0]
     assert len(store.gets()) > 5
     assert starts(store).count(0) == 1
 

@@ -217,9 +217,8 @@ def test_reads_by_the_relay_start_the_same_prefetch(tmp_path, faulty, path, tell
     async def check(tree):
         tell(tree[path])
         with trio.fail_after(30):
-            while tree.context.counters.downloads < fetched:
+            while tree.context.shards._loads._prefetchers:
                 await trio.sleep(0.01)
-        await trio.sleep(0.1)
         assert len(store.gets()) == fetched
 
     with_tree(check, store, tmp_path / "cache", prefetch_shards=2)
