@@ -4,6 +4,7 @@ import faulthandler
 import logging
 import os
 import re
+import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,9 +15,12 @@ from mdsfs.cli.flags import command, command_log, load_options, with_options
 from mdsfs.default_folders import default_log_files
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.mounting import mountpoint
+from mdsfs.mounting.descriptor import take_descriptor
 from mdsfs.mounting.lock import MountLock, mount_pin
+from mdsfs.mounting.sharing import keep_after_jobs
 from mdsfs.mounts import Mount
 from mdsfs.options import DECLARED, INDEX_NAME, Options, from_lists
+from mdsfs.relay.protocol import IGNORED_SIGNALS
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.wording import printable
 
@@ -65,7 +69,8 @@ def mount(places: Sequence[str], foreground: bool, options: Options) -> int:
     """Mount a dataset on an empty folder.
 
     Returns once the mount serves. A SOURCE is a folder or a URL that holds index.json; several
-    are joined in order. With no arguments, it takes MDSFS_SOURCE and MDSFS_MOUNTPOINT.
+    are joined in order. With no arguments, it takes MDSFS_SOURCE and MDSFS_MOUNTPOINT. A
+    MOUNTPOINT of /dev/fd/N is a descriptor of /dev/fuse that another program has mounted.
     """
     return _mount(*split_places(places), options, foreground=foreground)
 
@@ -125,9 +130,15 @@ def helper(
 
 
 def _mount(sources: Sequence[str], target: str, options: Options, *, foreground: bool) -> int:
-    path = mountpoint.locate(target)
+    for signum in IGNORED_SIGNALS:  # Also while we wait for the relay to start.
+        signal.signal(signum, signal.SIG_IGN)
+    device = take_descriptor(target)
+    path = mountpoint.locate(target) if device is None else Path(target)
     with lock_for(path, options) as lock:
-        if not mount_unless_served(sources, path, options, lock, foreground=foreground):
+        if not mount_unless_served(
+            sources, path, options, lock, foreground=foreground, device=device
+        ):
+            keep_after_jobs(path)
             click.echo(
                 printable(f"{path} already serves this dataset, with its own options"), err=True
             )
@@ -170,11 +181,13 @@ def mount_unless_served(
     lock: MountLock,
     *,
     foreground: bool = False,
-    before_serving: Callable[[], None] = lambda: None,
+    device: int | None = None,
+    for_job: Callable[[], None] | None = None,
 ) -> int | None:
     """Gives the pid of the new relay, if one was needed. The relay itself never returns from here.
 
-    `before_serving` runs in the relay, once it has mounted.
+    `device` is a descriptor that is already mounted. `for_job` marks the mount of `mdsfs run`, and
+    is called in the relay once it has mounted.
     """
     from mdsfs.mounting.version_guard import VersionGuard
     from mdsfs.relay.process.background import fork_to_background
@@ -189,7 +202,8 @@ def mount_unless_served(
         return None
     service = Service(os.environ if foreground else {})
     versions = VersionGuard(path, names, service.pin_file)
-    mountpoint.check_free(path, options)
+    if device is None:
+        mountpoint.check_free(path, options)
     detach = None
     if foreground:
         faulthandler.enable()  # The watchdog's SIGABRT then shows where the relay was stuck.
@@ -202,14 +216,15 @@ def mount_unless_served(
         detach = forked
 
     def on_mounted() -> None:
-        before_serving()
+        if for_job:
+            for_job()
         if detach:
             lock.leave_to_parent()
             detach()
         else:
             lock.release()
 
-    request = MountRequest(sources, names, path, options, in_background=not foreground)
+    request = MountRequest(sources, names, path, options, not foreground, device, bool(for_job))
     Relay(request, command_log(), service, versions, on_mounted).run()
     raise SystemExit(0)
 

@@ -61,7 +61,7 @@ def run(places: Sequence[str], words: Sequence[str], shared: bool, options: Opti
     is_private = not (shared or mountpoint.live_mount_on(path)) and _go_private(path, options)
     with lock_for(path, options) as lock:
         prepare = partial(_prepare_relay, os.getpid(), is_private=is_private)
-        relay = mount_unless_served(sources, path, options, lock, before_serving=prepare)
+        relay = mount_unless_served(sources, path, options, lock, for_job=prepare)
         try:
             user = MountUser(path, relay)
         except OSError:

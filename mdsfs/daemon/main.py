@@ -57,7 +57,8 @@ def main(requests_fd: int, messages_fd: int, relay_pid: int) -> NoReturn:
             protocol.send(requests, "checked")
             start = receive_start(messages)
         work = partial(serve, start, requests, messages, own_log)
-        trio.run(until_signal, work, lambda _: after_grace(leave), [signal.SIGTERM])
+        signals = [protocol.STOP_SIGNAL, *([] if start.for_job else [signal.SIGTERM])]
+        trio.run(until_signal, work, lambda _: after_grace(leave), signals)
     except Exception as failure:
         text, status = explain(failure)
         if own_log.is_daemon and not isinstance(failure, MdsfsError):
@@ -81,6 +82,9 @@ def _set_up(start: Start, own_log: Log) -> None:
     if start.folder != start.mount_point:  # A daemon must never be inside its own mount.
         with suppress(OSError):
             os.chdir(start.folder)
+    if start.for_job:
+        for signum in (signal.SIGTERM, signal.SIGQUIT):
+            signal.signal(signum, lambda *_: None)
     stacks = 2
     try:
         own_log.configure(start.options.log_level, start.log_file)

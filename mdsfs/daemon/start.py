@@ -40,6 +40,8 @@ class Start:
     counts: memoryview
     kept: Mapping[str, FileIO]
     read_only: ReadOnlyMount | None
+    for_job: bool = False
+    """`mdsfs run` made the mount, so a signal that comes to us is meant for its command."""
 
 
 def receive_start(messages: socket.socket) -> Start:

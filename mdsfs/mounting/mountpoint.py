@@ -8,7 +8,7 @@ import re
 import subprocess
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,11 +47,19 @@ def create(path: Path) -> None:
 
 def our_mount_on(path: Path) -> Mount:
     mount = mount_on(path)
-    if mount is None or mount.fstype != FSTYPE:
+    if mount is None or not (mount.fstype == FSTYPE or _is_served_by_us(mount)):
         ours = [str(mount.path) for mount in mount_table() if mount.fstype == FSTYPE]
         hint = f"mdsfs is mounted on {', '.join(ours[:5])}" if ours else "there is none here"
         raise MdsfsError(f"{path} is not an mdsfs mount point; {hint}")
     return mount
+
+
+def _is_served_by_us(mount: Mount) -> bool:
+    """A program that mounts for us, and hands us /dev/fd/N, chooses the type itself."""
+    with suppress(OSError):
+        if mount.fstype.partition(".")[0] == "fuse":
+            return _ask(mount.path, lambda: commands.ask(mount.path, commands.PROBLEM)) is not None
+    return False
 
 
 def is_dead(path: Path) -> bool:

@@ -10,6 +10,16 @@ from mdsfs.mounting.lock import mount_pin, runtime_file
 from mdsfs.mounts import mount_on
 
 
+def _note_of(path: Path) -> Path:
+    """This file names the relay of a mount that was made for jobs. No job ends any other mount."""
+    return runtime_file(path, ".jobs")
+
+
+def keep_after_jobs(path: Path) -> None:
+    """Whoever has run `mdsfs mount` expects the mount to stay, even if a job had made it."""
+    _note_of(path).unlink(missing_ok=True)
+
+
 class MountUser:
     """A job's shared `flock` on the mount's root, which the kernel drops however the job ends.
 
@@ -20,8 +30,7 @@ class MountUser:
         """`new_relay` is the relay's process, if this job has just made the mount."""
         self._path = path
         self._mount = mount_on(path)
-        # It names the relay of a mount that was made for jobs. No job ends any other mount.
-        self._note = runtime_file(path, ".jobs")
+        self._note = _note_of(path)
         self._relay = str(new_relay or mountpoint.read_status(path)["pid"])
         if new_relay:
             self._note.write_text(self._relay)

@@ -43,6 +43,8 @@ VERSION = 1
 
 STACKS_SIGNAL = signal.SIGRTMIN
 """Makes a daemon log its threads' stacks."""
+STOP_SIGNAL = signal.SIGRTMIN + 1
+"""Stops a daemon. So does SIGTERM, except in a job, where every process may get that."""
 IGNORED_SIGNALS = signal.SIGUSR1, signal.SIGUSR2
 """A scheduler sends these to every process of a job, to make the trainer write a checkpoint."""
 

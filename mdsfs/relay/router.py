@@ -12,7 +12,8 @@ from mdsfs.memory import trim_heap
 from mdsfs.options import Options
 from mdsfs.relay.kernel import wire
 from mdsfs.relay.kernel.forwarding import Forwarder
-from mdsfs.relay.protocol import COPYING_NS, KIND_MASK, LARGE, NAMED, Message
+from mdsfs.relay.kernel.unchecked import CheckingForwarder, Handler, ModeChecks
+from mdsfs.relay.protocol import COPYING_NS, LARGE, Message
 from mdsfs.relay.warm.answers import WarmReads
 from mdsfs.relay.warm.copying import Copier
 from mdsfs.relay.warm.page_cache import PageCache
@@ -26,9 +27,6 @@ _REPORT_SECONDS = 0.01
 _ACTIVE_SECONDS = 0.2
 TICK_SECONDS = 0.05
 _IDLE_TICK_SECONDS = 0.25
-
-Handler = Callable[[bytes, int, int], object]
-"""Takes a request, with its id and its inode."""
 
 
 class Daemon(Protocol):
@@ -62,7 +60,9 @@ class Router:
         options: Options,
         on_command: Callable[[int, int, int], None],
         wake: Callable[[], None],
+        kernel_checks: bool = True,
     ) -> None:
+        """`kernel_checks` tells that the mount has the options `default_permissions` and `ro`."""
         self._device = device
         self._lock = lock
         self._counts = counts
@@ -73,7 +73,8 @@ class Router:
         self._disk = Workers(lock, _DISK_THREADS, _DISK_THREADS)
         self._copier = copier = Copier(device)
         self._pages = pages = PageCache(device, copier, self._workers_for, counts)
-        self._forwarder = Forwarder(device, pages.open, counts, options.fetch_timeout)
+        forwarding = Forwarder if kernel_checks else CheckingForwarder
+        self._forwarder = forwarding(device, pages.open, counts, options.fetch_timeout)
         self._maps = maps = PieceMaps(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         file = appearance.fixed_attributes(folder=False)
         self._ahead = ahead = ReadAhead(device, maps, pages, file, lister.have_listed)
@@ -105,6 +106,8 @@ class Router:
             **dict.fromkeys([wire.RELEASEDIR, wire.DESTROY], self._succeed),
             **dict.fromkeys([wire.FLUSH, wire.GETXATTR], self._decline),
         }
+        if isinstance(self._forwarder, CheckingForwarder):
+            self._handlers = ModeChecks(device, appearance, self._forwarder).around(self._handlers)
 
     def connect(self, daemon: Daemon) -> None:
         # Drop the old daemon's maps, since an upgrade may have fixed a bug in them.
@@ -229,9 +232,7 @@ class Router:
 
     def _forget_one(self, inode: int, lookups: int) -> None:
         self._pages.forget(inode)
-        if inode & KIND_MASK == NAMED:  # The daemon keeps nothing for numbered files or buckets.
-            head = wire.REQUEST.pack(wire.BODY + 8, wire.FORGET, 1, inode, 0, 0, 0)
-            self._forwarder.tell(head + wire.NUMBER.pack(lookups))
+        self._forwarder.forget(inode, lookups)
 
     def _interrupt(self, data: bytes, unique: int, inode: int) -> None:
         self._forwarder.interrupt(wire.NUMBER.unpack_from(data, wire.BODY)[0])

@@ -100,7 +100,8 @@ def test_each_signal_arrives_once_however_it_is_sent(start, corpus, point):
     for send in (to_group, job.signal_all):
         assert job.signals_after(send, signal.SIGUSR1) == [signal.SIGUSR1]
     assert job.read(SAMPLE) == corpus.tokens(30).tobytes()
-    assert job.status()["pid"] == before["pid"]
+    after = json.loads(Path(f"/proc/{job.pid}/root{point}/status.json").read_bytes())
+    assert (after["pid"], after["daemon_pid"]) == (before["pid"], before["daemon_pid"])
     assert not is_mounted(point)
     pids = family(job.pid)
     assert job.finish() == 0
@@ -144,6 +145,11 @@ def test_the_last_job_unmounts_a_shared_mount(start, corpus, point):
     assert last.finish() == 0
     assert not is_mounted(point)
     wait_until(lambda: has_ended(relay), "the relay to end")
+
+
+def test_a_jobs_mount_stays_if_someone_has_asked_for_it_too(mdsfs, data, point):
+    mdsfs("run", data, point, "--shared", "--", MDSFS, "mount", data, point)
+    assert is_mounted(point)
 
 
 def test_a_job_uses_a_mount_that_was_made_by_hand_and_leaves_it(mdsfs, mount, data, point):

@@ -10,7 +10,7 @@ from mdsfs.relay.kernel import wire
 from mdsfs.relay.kernel.handshake import ASYNC_READ, READDIRPLUS
 from mdsfs.relay.kernel.interrupts import is_being_ended
 from mdsfs.relay.kernel.pending import Pending, Request
-from mdsfs.relay.protocol import FAILED_REQUESTS, FILE_KIND, INLINE_BYTES, KIND_MASK, Message
+from mdsfs.relay.protocol import FAILED_REQUESTS, FILE_KIND, INLINE_BYTES, KIND_MASK, NAMED, Message
 
 log = logging.getLogger(__name__)
 
@@ -88,10 +88,12 @@ class Forwarder:
         _, opcode, unique, inode, _, _, pid = wire.REQUEST.unpack_from(data)
         return Request(unique, opcode, inode, pid, data, self._clock())
 
-    def tell(self, data: bytes) -> None:
-        """Sends a request that has no reply. If it is lost, that costs only a little memory."""
-        if self._send:
-            self._send(data)
+    def forget(self, inode: int, lookups: int) -> None:
+        """This request has no reply. If it is lost, that costs only a little memory."""
+        # The daemon keeps nothing for numbered files or buckets.
+        if self._send and inode & KIND_MASK == NAMED:
+            head = wire.REQUEST.pack(wire.BODY + 8, wire.FORGET, 1, inode, 0, 0, 0)
+            self._send(head + wire.NUMBER.pack(lookups))
 
     def flush(self) -> None:
         while self._send and (request := self._pending.next_to_send()) and self._send(request.data):
@@ -111,9 +113,12 @@ class Forwarder:
         elif request.opcode == wire.OPEN and wire.OPEN_REPLY.unpack(reply)[3] == request.inode:
             self._answer_open(request.unique, request.inode)
         elif request.opcode == wire.READDIRPLUS:
-            self._device.send(_without_placeholders(reply))
+            self._device.send(_without_placeholders(reply, self._may_list_placeholder))
         else:
             self._device.send(reply)
+
+    def _may_list_placeholder(self, inode: int) -> bool:
+        return inode & KIND_MASK != FILE_KIND
 
     def on_data(self, message: Message) -> None:
         """The daemon does not know a request's id, so it names the read by what it asks for."""
@@ -164,7 +169,7 @@ class Forwarder:
         self._device.fail(request.unique, errno.EIO)
 
 
-def _without_placeholders(listing: bytes) -> memoryview:
+def _without_placeholders(listing: bytes, may_list: Callable[[int], bool]) -> memoryview:
     """Gives only the name of each numbered file whose size is unknown, which pyfuse3 cannot do.
 
     A made-up size could overtake the true one on its way to an open file, and drop cached pages.
@@ -172,7 +177,7 @@ def _without_placeholders(listing: bytes) -> memoryview:
     edited, at = memoryview(bytearray(listing)), wire.REPLY.size
     while at < len(listing):
         inode, _, attributes_valid, *_ = wire.ENTRY.unpack_from(listing, at)
-        if not attributes_valid and inode & KIND_MASK == FILE_KIND:
+        if not attributes_valid and not may_list(inode):
             wire.NUMBER.pack_into(edited, at, 0)
         at += wire.ENTRY.size
         at += wire.DIRECTORY_ENTRY.size + (

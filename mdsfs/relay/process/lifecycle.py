@@ -50,6 +50,9 @@ class MountRequest:
     path: Path
     options: Options
     in_background: bool
+    device: int | None
+    """A descriptor of /dev/fuse that another program has mounted, on a path that we do not know."""
+    for_job: bool
 
 
 class Relay:
@@ -122,6 +125,7 @@ class Relay:
             "mount_point": request.path,
             "folder": self._folder,
             "in_background": request.in_background,
+            "for_job": request.for_job,
             "log_file": self._log.path,
             "relay_pid": os.getpid(),
             "began": self._began,
@@ -153,8 +157,10 @@ class Relay:
         path, options = self._request.path, self._request.options
         self._versions.admit(facts["fingerprint"])
         source = " ".join(self._request.names)
-        device = wire.Device(mount(path, source, allow_other=options.allow_other))
-        self._mount = mount_on(path)
+        if (fd := self._request.device) is None:
+            fd = mount(path, source, allow_other=options.allow_other)
+            self._mount = mount_on(path)
+        device = wire.Device(fd)
         handshake.answer_init(device)
         if self._mount:
             self._versions.record(facts["fingerprint"], facts["moments"], self._mount)
@@ -184,10 +190,12 @@ class Relay:
             self._lock,
             self._counts,
             appearance,
-            Lister(path),
+            Lister(path if self._request.device is None else None),
             options,
             on_command,
             self._wake,
+            # A stand-in for fusermount3 may have chosen other options than we asked for.
+            bool(self._mount and self._mount.options >= {"default_permissions", "ro"}),
         )
 
     def _serve_kernel(self) -> None:

@@ -25,11 +25,12 @@ _RESPAWN_SECONDS = 10.0
 
 
 class Lister:
-    def __init__(self, mount_point: Path) -> None:
+    def __init__(self, mount_point: Path | None) -> None:
+        """Without a mount point, there is nothing to list and the process never starts."""
         self.pid = -1
         self._mount_point = mount_point
         self._process: subprocess.Popen[bytes] | None = None
-        self._spawn_at = 0.0
+        self._spawn_at = 0.0 if mount_point else float("inf")
 
     def start(self) -> None:
         """Starts the process if it is not running. Without it, readers look up their own files."""

@@ -93,7 +93,7 @@ class Supervisor:
 
     def stop(self) -> None:
         for child in filter(None, (self._candidate, self._daemon)):
-            child.end(signal.SIGTERM, GRACE_SECONDS)
+            child.end(protocol.STOP_SIGNAL, GRACE_SECONDS)
 
     def _spawn(self, *, trial: bool) -> Child | None:
         try:
@@ -160,7 +160,7 @@ class Supervisor:
         if old := self._daemon:
             self._daemon = None
             self._disconnect(old, crashed=False)
-            old.end(signal.SIGTERM, GRACE_SECONDS / 4)
+            old.end(protocol.STOP_SIGNAL, GRACE_SECONDS / 4)
             self._close(old)
         self._daemon, self._candidate = candidate, None
         self._send_start(candidate, trial=False)
