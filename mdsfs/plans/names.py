@@ -5,6 +5,7 @@ Every function raises `BadNameError`, with a message that the user sees in the l
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from fractions import Fraction
 from urllib.parse import unquote
@@ -49,7 +50,9 @@ def parse_decimal(text: str, usage: str) -> Fraction:
     """An exact fraction: as a float, 0.29 times 100 samples would be 28 of them."""
     if not _DECIMAL.fullmatch(text.strip()):
         raise BadNameError(f"{usage}, not {text!r}")
-    return Fraction(text)
+    if (number := Fraction(text)) > sys.float_info.max:
+        raise BadNameError(f"{usage}; {text.strip():.20}... is too large")
+    return number
 
 
 def parse_share(text: str) -> tuple[Fraction, ...]:

@@ -341,6 +341,7 @@ def test_spellings_of_one_run_agree():
         ("seed=7,version=3", "version 3 if it has the key until"),
         ("seed=7,group=4", "group needs until"),
         ("seed=7,share=1,until=9,group=0", "from 1 to 65536"),
+        pytest.param("seed=7,until=9,share=" + "9" * 400, "too large", id="share of 400 digits"),
         ("seed=7,share=1+0+1+0,until=9", "share has 4 figures"),
         ("seed=7,share=1+1e-9,until=9", "figure 2 of share is for a source that has no samples"),
         ("seed=7,share=1+0+1,until=60001", "figure 3 of share asks for 30001 positions from 3"),

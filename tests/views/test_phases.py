@@ -93,6 +93,27 @@ def test_a_source_that_is_added_for_a_later_phase_leaves_the_past_alone(joined, 
     assert facts_of(after)["plan"]["phases"][:1] == facts_of(before)["plan"]["phases"]
 
 
+def test_released_source_fingerprints_never_change(mount, mdsfs, folders, tmp_path):
+    """Checkpoints hold them. A source's version has its path and its time, so it is replaced."""
+    patch = """
+        from mdsfs.dataset import joined
+        joined._digest = lambda words, digest=joined._digest: digest(
+            words if len(words[0]) == 32 else [words[0], "a version"]
+        )
+    """
+    (tmp_path / "some.txt").write_text("3\n50\n")
+    mounted = mount(*folders[:2], lists_dir=tmp_path, patch=patch)
+    mdsfs("scan", *folders[:2], cache_dir=mounted.cache_dir)
+    selected = "select/slice=0:0.9,except=some,columns=ids"
+    paths = ["", selected, f"{selected}/packed/length=8,eos=0", "packed/length=8,fit=best"]
+    assert [facts_of(mounted / path)["source_fingerprints"][1] for path in paths] == [
+        "f695189a57eb6b8ca00d23bc60e46fe9",
+        "9063bed611eed9e7fa2be4b8eca1b145",
+        "fc6c7847eb9a9dac0077a8fe27a47856",
+        "231b236e80bea31872ce1bb1cb9f1689",
+    ]
+
+
 @pytest.mark.parametrize(
     ("path", "reason"),
     [

@@ -107,16 +107,11 @@ class Run(LanePlan):
         for start in range(0, len(positions), _AT_A_TIME):
             some = slice(start, start + _AT_A_TIME)
             steps, lanes = np.divmod(positions[some], self.lanes)
-            sources, draws, blocks = (
-                np.empty_like(steps),
-                np.empty_like(steps),
-                lanes // self._width,
-            )
+            sources, draws = np.empty_like(steps), np.empty_like(steps)
+            blocks = lanes // self._width
             for block in np.flatnonzero(np.bincount(blocks)).tolist():
-                chosen, mixture = (
-                    np.flatnonzero(blocks == block),
-                    self._mixture(block * self._width),
-                )
+                chosen = np.flatnonzero(blocks == block)
+                mixture = self._mixture(block * self._width)
                 sources[chosen], draws[chosen] = mixture.draws(lanes[chosen], steps[chosen])
             samples[some] = self._streams.samples(sources, lanes, draws)
         return samples
