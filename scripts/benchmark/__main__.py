@@ -26,6 +26,7 @@ SECTIONS = (
     "fill",
     "index",
     "derived",
+    "phases",
     "views",
     "load",
     "scan",
