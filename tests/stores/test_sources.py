@@ -137,7 +137,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it():
         "gcs": "google-auth",
         "azure": "azure-identity",
         "hf": "huggingface",
-        "hdfs": "pyarrow",
+        "hdfs": "hdfs-native",
     }
     for line, (extra, package) in zip(said, wanted.items(), strict=False):
         assert f"mdsfs[{extra}]: run {sys.executable} -m pip install '{package}" in line
