@@ -34,9 +34,7 @@ _MESSAGES_AT_ONCE = 256
 
 
 class Child:
-    def __init__(
-        self, poller: select.epoll, mount_point: Path, shared_fds: Sequence[int] = ()
-    ) -> None:
+    def __init__(self, poller: select.epoll, mount_point: Path, shared_fds: Sequence[int]) -> None:
         self.is_serving = False
         self.has_closed = False
         self.failure = ""

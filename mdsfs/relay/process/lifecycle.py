@@ -20,6 +20,7 @@ from mdsfs.errors import MdsfsError
 from mdsfs.memory import use_one_heap
 from mdsfs.mounting import commands, mountpoint
 from mdsfs.mounting.mount import mount, raise_read_ahead
+from mdsfs.mounting.read_only import read_only_mount
 from mdsfs.mounting.version_guard import VersionGuard
 from mdsfs.mounts import Mount, mount_on
 from mdsfs.options import Options
@@ -81,8 +82,10 @@ class Relay:
         self._counts_file = protocol.memory_file("counts")
         self._counts_file.truncate(protocol.COUNTS_BYTES)
         self._counts = memoryview(mmap.mmap(self._counts_file.fileno(), 0)).cast("Q")
+        self._read_only = read_only_mount(request.options.cache_dir)
+        shared = [self._read_only[1]] if self._read_only else []
         self._supervisor = Supervisor(
-            self, self._lock, self._poller, request.path, self._counts_file.fileno()
+            self, self._lock, self._poller, request.path, self._counts_file.fileno(), shared
         )
         self._mount: Mount | None = None
         self._router: Router | None = None
@@ -128,6 +131,7 @@ class Relay:
             "for_job": request.for_job,
             "log_file": self._log.path,
             "relay_pid": os.getpid(),
+            "read_only": self._read_only,
             "began": self._began,
             "pinned": self._versions.pinned,
             "problems": [asdict(problem) for problem in self._log.problems()],

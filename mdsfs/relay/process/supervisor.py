@@ -6,7 +6,7 @@ import select
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from io import FileIO
 from pathlib import Path
 from typing import Any, Protocol
@@ -49,7 +49,9 @@ class Supervisor:
         poller: select.epoll,
         mount_point: Path,
         counts_fd: int,
+        shared_fds: Sequence[int],
     ) -> None:
+        """Each daemon inherits `shared_fds`."""
         self.restarts = 0
         self.problem = ""
         """Why the last daemon could not start. It is empty again once a daemon serves."""
@@ -58,6 +60,7 @@ class Supervisor:
         self._poller = poller
         self._mount_point = mount_point
         self._counts_fd = counts_fd
+        self._shared_fds = shared_fds
         self._kept: dict[str, FileIO] = {}
         self._daemon: Child | None = None
         self._candidate: Child | None = None
@@ -97,7 +100,7 @@ class Supervisor:
 
     def _spawn(self, *, trial: bool) -> Child | None:
         try:
-            child = Child(self._poller, self._mount_point)
+            child = Child(self._poller, self._mount_point, self._shared_fds)
         except OSError as error:
             if trial:
                 self._refuse_restart(str(error))
