@@ -26,7 +26,7 @@ _ASK_SECONDS = 0.01
 # Its command line does not mention mdsfs, so that `pkill -f mdsfs` does not hit a witness too.
 _WITNESS = """import os, signal, time
 came = {}
-while number := signal.sigwait(signal.valid_signals() - {signal.SIGTSTP}):
+while number := signal.sigwait(signal.valid_signals()):
     if number < signal.SIGRTMIN:
         came[number] = time.monotonic()
     else:

@@ -193,6 +193,20 @@ print(open("/proc/self/environ").read(), end="")"""
         assert pipe.read() == "[['--', '--help'], set()]"
 
 
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_before_the_mount_serves_ends_the_job(signum, faulty, data, point):
+    store = faulty(data)
+    with store.hold("index.json"):
+        job = Job(store.url, point, "--shared", f"--endpoint-url={store.endpoint}")
+        wait_until(lambda: store.gets("index.json"))
+        pids = family(job.pid)
+        job.send_signal(signum)
+        assert job.wait(30) == -signum
+    assert job.communicate()[0] == ""
+    wait_until(lambda: all(map(has_ended, pids)), "every process to end")
+    assert not is_mounted(point)
+
+
 def test_the_command_does_not_run_without_its_mount(mdsfs, data, point):
     missing = mdsfs("run", data / "nothing", point, "--", "echo", "ran", check=False)
     assert (missing.returncode, missing.stdout) == (1, "")

@@ -37,3 +37,18 @@ def test_without_user_namespaces_it_says_so_and_makes_an_ordinary_mount(node):
     )
     assert done.stdout == SAMPLE_BYTES
     assert "ordinary mount" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "confined",
+    [
+        ("unshare", "--mount", "sh", "-ec", NO_NAMESPACES, "-"),
+        ("setpriv", "--bounding-set=-sys_admin"),
+        ("unshare", "--pid", "--fork", "--mount-proc"),
+    ],
+    ids=["with no user namespaces", "with no CAP_SYS_ADMIN", "as a container's first process"],
+)
+def test_root_gets_a_private_mount(confined, node):
+    point = node.new_folder("roots")
+    done = node.run(*confined, MDSFS, "run", node.data, point, "--", "cat", point / SAMPLE)
+    assert (done.stdout, done.stderr) == (SAMPLE_BYTES, "")
