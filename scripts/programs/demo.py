@@ -1,6 +1,6 @@
-"""What scripts/demo shows: a dataset in S3, mounted, and read with numpy alone.
+"""What scripts/demo shows: text converted into S3, mounted, and read with numpy and the loader.
 
-It leaves a copy of the dataset in the folder that its argument names, for the reader to try.
+Its arguments are a folder for the reader to try things in, and a Python that has torch.
 """
 
 import json
@@ -8,24 +8,31 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from tests.rig.command import MDSFS, arguments, run_mdsfs
-from tests.rig.corpus import Corpus
-from tests.rig.environment import enter_safe_environment
+from tests.rig.command import MDSFS, Remote, arguments, run_mdsfs
+from tests.rig.environment import ROOT, enter_safe_environment, environment_with
 from tests.rig.mounts import unmount_lazily
 from tests.rig.s3 import moto_server
 
-CORPUS = Corpus(shards=8, per_shard=500)
-BATCH = "mount/packed/length=512,eos=0/shuffled/seed=7/batches/4/000000/0000000000.safetensors"
+TEXT = ROOT / "docs/*.md"
+TOKENIZER = ROOT / "scripts/byte-tokenizer.json"
+TRAINING = """\
+from mdsfs_loader import Loader, causal_lm
+loader = Loader("mount/packed/length=512,eos=256/shuffled/seed=7", 8, transform=causal_lm)
+batches = [batch["input_ids"] for batch in loader]
+print(len(batches), "batches of", batches[0].shape, "such as", batches[0], sep="\\n")
+"""
+BATCH = "mount/packed/length=512,eos=256/shuffled/seed=7/batches/4/000000/0000000000.safetensors"
 TO_PASTE = f"""\
 cd {{folder}}
 PATH={{programs}}:$PATH
-mdsfs scan corpus
+mdsfs convert {{text}} corpus --files --tokenizer {{tokenizer}}
 mdsfs mount corpus mount
 python -c 'import sys, safetensors.numpy as st; print(st.load_file(sys.argv[1])["input_ids"])' \\
   {BATCH}
@@ -33,7 +40,7 @@ mdsfs unmount mount"""
 
 
 def mdsfs(*args, **options) -> None:
-    print("\n$ mdsfs", *arguments(*args, **options))
+    print("\n$ mdsfs", shlex.join(arguments(*args, **options)))
     done = run_mdsfs(*args, check=False, **options)
     print(done.stdout, end="")
     if done.returncode:
@@ -42,60 +49,70 @@ def mdsfs(*args, **options) -> None:
 
 def show_fetches(server_log: Path) -> None:
     fetched = re.findall(r"GET /\S+/(\S+) HTTP", server_log.read_text())
-    print("Fetched so far, by the server's log:", ", ".join(fetched))
+    shards = [name for name in fetched if name.startswith("shard.")]
+    print("Shards fetched so far, by the server's log:", ", ".join(shards) or "none")
 
 
-def read(mount: Path, corpus: Corpus, server_log: Path) -> None:
+def read(mount: Path, server_log: Path) -> None:
     print("The mount holds:", *sorted(path.name for path in mount.iterdir()))
-    pattern = json.loads((mount / "dataset.json").read_text())["columns"]["input_ids"]["path"]
-    names = list((mount / "samples/input_ids/000000").iterdir())
-    print(f"samples/input_ids/000000 lists {len(names):,} files.")
+    facts = json.loads((mount / "dataset.json").read_text())
     show_fetches(server_log)
 
-    for index in 1234, 1235, 3999:
-        path = mount / pattern.format(bucket=index // 10_000, index=index)
+    for index in facts["num_samples"] // 2, facts["num_samples"] - 1:
+        name, path = (
+            mount / facts["columns"][column]["path"].format(bucket=index // 10_000, index=index)
+            for column in ("path", "input_ids")
+        )
         tokens = np.load(path)
         print(f'\n>>> np.load("{path}")')
-        print(np.array2string(tokens, threshold=6), tokens.dtype, f"{len(tokens):,} tokens")
-        if not np.array_equal(tokens, corpus.tokens(index)):
-            sys.exit("These are not the tokens that were written.")
+        print(np.array2string(tokens, threshold=6), f"{len(tokens):,} tokens of {name.read_text()}")
+        if bytes(tokens.tolist()) != (ROOT / "docs" / name.read_text()).read_bytes():
+            sys.exit("These are not the tokens of that file.")
         show_fetches(server_log)
 
 
+def train(python: str, mount: Path) -> None:
+    print(f"\n$ python\n{TRAINING}")
+    environment = environment_with({"PYTHONPATH": ROOT / "loader"})
+    if subprocess.run([python, "-c", TRAINING], cwd=mount.parent, env=environment).returncode:
+        sys.exit("The loader failed.")
+
+
 def invite(folder: Path) -> None:
-    print(
-        "\nYour turn. A copy of the dataset is kept, and these lines read a shuffled batch from it:"
-    )
+    print("\nYour turn. These lines convert the text again, and read a shuffled batch as a file:")
     print("four rows, each packed with 512 tokens. To look around, leave out the last line.\n")
-    print(TO_PASTE.format(folder=shlex.quote(str(folder)), programs=shlex.quote(str(MDSFS.parent))))
+    paths = {"folder": folder, "programs": MDSFS.parent, "text": TEXT, "tokenizer": TOKENIZER}
+    print(TO_PASTE.format_map({name: shlex.quote(str(path)) for name, path in paths.items()}))
 
 
-def main(kept: Path) -> None:
+def main(kept: Path, python: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory(prefix="mdsfs-demo-") as name:
-        folder, corpus = Path(name).resolve(), CORPUS
+        folder = Path(name).resolve()
         enter_safe_environment(folder / "home")
-        print(f"Writing {len(corpus):,} samples as {corpus.shards} zstd shards, and uploading them")
-        print("to an S3 server on loopback.")
+        print("The text is this manual, and the tokenizer makes a token of each byte.")
+        print("The dataset goes to an S3 server on loopback.")
         with moto_server(folder) as server:
-            source = server.upload(corpus.write(folder / "corpus"), prefix="tokens")
+            corpus = Remote(f"s3://{server.new_bucket()}/corpus", server.endpoint)
+            mdsfs("convert", TEXT, corpus, files=True, tokenizer=TOKENIZER, shard_size="64K")
             mount = folder / "mount"
             mount.mkdir()
             try:
-                mdsfs("mount", source, mount)
-                read(mount, corpus, folder / "moto.log")
+                mdsfs("mount", corpus, mount)
+                read(mount, folder / "moto.log")
+                train(python, mount)
                 mdsfs("status", mount)
                 mdsfs("unmount", mount)
             finally:
                 unmount_lazily(mount)
-        # An earlier run's copy has the same bytes, and may be mounted.
-        if not (kept / "mount").is_mount():
-            shutil.copytree(folder / "corpus", kept / "corpus", dirs_exist_ok=True)
-            (kept / "mount").mkdir(exist_ok=True)
+    (kept / "mount").mkdir(parents=True, exist_ok=True)
+    # What an earlier run's lines made may be of an older manual, but may also be mounted.
+    if not (kept / "mount").is_mount():
+        shutil.rmtree(kept / "corpus", ignore_errors=True)
     print("\nEvery sample read was right. The server and the mount are gone.")
     invite(kept)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(Path(sys.argv[1]).resolve(), sys.argv[2])

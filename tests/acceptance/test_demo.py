@@ -1,4 +1,4 @@
-"""The demo runs to its end and cleans up, and the lines that it offers work."""
+"""The README's first example works, and so do the demo and the lines that it offers."""
 
 import re
 import subprocess
@@ -7,10 +7,13 @@ import sys
 import numpy as np
 import pytest
 
-from scripts.programs.demo import CORPUS
+from tests.rig.command import MDSFS
+from tests.rig.docs import code_blocks
 from tests.rig.environment import ROOT, environment_with
-from tests.rig.mounts import mount_points
+from tests.rig.mounts import mount_points, unmount_lazily
 from tests.rig.needs import need
+
+PAGES = sorted(ROOT.glob("docs/*.md"))
 
 
 @pytest.fixture(scope="module")
@@ -19,11 +22,11 @@ def kept(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def output(tmp_path_factory, kept):
+def output(tmp_path_factory, kept, peers):
     need("fuse")
     temporary = tmp_path_factory.mktemp("temporary")
     done = subprocess.run(
-        [sys.executable, "-m", "scripts.programs.demo", kept],
+        [sys.executable, "-m", "scripts.programs.demo", kept, peers.python],
         cwd=ROOT,
         env=environment_with({"TMPDIR": temporary}),
         capture_output=True,
@@ -35,10 +38,9 @@ def output(tmp_path_factory, kept):
 
 
 def test_the_demo_shows_that_only_what_is_read_is_fetched(output):
-    fetches = [line for line in output.splitlines() if line.startswith("Fetched so far")]
-    assert "shard" not in fetches[0]
-    assert "shard.00002.mds.zstd" in fetches[1]
-    assert "shard.00000" not in fetches[-1]
+    fetches = [line for line in output.splitlines() if line.startswith("Shards fetched so far")]
+    assert [line.count(".mds.zstd") for line in fetches] == [0, 1, 2]
+    assert "torch.Size([8, 512])" in output
 
 
 def test_its_last_lines_print_a_packed_batch_when_pasted(output, kept):
@@ -49,7 +51,25 @@ def test_its_last_lines_print_a_packed_batch_when_pasted(output, kept):
     # numpy prints the first and last three tokens of each row.
     runs = re.findall(r"\[ *(\d+ +\d+ +\d+) \.\.\. +(\d+ +\d+ +\d+)\]", done.stdout)
     assert len(runs) == 4, done.stdout
-    tokens = np.concatenate([np.append(CORPUS.tokens(i), 0) for i in range(len(CORPUS))])
+    tokens = np.concatenate([[*page.read_bytes(), 256] for page in PAGES] + [[256] * 512])
     for first, last in runs:
         expected = zip((0, 1, 2, 509, 510, 511), f"{first} {last}".split(), strict=True)
         assert np.all([tokens[at : at - 512] == int(token) for at, token in expected], 0).any()
+
+
+def test_the_readme_goes_from_text_to_packed_batches(tmp_path, peers):
+    need("fuse")
+    for name in "docs", "scripts":
+        (tmp_path / name).symlink_to(ROOT / name)
+    block = next(block for block in code_blocks("README.md", "sh") if "mdsfs convert" in block)
+    commands = [line for line in block.splitlines() if not line.startswith("pip ")]
+    environment = environment_with({"PATH": f"{MDSFS.parent}:/usr/bin:/bin"})
+    try:
+        subprocess.run(
+            ["sh", "-ec", "\n".join(commands)], cwd=tmp_path, env=environment, check=True
+        )
+        printed = peers.run(code_blocks("README.md", "python")[0], cwd=tmp_path)
+    finally:
+        unmount_lazily(tmp_path / "build/mount")
+    rows = sum(map(int, re.findall(r"torch.Size\(\[(\d), 512\]\)", printed)))
+    assert rows == -(-sum(page.stat().st_size + 1 for page in PAGES) // 512)

@@ -138,7 +138,8 @@ def test_each_open_of_the_status_is_a_snapshot(m):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tree.md"])
 def test_the_manuals_examples_run(m, page):
-    for block in code_blocks(page, "python"):
+    # The README begins with the loader's example, which tests/acceptance runs.
+    for block in code_blocks(page, "python")[page == "README.md" :]:
         names = {}
         exec(block.replace("/mnt/data", str(m)), names)
         assert np.array_equal(names["tokens"], truth(names["i"])["input_ids"])

@@ -1,4 +1,4 @@
-"""The recipe for Ray Data. Its name keeps it out of the usual tests: scripts/recipes runs it."""
+"""The recipes for Ray. This file's name keeps them out of the usual tests: see scripts/recipes."""
 
 import json
 import os
@@ -7,7 +7,10 @@ import tempfile
 
 import pytest
 
+from tests.convert.datasets import files, read, records, write
 from tests.recipes.page import QUIET, RUNNER, TOKENS, mount_corpus, recipe
+from tests.rig.command import MDSFS
+from tests.rig.docs import code_blocks
 from tests.rig.environment import environment_with
 from tests.rig.needs import need
 
@@ -23,22 +26,45 @@ ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=200 <
 """
 
 
-@pytest.mark.timeout(400)
-def test_ray_data_gets_every_sample(tmp_path, moto, mdsfs, module_mount, peers):
+def run_on_ray(code, tmp_path, peers):
+    """Returns the recipe's calls of `train`."""
     need("unshare")
     need("ip")
-    corpus = mount_corpus(tmp_path, moto, mdsfs, module_mount)
-    recipes = json.dumps({"Ray": recipe("Ray Data", "python", corpus)})
+    recipes = json.dumps({"Ray": code})
+    path = f"{MDSFS.parent}:{os.environ['PATH']}"
     as_root = ["--map-root-user"] if os.geteuid() else []
     # Ray puts sockets here, and pytest's own folders are too deep for their names.
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run(
             [*ISOLATED, *as_root, peers.python, "-c", PROLOGUE + RUNNER, recipes],
-            env=environment_with(QUIET | {"RAY_TMPDIR": scratch}),
+            env=environment_with(QUIET | {"RAY_TMPDIR": scratch, "PATH": path}),
             cwd=tmp_path,
             check=True,
             timeout=300,
         )
     calls = json.loads((tmp_path / "results.json").read_text())["Ray"]
     assert not isinstance(calls, str), calls
+    return calls
+
+
+@pytest.mark.timeout(400)
+def test_ray_tasks_convert_to_the_bytes_of_one_run(tmp_path, mdsfs, peers):
+    """The cluster's network has no S3 server, so folders stand in for the bucket."""
+    rows = records(8000)
+    write(tmp_path / "raw/a.jsonl", rows)
+    mdsfs("convert", tmp_path / "raw", tmp_path / "whole", shard_size="16K")
+    (code,) = code_blocks("docs/convert.md", "python", "Parts and resuming")
+    code = code.replace("s3://bucket", str(tmp_path)).replace(
+        "*paths", "*paths, '--shard-size=16K'"
+    )
+    run_on_ray(code, tmp_path, peers)
+    assert list(tmp_path.glob("corpus/shard.00007.*")), "not every part had a section"
+    assert files(tmp_path / "corpus") == files(tmp_path / "whole")
+    assert read(tmp_path / "corpus") == rows
+
+
+@pytest.mark.timeout(400)
+def test_ray_data_gets_every_sample(tmp_path, moto, mdsfs, module_mount, peers):
+    corpus = mount_corpus(tmp_path, moto, mdsfs, module_mount)
+    calls = run_on_ray(recipe("Ray Data", "python", corpus), tmp_path, peers)
     assert sorted((index, tokens) for tokens, index in calls) == list(enumerate(TOKENS))
