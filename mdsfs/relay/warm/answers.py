@@ -98,7 +98,7 @@ class WarmReads:
         )
         piece_map.is_pushed[index] = False  # A lookup shows that the kernel has forgotten the file.
         # The reader needs a moment to wake up and open the file, so read the file in that time.
-        if push := self._pages.prepare_small(inode, piece_map, index):
+        if push := self._copier.prepare_small(inode, piece_map, index):
             if len(self._looked_up) >= _MAX_LOOKED_UP:
                 self._looked_up.clear()
             self._looked_up[inode] = piece_map, index, push

@@ -30,6 +30,7 @@ class Copier:
         self.mappings = Mappings()
         self._device = device
         self._quick = QuickReads()
+        self._buffer = memoryview(bytearray(LARGE))
         self._turn = threading.Lock()
 
     def read_now(self, piece_map: PieceMap, start: int, stop: int) -> list[Buffer] | None:
@@ -37,6 +38,21 @@ class Copier:
         if stop - start > LARGE or piece_map.end_of_pieces(start, _PIECES_IN_THE_LOOP) < stop:
             return None
         return piece_map.read(start, stop, self._pread_now)
+
+    def prepare_small(self, inode: int, piece_map: PieceMap, index: int) -> bytes | None:
+        """For the relay's loop. Gives the notification that pushes a small file, or None."""
+        # The usual file takes a shortcut: the general reader would add a tenth to the relay's time.
+        if sample := piece_map.as_sample(index):
+            header, shard, start, size = sample
+            if (total := len(header) + size) > LARGE:
+                return None
+            body = self._buffer[:size]
+            if not (self._quick.fill(body, shard, start) and shard.is_intact()):
+                return None
+            return b"".join((store_head(inode, 0, total), header, body))
+        start, stop = piece_map.bytes_of(index)
+        buffers = self.read_now(piece_map, start, stop) if start < stop else None
+        return b"".join([store_head(inode, 0, stop - start), *buffers]) if buffers else None
 
     def read(self, piece_map: PieceMap, start: int, stop: int) -> list[Buffer] | None:
         """For a worker. Large reads take turns, unless one seems to wait for the disk.

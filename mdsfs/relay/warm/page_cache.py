@@ -77,19 +77,13 @@ class PageCache:
     def forget(self, inode: int) -> None:
         self._large.pop(inode, None)
 
-    def prepare_small(self, inode: int, piece_map: PieceMap, index: int) -> bytes | None:
-        """Gives the notification that pushes a small file, if it can be made without waiting."""
-        start, stop = piece_map.bytes_of(index)
-        buffers = self._copier.read_now(piece_map, start, stop) if start < stop else None
-        return b"".join([store_head(inode, 0, stop - start), *buffers]) if buffers else None
-
     def push_small(
         self, inode: int, piece_map: PieceMap, index: int, prepared: bytes | None = None
     ) -> bool:
         """Pushes a small file at once. Gives False if that would have to wait."""
         if inode in self._handles or inode in self.busy:
             return False
-        push = prepared or self.prepare_small(inode, piece_map, index)
+        push = prepared or self._copier.prepare_small(inode, piece_map, index)
         if not (push and self._device.write(push)):
             return False
         piece_map.is_pushed[index] = True

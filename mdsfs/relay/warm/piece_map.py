@@ -130,10 +130,21 @@ class PieceMap:
         return buffers if self.are_intact(set(sources)) else None
 
     def are_intact(self, sources: set[int]) -> bool:
-        for source in sources:  # noqa: SIM110 (a generator would slow each small file)
-            if source >= 0 and not self.shards[source].is_intact():
-                return False
-        return True
+        return all(self.shards[source].is_intact() for source in sources if source >= 0)
+
+    def as_sample(self, index: int) -> tuple[Buffer, LentShard, int, int] | None:
+        """Gives a header, a shard, a start and a size, if the file is made of no more than that."""
+        first, last = self._firsts[index], self._firsts[index + 1] - 1
+        bounds, sources, starts = self.bounds, self._sources, self._starts
+        if last == first:
+            header: Buffer = b""
+        elif last == first + 1 and sources[first] == LITERAL:
+            header = self._literal[(at := starts[first]) : at + bounds[last] - bounds[first]]
+        else:
+            return None
+        if (source := sources[last]) < 0:
+            return None
+        return header, self.shards[source], starts[last], bounds[last + 1] - bounds[last]
 
 
 def address_of(content: bytes) -> int:
