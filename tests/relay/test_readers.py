@@ -6,11 +6,12 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from mdsfs.relay.kernel import handshake
-from tests.rig.command import MDSFS
+from tests.relay.probes import patched_relay
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 
@@ -27,6 +28,10 @@ fd, path = os.open(sys.argv[1], os.O_RDONLY), sys.argv[2]
 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
 print(flush=True); input()
 """
+
+
+def state_of(process):
+    return Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2][0]
 
 
 def test_in_any_call_a_handled_signal_ends_no_wait_and_a_fatal_one_does(
@@ -59,7 +64,9 @@ def test_in_any_call_a_handled_signal_ends_no_wait_and_a_fatal_one_does(
             # In a wait for a page, on any filesystem, only SIGKILL gets past a pending signal.
             if end != signal.SIGTERM or call in (WAITS["stat"], WAITS["direct read"]):
                 reader.send_signal(signal.SIGALRM)
-        time.sleep(0.3)
+        # After a signal, a reader queues its interrupt and then waits in the state D.
+        wait_until(lambda: all(state_of(reader) in "DZ" for reader in readers))
+        os.statvfs(m)  # The relay reads interrupts before other requests.
         assert [reader.poll() for reader in readers] == [None] * len(readers)
         for reader, (_, end) in zip(readers, cases, strict=True):
             if end:
@@ -93,13 +100,10 @@ print(total)
 
 @pytest.mark.parametrize("feature", ["PARALLEL_DIROPS", "MAX_PAGES", "CACHE_SYMLINKS"])
 def test_it_serves_without_a_feature_that_the_kernel_may_lack(mount, tmp_path, feature):
-    program = tmp_path / "mdsfs"
     bit = getattr(handshake, feature)
     switch_off = f"from mdsfs.relay.kernel import handshake; handshake._WANTED &= ~{bit}"
-    program.write_text(f"#!{sys.executable}\n{switch_off}\n{MDSFS.read_text()}")
-    program.chmod(0o755)
     data = CORPUS.write(tmp_path / "data", compression=None)
-    m = mount(data, program=program)
+    m = mount(data, program=patched_relay(tmp_path, switch_off))
     assert len(os.listdir(m / "rows/000000")) == len(CORPUS)
     assert (m / "mds/shard.000001.mds").read_bytes() == (data / "shard.00001.mds").read_bytes()
     assert m.value("input_ids", 399).read_bytes() == CORPUS.tokens(399).tobytes()

@@ -19,6 +19,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load
 
+from tests.relay.probes import read_afresh
 from tests.rig.corpus import Corpus
 from tests.rig.environment import free_port, wait_until
 
@@ -34,13 +35,6 @@ def store(faulty, tmp_path):
 
 def tokens(index):
     return CORPUS.tokens(index).tobytes()
-
-
-def read_afresh(path):
-    """Not from the page cache."""
-    with open(path, "rb", buffering=0) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return file.read()
 
 
 def test_readers_of_every_view_get_right_bytes_under_random_kills(mount, store):
@@ -75,10 +69,11 @@ def test_readers_of_every_view_get_right_bytes_under_random_kills(mount, store):
         try:
             for kill in range(6):
                 time.sleep(rng.uniform(0, 0.4))
-                m.kill_daemon()
-                if kill % 3 == 2:  # Its successor too, as it starts.
-                    time.sleep(rng.uniform(0.1, 0.2))
-                    os.kill(wait_until(lambda: m.daemons())[0], signal.SIGKILL)
+                os.kill(killed := m.daemon_pid, signal.SIGKILL)
+                if kill % 3 == 2:  # Kill its successor too, as it starts.
+                    (successor,) = wait_until(lambda killed=killed: set(m.daemons()) - {killed})
+                    time.sleep(rng.uniform(0, 0.2))
+                    os.kill(successor, signal.SIGKILL)
             m.status()
         finally:
             stop.set()

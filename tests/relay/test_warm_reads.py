@@ -3,19 +3,27 @@
 import contextlib
 import os
 import random
-import signal
 import time
-from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from tests.relay.probes import (
+    WATCHED_DAEMON,
+    daemon_requests,
+    lister_of,
+    read_afresh,
+    served_by_the_relay,
+)
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 
 CORPUS = Corpus(shards=6, per_shard=200, mean_tokens=600)
 PLAN = "shuffled/seed=5,lanes=2,window=2"
 NO_PIECE_MAPS = "from mdsfs.fuse.publishing import Publisher; Publisher._start = lambda *_: False"
+NEVER_BUSY = "from mdsfs.watch.status import Totals; Totals.busy = 0"
+"""Otherwise the verdict would depend on what else the machine is doing."""
 
 
 def numbered(folder, suffix, count):
@@ -58,36 +66,9 @@ def expected(module_mount, data, scan):
         return {name: (m / name).read_bytes() for names in VIEWS.values() for name in names}
 
 
-def read_afresh(path, offset=0, size=1 << 24):
-    with open(path, "rb", buffering=0) as file:
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        return os.pread(file.fileno(), size, offset)
-
-
-@contextlib.contextmanager
-def daemon_stopped(m):
-    pid = m.daemon_pid
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield lambda: os.kill(pid, signal.SIGCONT)
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
-def served_by_the_relay(m, read):
-    """The result of `read`, once it gets by with the daemon stopped."""
-    with ThreadPoolExecutor(1) as pool:
-        for _ in range(20):
-            with daemon_stopped(m), contextlib.suppress(futures.TimeoutError):
-                return (reading := pool.submit(read)).result(0.5)
-            reading.result()
-            time.sleep(0.2)
-    raise AssertionError("the daemon is always needed")
-
-
 @pytest.fixture(scope="module")
 def warm(module_mount, mdsfs, data, scan):
-    m = module_mount(data, scan_file=scan)
+    m = module_mount(data, scan_file=scan, patch=WATCHED_DAEMON + NEVER_BUSY)
     mdsfs("warm", data, cache_dir=m.cache_dir)
     return m
 
@@ -95,17 +76,15 @@ def warm(module_mount, mdsfs, data, scan):
 @pytest.mark.parametrize("view", VIEWS)
 def test_the_relay_alone_gives_what_the_daemon_gives(warm, expected, view):
     names = VIEWS[view]
+
+    def check(read, names):
+        for name in names:
+            assert read(warm / name) == expected[name], name
+
     if len(names) > 3:
-        assert [(warm / name).read_bytes() for name in names[:2]] == [
-            expected[n] for n in names[:2]
-        ]
-        time.sleep(0.2)
-        found = served_by_the_relay(warm, lambda: [(warm / n).read_bytes() for n in names[:24]])
-        assert found == [expected[name] for name in names[:24]]
+        served_by_the_relay(warm, lambda: check(Path.read_bytes, names[:24]))
     with (warm / names[-1]).open("rb"):
-        assert (
-            served_by_the_relay(warm, lambda: read_afresh(warm / names[-1])) == expected[names[-1]]
-        )
+        served_by_the_relay(warm, lambda: check(read_afresh, names[-1:]))
 
 
 def test_right_bytes_while_shards_are_evicted_altered_and_deleted_and_daemons_killed(
@@ -150,7 +129,7 @@ def test_right_bytes_while_shards_are_evicted_altered_and_deleted_and_daemons_ki
 
 def test_a_local_shard_that_is_replaced_is_never_served(mount, tmp_path):
     data = CORPUS.write(tmp_path / "data", compression=None)
-    m = mount(data)
+    m = mount(data, patch=WATCHED_DAEMON)
     served_by_the_relay(m, lambda: read_afresh(m.value("input_ids", 1)))
     other = Corpus(shards=1, per_shard=200, mean_tokens=600, seed=4)
     newer = other.write(tmp_path / "new", compression=None) / "shard.00000.mds"
@@ -162,14 +141,14 @@ def test_a_local_shard_that_is_replaced_is_never_served(mount, tmp_path):
 def test_the_status_counts_what_the_relay_serves(warm):
     served_by_the_relay(warm, lambda: read_afresh(warm.value("input_ids", 1000)))
     before, indexes = warm.status(), range(1003, 1200, 3)
-    sizes = served_by_the_relay(
-        warm, lambda: [len(warm.value("input_ids", i).read_bytes()) for i in indexes]
-    )
+    requests = daemon_requests(warm)
+    sizes = [len(warm.value("input_ids", i).read_bytes()) for i in indexes]
+    assert daemon_requests(warm) == requests
     after = warm.status()
     assert after["opens"] - before["opens"] == len(sizes)
     assert after["served_bytes"] - before["served_bytes"] == sum(sizes)
     assert after["hits"] - before["hits"] >= len(sizes)
-    assert after["detail"].startswith("serving") or after["verdict"] != "keeping up"
+    assert (after["verdict"], after["detail"].split()[0]) == ("keeping up", "serving")
 
 
 @pytest.mark.parametrize(
@@ -189,11 +168,17 @@ def test_a_paced_plan_fetches_each_shard_once(mount, faulty, tmp_path, folder, s
 
 def test_a_readers_next_batches_are_in_the_page_cache_before_it_asks(warm, expected):
     names = numbered("shuffled/seed=9/batches/50", "safetensors", 24)
-    wait_until(lambda: (warm / names[0]).read_bytes() and len(warm.pids) == 3)
+    served_by_the_relay(warm, (warm / names[0]).read_bytes)
+    lister = lister_of(warm)
+
+    def waits_for_orders():
+        arguments = Path(f"/proc/{lister}/syscall").read_text().split()[1:4]
+        return arguments[::2] == ["0x0", hex(65536)]
+
     before, size = warm.status()["served_bytes"], 0
     for name in names[1:12]:
         size += len((warm / name).read_bytes())
-        time.sleep(0.05)
+        wait_until(waits_for_orders, "the lister")
     ahead = sum((warm / name).stat().st_size for name in names[12:14])
     wait_until(lambda: warm.status()["served_bytes"] - before == size + ahead)
-    assert "/dev/fuse" not in [os.readlink(fd) for fd in os.scandir(f"/proc/{max(warm.pids)}/fd")]
+    assert "/dev/fuse" not in [os.readlink(fd) for fd in os.scandir(f"/proc/{lister}/fd")]

@@ -1,0 +1,209 @@
+"""On real mounts: the relay's signals, privileges, limits and failures."""
+
+import errno
+import os
+import re
+import shutil
+import signal
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load
+
+from tests.relay.probes import (
+    WATCHED_DAEMON,
+    lister_of,
+    patched_relay,
+    read_afresh,
+    served_by_the_relay,
+)
+from tests.rig.corpus import Corpus
+from tests.rig.environment import free_port, wait_until
+from tests.rig.mds import write_mds
+from tests.rig.needs import need
+from tests.rig.releases import unpack_release
+from tests.rig.usage import resources
+
+CORPUS = Corpus(shards=4, per_shard=100, mean_tokens=600)
+CAP_SYS_ADMIN = 1 << 21
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return CORPUS.write(tmp_path_factory.mktemp("data"))
+
+
+def check_batch(m, number, read=Path.read_bytes, size=50):
+    batch = load(read(m / f"batches/{size}/000000/{number:010d}.safetensors"))
+    samples = range(size * number, size * (number + 1))
+    assert batch["input_ids"].tobytes() == b"".join(CORPUS.tokens(i).tobytes() for i in samples)
+
+
+@pytest.fixture(scope="module")
+def serving(module_mount, data):
+    m = module_mount(data, patch=WATCHED_DAEMON)
+    served_by_the_relay(m, lambda: check_batch(m, 0))
+    lister_of(m)
+    return m
+
+
+def test_the_signals_that_ask_a_job_for_a_checkpoint_are_ignored(serving):
+    pids, log = serving.pids, serving.log
+    for pid in pids:
+        ignored = int(re.search(r"SigIgn:\s+(\w+)", Path(f"/proc/{pid}/status").read_text())[1], 16)
+        for signum in signal.SIGUSR1, signal.SIGUSR2:
+            os.kill(pid, signum)
+            assert ignored >> signum - 1 & 1
+    check_batch(serving, 7)
+    assert (serving.pids, serving.log) == (pids, log)
+
+
+def test_only_the_relay_may_mount(serving):
+    need("root")
+
+    def may_mount(status):
+        permitted = int(re.search(r"CapPrm:\s+(\w+)", status.read_text())[1], 16)
+        return bool(permitted & CAP_SYS_ADMIN)
+
+    assert may_mount(Path(f"/proc/{serving.pid}/status"))
+    for pid in serving.daemon_pid, lister_of(serving):
+        assert set(map(may_mount, Path(f"/proc/{pid}/task").glob("*/status"))) == {False}
+
+
+def test_a_lasting_error_of_the_device_ends_the_relay_as_a_crash_does(mount, data, tmp_path):
+    breaking = f"""
+        import os
+        from mdsfs.relay.kernel import wire
+        def read(self, real=wire.Device.read):
+            if os.path.exists("{tmp_path}/broken"):
+                self.fd = os.open("/", os.O_RDONLY)
+            return real(self)
+        wire.Device.read, wire._READ_ATTEMPTS = read, 3
+    """
+    m = mount(data, program=patched_relay(tmp_path, breaking))
+    (tmp_path / "broken").touch()
+    with pytest.raises(OSError) as failure:
+        wait_until(lambda: not os.statvfs(m))
+    assert failure.value.errno in (errno.ENOTCONN, errno.ECONNABORTED)
+    assert m.process.wait(30) == 1
+    assert "/dev/fuse cannot be read" in m.log
+
+
+@pytest.mark.parametrize("damage", ["file.truncate(0)", "file.write(bytes(200_000))"])
+def test_a_shard_that_changes_during_a_push_gives_no_wrong_byte(mount, data, tmp_path, damage):
+    """The daemon pushes nothing here, so wrong pages would stay for the reader to find."""
+    striking = f"""
+        from pathlib import Path
+        from mdsfs.relay.kernel import wire
+        def send_from(self, vector, real=wire.Device.send_from, order=Path("{tmp_path}/strike")):
+            if order.exists():
+                order.unlink()
+                for shard in Path("{tmp_path}/cache").rglob("*.shard"):
+                    with shard.open("r+b") as file:
+                        file.seek(100_000)
+                        {damage}
+            return real(self, vector)
+        wire.Device.send_from = send_from
+    """
+    program = patched_relay(tmp_path, striking)
+    m = mount(data, program=program, patch=WATCHED_DAEMON, cache_dir=tmp_path / "cache")
+    served_by_the_relay(m, lambda: check_batch(m, 0))
+    (tmp_path / "strike").touch()
+    check_batch(m, 1)
+    assert not (tmp_path / "strike").exists()
+
+
+def test_readers_of_large_batches_take_little_of_the_relays_memory(mount, tmp_path):
+    def value(index):
+        return bytes([index % 251]) * 120_000
+
+    rows = ({"x": value(index)} for index in range(64 * 8))
+    m = mount(write_mds(tmp_path / "data", {"x": "bytes"}, rows, per_shard=128))
+    at_rest = peak = resources(m.pid)["memory"]
+
+    def read(seed):
+        for number in range(8):
+            path = m / f"shuffled/seed={seed}/batches/64/000000/{number:010d}.safetensors"
+            batch = load(path.read_bytes())
+            assert batch["x"].tobytes() == b"".join(map(value, batch["__index__"].tolist()))
+
+    with ThreadPoolExecutor(4) as pool:
+        readers = [pool.submit(read, seed) for seed in range(4)]
+        while wait(readers, 0.005).not_done:
+            peak = max(peak, resources(m.pid)["memory"])
+    assert [reader.result() for reader in readers] == [None] * 4
+    assert peak - at_rest < 7, "the relay held a whole batch"
+    mappings = Path(f"/proc/{m.pid}/maps")
+    wait_until(lambda: "shard.0" not in mappings.read_text(), "the shards to be unmapped")
+    wait_until(lambda: resources(m.pid)["memory"] - at_rest < 3, "memory to be given back")
+
+
+def test_the_time_of_the_threads_that_copy_is_counted(mount, data, tmp_path):
+    spinning = """
+        import os, time
+        from mdsfs.relay.warm.copying import Copier
+        def push(self, *arguments, real=Copier.push):
+            until = time.monotonic() + 0.2
+            while time.monotonic() < until:
+                os.urandom(1 << 20)  # Like a copy, this holds no GIL.
+            return real(self, *arguments)
+        Copier.push = push
+        os.sched_getaffinity = lambda _: {0}
+    """
+    address = f"127.0.0.1:{free_port()}"
+    program = patched_relay(tmp_path, spinning)
+    m = mount(data, program=program, patch=WATCHED_DAEMON, metrics_addr=address)
+    served_by_the_relay(m, lambda: check_batch(m, 0))
+
+    def copying_seconds():
+        with urllib.request.urlopen(f"http://{address}/metrics") as answer:
+            return float(re.search(rb"\nmdsfs_copying_seconds_total (\S+)", answer.read())[1])
+
+    wait_until(lambda: copying_seconds() > 0.1, "the copying to be counted")
+
+
+def test_a_mount_of_the_last_release_moves_to_this_code_under_a_reader(
+    mount, mdsfs, data, tmp_path
+):
+    release = unpack_release(tmp_path / "release")
+    program = patched_relay(tmp_path, f"import sys; sys.path.insert(0, '{release}')")
+    m = mount(data, program=program, patch=f"import sys; sys.path.insert(0, '{release}')")
+    old_tar, stop, passes = (m / "tar/000001.tar").read_bytes(), threading.Event(), []
+
+    def read():
+        while not stop.wait(0.05):
+            for number in range(8):
+                check_batch(m, number, read_afresh if len(passes) % 2 else Path.read_bytes)
+                sample = 37 * len(passes) % 350 + number
+                assert m.value("input_ids", sample).read_bytes() == CORPUS.tokens(sample).tobytes()
+            passes.append(None)
+
+    def await_two_passes():
+        goal = len(passes) + 2
+        wait_until(lambda: len(passes) >= goal or reader.done(), "the reader")
+
+    with ThreadPoolExecutor(1) as pool, m.value("input_ids", 399).open("rb") as held:
+        reader = pool.submit(read)
+        try:
+            await_two_passes()
+            assert "source_fingerprints" not in m.describe(), "the release is not what serves"
+            shutil.rmtree(release)
+            m.patch_daemons(WATCHED_DAEMON + "import mdsfs; mdsfs.__version__ = 'this code'")
+            mdsfs("restart", m)
+            await_two_passes()
+        finally:
+            stop.set()
+        reader.result()
+        os.posix_fadvise(held.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        assert held.read() == CORPUS.tokens(399).tobytes()
+    # The old relay can use the new daemon's maps.
+    served_by_the_relay(m, lambda: check_batch(m, 3, size=60))
+    with (m / "tar/000001.tar").open("rb") as tar:
+        assert served_by_the_relay(m, lambda: read_afresh(tar.name)) == old_tar
+    status = m.status()
+    assert (status["version"], status["restarts"], status["failed_requests"]) == ("this code", 1, 0)
+    assert m.describe()["num_samples"] == len(CORPUS)
+    assert "error" not in m.log
