@@ -17,6 +17,7 @@ from tests.rig.environment import ROOT, TOOLS
 SECTIONS = (
     "loader",
     "batches",
+    "relay",
     "order",
     "files",
     "cold",
