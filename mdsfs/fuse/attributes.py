@@ -7,11 +7,11 @@ from pyfuse3 import EntryAttributes
 from mdsfs.relay.kernel.wire import FOR_EVER, Appearance
 
 PLACEHOLDER = 1 << 40
-"""A lookup's answer for a size that needs a download. It expires at once, so nobody sees it."""
+"""The size that a lookup gives if the true one needs a download. It expires before it is seen."""
 
 
 class Attributes:
-    """Each method fills in the same object, which pyfuse3 copies before we next get to run."""
+    """Each method reuses one object. That is safe, since pyfuse3 copies it before the next call."""
 
     def __init__(self, appearance: Appearance) -> None:
         self._file = _template(appearance, stat.S_IFREG | appearance.file_mode)
@@ -31,7 +31,7 @@ class Attributes:
     def file(
         self, inode: int, size: int | None, *, lasting: bool = True, revised: bool = False
     ) -> EntryAttributes:
-        """The size holds for good if it is `lasting`, and the name unless it is `revised`."""
+        """The kernel caches the size if it is `lasting`, and the name unless it is `revised`."""
         attributes = self._revised if revised else self._file
         attributes.st_ino = inode
         attributes.attr_timeout = FOR_EVER if lasting and size is not None else 0

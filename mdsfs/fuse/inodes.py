@@ -19,7 +19,8 @@ from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, NAMED, NUMBER_MASK, SLOT_
 from mdsfs.views.nodes import File, Folder, Node, Series
 
 MAX_ON_DEMAND = 1024
-"""Past so many plans and batch sizes, by weight, the one looked up longest ago is dropped."""
+"""The limit on the total weight of folders that are made on demand, such as plans. Past it, the
+folder that was looked up longest ago is dropped."""
 _KEY, _LAST_KEY = "slot/", "last slot"
 
 
@@ -29,7 +30,7 @@ class Slot:
     parent: "Slot | None"
     name: str
     lookups: int = 0
-    """Too high after a crash, if anything, which merely keeps the slot."""
+    """The kernel's references. A crash may leave this too high, which only keeps the slot."""
     children: dict[str, "Slot"] = field(default_factory=dict)
     node: Node | None = None
     series: Series | None = None
@@ -39,12 +40,12 @@ class Slot:
 
     @property
     def inode(self) -> int:
-        """The root's, in slot 0, is the 1 that FUSE prescribes."""
+        """The root has slot 0, and so the inode 1 that FUSE prescribes."""
         return self.number << SLOT_SHIFT | NAMED | 1
 
     @property
     def path(self) -> str:
-        """Within the mount, with a final slash."""
+        """The path within the mount, with a final slash."""
         return f"{self.parent.path}{self.name}/" if self.parent else ""
 
     def set_node(self, node: Node | None) -> None:
@@ -70,7 +71,7 @@ class Inodes:
             self._add(number, self.slots[parent], name).lookups = lookups
 
     async def slot_of(self, inode: int) -> Slot:
-        """With its node."""
+        """Gives the inode's slot, after making its node again if that was dropped."""
         slot = self.slots[inode >> SLOT_SHIFT]
         slot.used = time.monotonic()
         if slot.node is None:
@@ -86,7 +87,7 @@ class Inodes:
         return node
 
     def file_now(self, inode: int) -> File | None:
-        """None unless its slot has its node."""
+        """Gives None if the inode is not a file, or if its node would have to be made again."""
         if (slot := self.slots.get(inode >> SLOT_SHIFT)) is None:
             return None
         if inode & KIND_MASK == FILE_KIND and slot.series is not None:
@@ -128,7 +129,7 @@ class Inodes:
             record = json.dumps([slot.parent.number, slot.name, slot.lookups])
             self._journal.put(f"{_KEY}{slot.number}", record.encode())
             return
-        # The kernel lets go of a folder only after all that is below it.
+        # The kernel forgets a folder only after its contents, so any child left is stale.
         for child in list(slot.children.values()):
             self._count(child, -child.lookups)
         del self.slots[slot.number], slot.parent.children[slot.name]

@@ -10,12 +10,12 @@ from pathlib import Path
 
 _ANSWER_BYTES = 4096
 RESTART, PROBLEM = (2 << 30 | _ANSWER_BYTES << 16 | ord("m") << 8 | code for code in (0xD1, 0xD2))
-"""Each is answered with what is wrong, in words, or with nothing."""
+"""The relay answers each command with a sentence on what is wrong, or with an empty string."""
 _RESULT = bytes(16)
 
 
 def ask(path: Path, command: int) -> str | None:
-    """None if the mount has no relay."""
+    """Gives the relay's answer, or None for a mount of a release that had no relay."""
     answer = bytearray(_ANSWER_BYTES)
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:

@@ -18,7 +18,7 @@ _FOLDER = "mdsfs-mounts"
 
 
 def runtime_file(mount_point: Path, suffix: str) -> Path:
-    """On this node, in a folder that no other user can enter."""
+    """Gives a path for the mount point's state, in a local folder that no other user can enter."""
     place = os.readlink(b"/proc/self/ns/mnt") + os.fsencode(mount_point)
     uid = os.geteuid()
     own = f"/run/user/{uid}" if uid else "/run"
@@ -34,7 +34,7 @@ def runtime_file(mount_point: Path, suffix: str) -> Path:
 
 
 class MountLock:
-    """Held while mounting, since every rank of a job may try to mount at once."""
+    """A command holds this while it mounts, since every rank of a job may try to mount at once."""
 
     def __init__(self, mount_point: Path, seconds: float) -> None:
         self._path = runtime_file(mount_point, ".lock")

@@ -82,5 +82,5 @@ def _ask_fusermount(path: Path, name: bytes, options: str) -> int:
 
 
 def raise_read_ahead(mounted: Mount) -> None:
-    with suppress(OSError):  # Only root may.
+    with suppress(OSError):  # Only root may change this setting.
         Path(f"/sys/class/bdi/{mounted.device}/read_ahead_kb").write_text(str(_READ_AHEAD_KB))

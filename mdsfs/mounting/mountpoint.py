@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 ANSWER_SECONDS = 25
-"""Longer than it takes to replace a daemon that hangs."""
+"""How long a command waits for a mount. The relay replaces a daemon that hangs sooner than this."""
 _DEAD = (errno.ENOTCONN, errno.ECONNABORTED)
 _MNT_DETACH, _UMOUNT_NOFOLLOW = 2, 8
 
@@ -63,7 +63,7 @@ def _is_served_by_us(mount: Mount) -> bool:
 
 
 def is_dead(path: Path) -> bool:
-    # Not stat, which the kernel answers from its cache long after the daemon is gone.
+    # `stat` would not do: the kernel answers it from its cache long after the relay has gone.
     try:
         _ask(path, lambda: os.statvfs(path))
     except OSError as error:
@@ -109,7 +109,7 @@ def _explaining(path: Path) -> Iterator[None]:
 
 
 def _ask(path: Path, question: Callable[[], T]) -> T:
-    """A relay that is stopped or stuck would keep us waiting for ever."""
+    """Asks with a deadline, since a relay that is stopped or stuck would never answer."""
     pool = ThreadPoolExecutor(1)
     answer = pool.submit(question)
     if not wait([answer], ANSWER_SECONDS).done:
@@ -170,7 +170,7 @@ def _check_unprivileged(path: Path, options: Options) -> None:
     allowed = os.access(settings, os.R_OK) and re.search(
         rb"(?m)^\s*user_allow_other\s*$", settings.read_bytes()
     )
-    # fusermount3 is setuid, and has the last word on a file that we cannot read.
+    # If we cannot read the file, leave the decision to fusermount3, which is setuid and can.
     unreadable = settings.exists() and not os.access(settings, os.R_OK)
     if options.allow_other and not (allowed or unreadable):
         raise MdsfsError(

@@ -12,8 +12,11 @@ from mdsfs.mounts import Mount
 
 
 class VersionGuard:
-    """Under systemd the version holds until the unit stops. Elsewhere it holds for as long as the
-    dead mount stays on the mount point, so that mount is cleared only for the same version."""
+    """Pins the dataset's version, and refuses to mount another version after a crash.
+
+    Under systemd the pin lasts until the unit stops. Elsewhere it lasts while the dead mount stays
+    on the mount point, so the dead mount is cleared only once the version is known to be the same.
+    """
 
     def __init__(self, path: Path, names: list[str], service_pin: Path | None) -> None:
         self._path = path
@@ -57,5 +60,5 @@ class VersionGuard:
     def release(self, mount: Mount) -> None:
         if self._service_pin:
             self._service_pin.remove()
-        if self._mount_pin.read().get("device") == mount.device:  # Else it is our successor's.
+        if self._mount_pin.read().get("device") == mount.device:  # Else a later relay wrote it.
             self._mount_pin.remove()

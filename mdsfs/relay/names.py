@@ -4,19 +4,19 @@ from os import fsencode
 
 
 class FileNames:
-    """A name is `prefix`, so many digits, `suffix`."""
+    """A name is `prefix`, a number with a fixed count of digits, and `suffix`."""
 
     __slots__ = ("_digits", "bucketed", "pattern")
 
     def __init__(self, prefix: str, digits: int, suffix: str, bucketed: bool) -> None:
         before, after = (fsencode(text).replace(b"%", b"%%") for text in (prefix, suffix))
         self.pattern = before + b"%%0%dd" % digits + after
-        """Gives the name by the % operator."""
+        """`pattern % number` gives a file's name."""
         self.bucketed = bucketed
         self._digits = slice(len(fsencode(prefix)), len(fsencode(prefix)) + digits)
 
     def number_of(self, name: bytes) -> int | None:
-        """None unless the name is the one spelling of a number."""
+        """Gives None unless the name is spelt exactly as a listing would spell it."""
         digits = name[self._digits]
         if digits.isdigit() and name == self.pattern % (number := int(digits)):
             return number

@@ -13,7 +13,7 @@ from typing import Protocol
 import trio
 
 from mdsfs.once import Once
-from mdsfs.relay.protocol import PUSH_LIMIT as PUSH_LIMIT
+from mdsfs.relay.protocol import PUSH_LIMIT
 from mdsfs.views.pieces import Extent, FileRun
 
 

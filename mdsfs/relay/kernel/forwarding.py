@@ -14,7 +14,8 @@ from mdsfs.relay.protocol import FAILED_REQUESTS, FILE_KIND, INLINE_BYTES, KIND_
 
 log = logging.getLogger(__name__)
 
-# Protocol 7.13 has the layouts that we forward. From 7.14 libfuse would use splice on the socket.
+# The daemon's libfuse is told that the kernel speaks 7.13. That version has the layouts that we
+# forward, and from 7.14 on libfuse would use splice, which fails on the socket.
 _INIT = wire.REQUEST.pack(wire.BODY + wire.INIT_IN.size, wire.INIT, 1, 0, 0, 0, 0)
 _INIT += wire.INIT_IN.pack(7, 13, 0, ASYNC_READ | READDIRPLUS)
 
@@ -74,11 +75,11 @@ class Forwarder:
             self._fail(request)
 
     def hold(self, data: bytes) -> None:
-        """Notes a request that waits in the relay, so that its reader can be killed."""
+        """Notes a request that waits in the relay, so that an interrupt can still end it."""
         request = self._request(data)
         self._held[request.unique] = request
 
-    def let_go(self, unique: int) -> None:
+    def end_hold(self, unique: int) -> None:
         self._held.pop(unique, None)
 
     def has_requests(self) -> bool:

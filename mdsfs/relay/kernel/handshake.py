@@ -8,7 +8,7 @@ from mdsfs.relay.kernel import wire
 ASYNC_READ, READDIRPLUS, PARALLEL_DIROPS, MAX_PAGES, CACHE_SYMLINKS = (
     1 << bit for bit in (0, 13, 18, 22, 23)
 )
-# Not ASYNC_DIO: the kernel sends no interrupt for such a read, and its reader could not be killed.
+# ASYNC_DIO is left out: the kernel never interrupts such a read, so its reader could not be killed.
 _WANTED = ASYNC_READ | READDIRPLUS | PARALLEL_DIROPS | MAX_PAGES | CACHE_SYMLINKS
 _MINOR = 31
 _BACKGROUND_REQUESTS = 4096

@@ -19,10 +19,10 @@ _CTRL_C = 1 << signal.SIGINT - 1
 
 
 def is_being_ended(pid: int, *, ctrl_c_counts: bool) -> bool:
-    """`ctrl_c_counts` also for a reader that has a handler for SIGINT, as Python has."""
+    """With `ctrl_c_counts`, SIGINT ends even a reader that has a handler for it, as Python has."""
     try:
         status = Path(f"/proc/{pid}/status").read_bytes()
-    except OSError:  # It is in a PID namespace that we cannot see into.
+    except OSError:  # The reader is in a PID namespace that we cannot see into.
         return False
     masks = {name: int(digits, 16) for name, digits in _MASKS.findall(status)}
     pending = (masks[b"SigPnd"] | masks[b"ShdPnd"]) & ~(masks[b"SigBlk"] | masks[b"SigIgn"])

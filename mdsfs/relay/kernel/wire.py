@@ -22,7 +22,7 @@ ROOT = 1
 KEEP_CACHE = 2
 FOR_EVER = 365 * 86400
 MAX_BUFFERS = 1024
-"""The most that one `writev` takes."""
+"""The most buffers that one `writev` takes."""
 _REQUEST_BYTES = 16 << 10
 """Room for any request to a read-only filesystem."""
 _READ_ATTEMPTS, _READ_PAUSE_SECONDS = 1000, 0.01
@@ -89,7 +89,7 @@ class Appearance(NamedTuple):
         return _REST.pack(*[seconds] * 3, *[nanoseconds] * 3, mode, 1, self.uid, self.gid, 4096)
 
     def statfs(self) -> bytes:
-        """A full disk, of the size of the raw dataset."""
+        """`df` shows a full disk, of the size of the raw dataset."""
         blocks = max(1, -(-self.total_bytes // 4096))
         return STATFS_OUT.pack(blocks, self.total_files, 4096, 1024, 4096)
 
@@ -115,7 +115,7 @@ class Device:
                 time.sleep(_READ_PAUSE_SECONDS)
 
     def write(self, data: bytes | memoryview) -> bool:
-        """False if the kernel no longer waits for this, as after an unmount."""
+        """Gives False if the kernel refuses the message, as it does after an unmount."""
         try:
             os.write(self.fd, data)
         except OSError:

@@ -39,7 +39,7 @@ def fork_to_background() -> int | Callable[[], None]:
 
 
 def detach_from_terminal() -> None:
-    """Lets go of all that ties a process to its caller, such as a pipe or a `flock`."""
+    """Leaves the caller's session and closes its descriptors, which may hold a pipe or a lock."""
     os.setsid()
     os.chdir("/")
     for fd in inherited_descriptors():
@@ -51,11 +51,11 @@ def detach_from_terminal() -> None:
 
 
 def inherited_descriptors() -> list[int]:
-    """Those past the standard three. An option may name one, as `<(command)` does."""
+    """Lists the inherited descriptors above 2. An option may name one, as `<(command)` does."""
     inherited = []
     for fd in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):
-            if fd > 2 and os.get_inheritable(fd):  # Python's own are not.
+            if fd > 2 and os.get_inheritable(fd):  # Python opens none as inheritable.
                 inherited.append(fd)
     return inherited
 
@@ -83,6 +83,6 @@ def _await_child(child: int, from_child: int) -> None:
         die_of(received[0])
     if status < 0:
         raise MdsfsError(f"the daemon died before it served: {signal.strsignal(-status)}")
-    if status == 0:  # Said here, since the child cannot tell Ctrl-C from a signal to it alone.
+    if status == 0:  # The child says nothing, since it cannot tell this case from Ctrl-C.
         raise MdsfsError("the daemon was stopped by a signal; nothing was mounted")
     os._exit(status)

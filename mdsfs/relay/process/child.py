@@ -20,7 +20,7 @@ from mdsfs.relay.process.spawning import spawn
 
 log = logging.getLogger(__name__)
 
-# Started like this, and not with -m, so that code that cannot even be imported can say why.
+# This is used in place of `python -m`, so that a daemon that fails to import can still say why.
 _BOOTSTRAP = f"""import os, sys  # mdsfs daemon
 sys.path = [*filter(None, sys.path), {str(Path(__file__).parents[3])!r}]
 try:

@@ -1,4 +1,4 @@
-"""The relay's life, from an empty mount point to an empty mount point."""
+"""Runs the relay: starts the first daemon, mounts, serves, and unmounts at the end."""
 
 import errno
 import json
@@ -113,7 +113,9 @@ class Relay:
             self._service.notify("STOPPING=1")
             log.info("stopping, because %s", self._stop_reason)
         except Exception:
-            if not self._stop_reason:  # Otherwise the same signal has stopped the first daemon.
+            if (
+                not self._stop_reason
+            ):  # A signal to stop also ends a starting daemon; that is no error.
                 raise
         finally:
             self._stop()
@@ -257,7 +259,7 @@ class Relay:
             # the next relay cannot serve other data to the same job.
             if self._mount and not self._has_failed:
                 self._versions.release(self._mount)
-                # After a lazy unmount, the path may already belong to our successor.
+                # After a lazy unmount, a later relay may already have mounted on the path.
                 if mount_on(self._request.path) == self._mount:
                     mountpoint.unmount(self._request.path, lazy=True)
         finally:

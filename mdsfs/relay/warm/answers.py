@@ -157,7 +157,7 @@ class WarmReads:
             return True
 
         def done(was_sent: bool | None) -> None:
-            self._forwarder.let_go(unique)
+            self._forwarder.end_hold(unique)
             if not was_sent:
                 return self._forward(data)
             self._counts[SERVED_BYTES] += size
@@ -172,11 +172,11 @@ class WarmReads:
         )
 
     def _open_again(self, data: bytes, unique: int, inode: int) -> None:
-        self._forwarder.let_go(unique)
+        self._forwarder.end_hold(unique)
         self.open(data, unique, inode)
 
     def _open_after_push(self, data: bytes, unique: int, inode: int, was_pushed: bool) -> None:
-        self._forwarder.let_go(unique)
+        self._forwarder.end_hold(unique)
         return self._answer_open(unique, inode) if was_pushed else self._forward(data)
 
     def _answer_open(self, unique: int, inode: int) -> None:

@@ -9,6 +9,7 @@ import trio
 
 from mdsfs.errors import DatasetError, MalformedError
 from mdsfs.prefetch.batches import BatchPrefetcher
+from mdsfs.relay.protocol import PUSH_LIMIT
 from mdsfs.shards.provider import Shards
 from mdsfs.views.batches.access import DirectAccess
 from mdsfs.views.batches.layout import BatchBuilder, lay_out
@@ -16,7 +17,6 @@ from mdsfs.views.batches.tensors import BatchColumn, batch_columns
 from mdsfs.views.dataset_view import DatasetView, RowsByShard
 from mdsfs.views.describing import cached_rows
 from mdsfs.views.layouts import Layouts
-from mdsfs.views.nodes import PUSH_LIMIT
 from mdsfs.views.order import Order
 from mdsfs.views.pieces import Extent, FileTable, Pieces
 from mdsfs.views.reader import PieceReader, run

@@ -186,7 +186,6 @@ class PackedView(DatasetView):
         pieces[:, -2, SOURCE] = shard
         pieces[:, -2, START] = stored.starts.take(spans.samples) + skipped
         pieces[:, -2, LENGTH] = from_shard
-        # Even zeros are literal, since the relay is slower on a table that has `ZEROS` pieces.
         pieces[:, -1, SOURCE] = LITERAL
         pieces[:, -1, START] = len(column.bos)
         pieces[:, -1, LENGTH] = lengths - from_shard
