@@ -26,6 +26,8 @@ class Counters:
     misses: int = 0
     downloads: int = 0
     downloaded_bytes: int = 0
+    raw_bytes: int = 0
+    """The size of the downloaded shards once they are decompressed."""
     repeated_downloads: int = 0
     """Downloads of a shard that this process has fetched before."""
     retries: int = 0

@@ -45,6 +45,7 @@ class Totals:
     misses: float
     downloads: float
     downloaded_bytes: float
+    raw_bytes: float
     repeated_downloads: float
     retries: float
     evictions: float
@@ -70,10 +71,10 @@ class Verdict:
 
 def verdict_for(recent: Totals, minute: Totals, *, range_reads: bool) -> Verdict:
     # A cache that is smaller than the dataset repeats every download once an epoch, which is fine.
-    # It is thrashing only if the readers also use far fewer bytes than are downloaded.
+    # It is thrashing only if the readers also use far fewer bytes than those shards hold.
     if (
         minute.repeated_downloads >= max(3, minute.downloads / 4)
-        and minute.downloaded_bytes > 2 * minute.served_bytes
+        and max(minute.raw_bytes, minute.downloaded_bytes) > 2 * minute.served_bytes
     ):
         return Verdict(
             "thrashing the cache",

@@ -53,7 +53,7 @@ class MountTotals:
         """Whatever has been shown is saved, so that no total goes down after a crash."""
         counters = self._counters
         with self._lock:
-            own = {name: getattr(counters, name) for name in COUNTED}
+            own = {name: getattr(counters, name) for name in (*COUNTED, "raw_bytes")}
             # With the waits that have not ended. Otherwise an outage would show no waiting.
             waiting = sum(now - started for started in list(counters.waits.values()))
             own |= {

@@ -58,6 +58,7 @@ async def load(wanted: WantedShard, *, by_ranges: bool) -> OpenShard:
         outcome = await run_download(wanted, Download.publish)
         if isinstance(outcome, FileShard):
             wanted.counters.downloads += 1
+            wanted.counters.raw_bytes += outcome.entry.raw_size
             wanted.counters.repeated_downloads += had_before
             await in_thread(partial(wanted.admit, outcome))
         return outcome
