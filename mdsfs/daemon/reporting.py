@@ -6,6 +6,7 @@ import os
 import random
 import socket
 from collections.abc import Mapping
+from typing import TypeVar
 
 import msgspec
 import trio
@@ -22,9 +23,19 @@ from mdsfs.watch.status import Status
 from mdsfs.watch.totals import MountTotals
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 VERSION_CHECK_SECONDS = 900
 _TOTALS, _PROBLEMS, _ENDPOINTS = "totals", "problems", "endpoints"
+
+
+def _inherited(saved: Mapping[str, bytes], key: str, kind: type[T]) -> T:
+    """What the last daemon saved, or an empty `kind`. The mount can do without it."""
+    try:
+        return msgspec.convert(json.loads(saved[key]), kind) if key in saved else kind()
+    except (ValueError, msgspec.ValidationError) as error:
+        log.warning("The last daemon's %s cannot be read, and start afresh: %s", key, error)
+        return kind()
 
 
 class Reporter:
@@ -35,10 +46,13 @@ class Reporter:
         self._log = own_log
         self._journal = journal
         saved = journal.items()
-        earlier = msgspec.convert(json.loads(saved.get(_PROBLEMS, b"[]")), list[Problem])
+        earlier = _inherited(saved, _PROBLEMS, list[Problem])
         own_log.add_problems([*earlier, *start.problems])
         self._totals = MountTotals(
-            opened.counters, json.loads(saved.get(_TOTALS, b"{}")), self._save, self._of_relay
+            opened.counters,
+            _inherited(saved, _TOTALS, dict[str, int | float]),
+            self._save,
+            self._of_relay,
         )
         dataset = opened.dataset
         if _ENDPOINTS not in saved:  # A later daemon would have to open the stores for them.
