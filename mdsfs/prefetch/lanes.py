@@ -58,6 +58,10 @@ class LanePrefetcher:
         if step not in reader.quiet:
             self._advance(plan, number, reader, steps)
 
+    def abandoned(self, plan: LanePlan, position: int) -> None:
+        step, number = divmod(position, plan.lanes)
+        self._readers.abandon((plan.identity, number), step)
+
     def _add(self, reader: Reader, plan: str) -> _Lane:
         reader.on_forget = self._forget
         lane = self._lanes[reader] = _Lane(plan)

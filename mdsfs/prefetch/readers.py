@@ -129,6 +129,12 @@ class Readers:
                 sequence.expect(reader.last.stop, 1 << 62, reader.turn)
         reader.on_forget(reader)
 
+    def abandon(self, key: Hashable, start: int) -> None:
+        """Forgets the reader of a read that was cancelled, since its process has been killed."""
+        sequence = self._sequences.get(key, _Sequence())
+        for reader in [reader for reader in sequence.readers if start in reader.near]:
+            self.forget(reader)
+
     def _sequence(self, key: Hashable) -> _Sequence:
         if (sequence := self._sequences.get(key)) is None:
             sequence = self._sequences[key] = _Sequence()

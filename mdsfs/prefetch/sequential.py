@@ -42,6 +42,9 @@ class SequentialPrefetcher:
         near = range(start, max(firsts[ahead + 1], rows.stop + reach))
         readers.move(reader, near, quiet=range(start, firsts[shard + 1]))
 
+    def abandoned(self, row: int) -> None:
+        self._cache.readers.abandon(self._rows, row)
+
     def at_shard(self, shard: int) -> None:
         """Records a read in a view that has a file for each shard."""
         cache, place = self._cache, bisect_right(self._with_rows, shard - 1)

@@ -108,9 +108,7 @@ class Loads:
         """Ends the prefetches of these shards, and lets other loads try for their room."""
         for number in numbers:
             self._to_prefetch.pop(number, None)
-            # A download that has begun may go on, since a slow reader often claims it again.
-            if number not in self._context.opened.counters.transfers:
-                self._cancel_if_unwanted(number)
+            self._cancel_if_unwanted(number)
         for pending in self._loads.values():
             pending.wanted.wake_up.set()
 
@@ -123,7 +121,11 @@ class Loads:
         """Cancels the shard's loads, unless a reader waits for them or the shard is claimed."""
         for key in (number, False), (number, True):
             pending = self._loads.get(key)
-            if pending and not pending.waiters and number not in self._context.claims:
+            if pending is None or pending.waiters or number in self._context.claims:
+                continue
+            # A prefetch that has begun goes on, since a slow reader often claims its shard again.
+            has_begun = number in self._context.opened.counters.transfers
+            if pending.wanted.ticket.urgent or not has_begun:
                 del self._loads[key]
                 pending.scope.cancel()
 

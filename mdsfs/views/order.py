@@ -1,8 +1,12 @@
 """The orders in which a tree can show its rows, and `order.npy`, which spells one out."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
+import trio
 
 from mdsfs.formats.model import Ints
 from mdsfs.plans.lanes import LanePlan
@@ -29,6 +33,22 @@ class Order(Protocol):
     def reading(self, positions: range) -> None:
         """Tells prefetch that a reader has come to these positions of one lane."""
 
+    def abandoned(self, position: int) -> None:
+        """Tells prefetch that the reader at this position has been killed."""
+
+
+@contextmanager
+def waiting_at(order: Order, positions: range) -> Iterator[None]:
+    """Calls `reading`, and ends the prefetch that it starts if the wait is cancelled."""
+    order.reading(positions)
+    try:
+        yield
+    except BaseException:
+        # Not `except trio.Cancelled`, since a wait for several shards raises a group of those.
+        if trio.current_effective_deadline() == -math.inf:
+            order.abandoned(positions.start)
+        raise
+
 
 class PlainOrder:
     lanes = 1
@@ -52,6 +72,9 @@ class PlainOrder:
     def reading(self, positions: range) -> None:
         self._prefetcher.reading(positions)
 
+    def abandoned(self, position: int) -> None:
+        self._prefetcher.abandoned(position)
+
 
 class PlanOrder:
     def __init__(self, plan: LanePlan, prefetcher: LanePrefetcher) -> None:
@@ -71,6 +94,9 @@ class PlanOrder:
 
     def reading(self, positions: range) -> None:
         self._prefetcher.reading(self._plan, positions)
+
+    def abandoned(self, position: int) -> None:
+        self._prefetcher.abandoned(self._plan, position)
 
 
 def order_file(view: DatasetView, order: Order) -> ComputedFile:

@@ -10,7 +10,7 @@ from mdsfs.views.batches.layout import fixed_size
 from mdsfs.views.batches.maker import Batch, BatchMaker
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.nodes import File, Folder, Naming, Series
-from mdsfs.views.order import Order
+from mdsfs.views.order import Order, waiting_at
 from mdsfs.views.pieces import MAX_DESCRIBED_PIECES, Extent, FileRun
 
 MAX_SIZE = 65_536
@@ -134,15 +134,15 @@ class _BatchFile(File):
         if (size := self.size_now()) is not None:
             return size
         # The kernel asks for the size before it opens, so this is where a cold reader waits.
-        self._batch.order.reading(self._batch.positions)
-        return (await self._series.maker.pieces(self._batch)).size
+        with waiting_at(self._batch.order, self._batch.positions):
+            return (await self._series.maker.pieces(self._batch)).size
 
     def open_again(self) -> None:
         self._batch.order.reading(self._batch.positions)
 
     async def open(self) -> bytes | None:
-        self._batch.order.reading(self._batch.positions)
-        return await self._series.open(self._number, self._batch)
+        with waiting_at(self._batch.order, self._batch.positions):
+            return await self._series.open(self._number, self._batch)
 
     async def read(self, offset: int, size: int) -> bytes:
         return await self._series.maker.read(self._batch, offset, size)

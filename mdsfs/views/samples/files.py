@@ -13,7 +13,7 @@ from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.nodes import File, Naming, Series
-from mdsfs.views.order import Order
+from mdsfs.views.order import Order, waiting_at
 from mdsfs.views.pieces import Extent, Pieces
 from mdsfs.views.reader import read_pieces
 from mdsfs.views.samples.large_rows import LargeRow
@@ -70,8 +70,8 @@ class SampleFile(File):
         if self.size_now() is None and not context.shards.is_open(self._shard):
             await context.look_for_scan()
         if (size := self.size_now()) is None:
-            self.open_again()
-            size = (await self._wait_for_layout()).size
+            with waiting_at(self._series.order, range(self._position, self._position + 1)):
+                size = (await self._wait_for_layout()).size
         return size
 
     def open_now(self) -> bytes | None:
@@ -87,7 +87,8 @@ class SampleFile(File):
         self._series.order.reading(range(self._position, self._position + 1))
 
     async def open(self) -> bytes | None:
-        size = (await self._wait_for_layout()).size
+        with waiting_at(self._series.order, range(self._position, self._position + 1)):
+            size = (await self._wait_for_layout()).size
         if size > (LIGHT_TO_CONVERT if self._series.context.options.range_reads else PUSH_LIMIT):
             return None
         return await self.read(0, size)
