@@ -1,5 +1,5 @@
-"""Readers check every byte from two mounts on one small cache, while the store misbehaves
-and one mount's daemon is killed again and again.
+"""Readers check every byte from two mounts on one small cache, while the store misbehaves, the
+cache's disk fills up, the scan is damaged, and other readers and one mount's daemon are killed.
 
 Exits 1 on a wrong byte, a hang, an error with no long outage to explain it, a cache past its
 limit, or memory, threads or descriptors that grow.
@@ -15,11 +15,13 @@ import os
 import random
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +29,7 @@ import safetensors.numpy
 
 from tests.rig.command import run_mdsfs
 from tests.rig.corpus import Corpus
-from tests.rig.environment import enter_safe_environment
+from tests.rig.environment import enter_safe_environment, wait_until
 from tests.rig.faulty import FaultyStore
 from tests.rig.mds import read_index
 from tests.rig.mounts import Mount
@@ -120,7 +122,9 @@ class Weather:
     def __init__(self, store: FaultyStore, board: Board, seed: int):
         self.store, self.board, self.dice = store, board, random.Random(seed)
         self.outage: contextlib.ExitStack | None = None
-        self.outages = self.long_outages = 0
+        self.calm = threading.Lock()
+        """Held during an outage or a full disk. Together they could pass the fetch timeout."""
+        self.outages = self.long_outages = self.full_disks = 0
         self.next_change = time.monotonic() + 10
         for fault, chance in FAULT_CHANCES.items():
             store.inject(fault, times=math.inf, chance=chance)
@@ -133,7 +137,11 @@ class Weather:
             self.clear()
             self.next_change = now + self.dice.uniform(40, 70)
             return
+        if not self.calm.acquire(blocking=False):
+            self.next_change = now + FETCH_TIMEOUT
+            return
         self.outage = contextlib.ExitStack()
+        self.outage.callback(self.calm.release)
         self.outage.enter_context(self.store.outage())
         self.outages += 1
         self.next_change = now + self.dice.uniform(0.5, 4)
@@ -150,13 +158,18 @@ class Weather:
 
 
 class Killer:
-    """Ends a mount's daemon three times a minute, in all the ways that it can end."""
+    """Ends a mount's daemon three times a minute, in all the ways that it can end.
+
+    Every third daemon inherits a damaged scan, and the scan is restored for the one after it.
+    """
 
     WAYS = (*[signal.SIGKILL] * 5, signal.SIGSEGV, signal.SIGTERM, signal.SIGSTOP, "restart")
 
     def __init__(self, mount: Mount, seed: int):
         self.mount, self.dice, self.kills = mount, random.Random(seed), Counter()
         self.stop = threading.Event()
+        (self.scan,) = mount.cache_dir.glob("v1/scans/*.scan")
+        self.whole_scan, self.damages = self.scan.read_bytes(), 0
 
     def run(self) -> None:
         """In a thread, since a wait for the next daemon must not make an outage last longer."""
@@ -167,11 +180,84 @@ class Killer:
         way = self.dice.choice(self.WAYS)
         # This waits until one serves. Two strikes at a suspended daemon would be one restart.
         daemon = self.mount.daemon_pid
+        turn = self.kills.total() % 3
+        if turn == 0:
+            os.truncate(self.scan, self.dice.choice([0, self.dice.randrange(len(self.whole_scan))]))
+            self.damages += 1
+        elif turn == 1:
+            advice = wait_until(lambda: self.mount.status()["advice"], "advice on the scan", HANG)
+            assert any(str(self.scan) in line for line in advice), advice
+            self.scan.with_suffix(".new").write_bytes(self.whole_scan)
+            self.scan.with_suffix(".new").replace(self.scan)
+            wait_until(lambda: self.mount.describe().get("tokens"), "the restored scan", HANG)
         if way == "restart":
             run_mdsfs("restart", self.mount, timeout=HANG)
         else:
             os.kill(daemon, way)
         self.kills[getattr(way, "name", way)] += 1
+
+
+class Nuisance:
+    """Runs `act` again and again in a thread, with a pause of up to `seconds` before each time."""
+
+    def __init__(self, act, seconds: float, seed: float):
+        self.count, self.stop, dice = 0, threading.Event(), random.Random(seed)
+
+        def run() -> None:
+            while not self.stop.wait(dice.uniform(seconds / 2, seconds)):
+                act(dice)
+                self.count += 1
+
+        self.thread = threading.Thread(target=run, daemon=True)
+        self.thread.start()
+
+    def end(self) -> bool:
+        """Whether every `act` went well."""
+        was_alive = self.thread.is_alive()
+        self.stop.set()
+        self.thread.join()
+        return was_alive
+
+
+def kill_a_reader(mounts, dice: random.Random) -> None:
+    """Its batch needs many shards, most of them cold."""
+    folder = dice.choice(["batches/4000", "shuffled/seed=1,window=16/batches/4000"])
+    path = dice.choice(mounts) / folder / f"000000/{dice.randrange(10):010d}.safetensors"
+    reader = subprocess.Popen(["cat", path], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    time.sleep(dice.uniform(0, 0.3))
+    reader.kill()
+    reader.wait(HANG)
+
+
+def fill_the_disk(disk: Path, weather: Weather, dice: random.Random) -> None:
+    """For up to half the fetch timeout, this also takes the room that evictions free."""
+    if not weather.calm.acquire(blocking=False):
+        return
+    with contextlib.ExitStack() as stack, open(disk / "filler", "wb", buffering=0) as filler:
+        stack.callback(weather.calm.release)
+        weather.full_disks += 1
+        until = time.monotonic() + dice.uniform(2, FETCH_TIMEOUT / 2)
+        while time.monotonic() < until:
+            try:
+                filler.write(bytes(1 << 16))
+            except OSError:
+                time.sleep(0.001)
+        os.unlink(filler.name)
+
+
+@contextlib.contextmanager
+def small_disk(folder: Path, size: int):
+    """A tmpfs that can be filled up, or None without the right to mount one."""
+    folder.mkdir()
+    command = ["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder]
+    if subprocess.run(command, capture_output=True).returncode:
+        print("NOT TESTED: a full disk, since a tmpfs cannot be mounted. Run this as root.")
+        yield None
+        return
+    try:
+        yield folder
+    finally:
+        subprocess.run(["umount", "--lazy", folder], check=True)
 
 
 def growth(history: list[dict[str, float]], label: str) -> list[str]:
@@ -217,12 +303,13 @@ def watch(mounts, readers, weather: Weather, board: Board, limit: int, seconds: 
             print(f"{(now - began) / 60:.0f} min: {sum(board.reads):,} reads; {figures}")
     weather.clear()
     if not killing.is_alive():
-        problems.append("a restart failed")
+        problems.append("a restart failed, or a daemon mishandled the scan")
     killer.stop.set()
     killing.join()
     for name, history in histories.items():
         problems += growth(history, name)
     print("daemons ended by", ", ".join(f"{way}: {n}" for way, n in killer.kills.items()))
+    print(f"{killer.damages} of the next daemons inherited a damaged scan")
     if (restarts := mounts[0].status()["restarts"]) != killer.kills.total():
         problems.append(f"{restarts} restarts for {killer.kills.total()} kills")
     print(f"the cache took at most {fullest:,} of {limit:,} bytes")
@@ -248,17 +335,26 @@ def soak(folder: Path, settings) -> list[str]:
             reader.start()
             stack.callback(reader.kill)
         store = stack.enter_context(FaultyStore(data, settings.seed))
+        disk = stack.enter_context(small_disk(folder / "disk", 2 * limit))
         options = {
-            "cache_dir": folder / "cache",
+            "cache_dir": folder / "disk" / "cache",
             "cache_size": limit,
             "fetch_timeout": FETCH_TIMEOUT,
         }
+        # Scans are outside the cache's limit, so they are kept where they are not counted.
+        run_mdsfs("scan", store, cache_dir=folder / "scanner", timeout=HANG)
+        (options["cache_dir"] / "v1").mkdir(parents=True)
+        (options["cache_dir"] / "v1/scans").symlink_to(folder / "scanner/v1/scans")
         mounts = [
             stack.enter_context(Mount(point.parent, store, timeout=seconds + 600, **options))
             for point in points
         ]
         weather = Weather(store, board, settings.seed)
+        killing = Nuisance(partial(kill_a_reader, mounts), 5, weather.dice.random())
+        filling = disk and Nuisance(partial(fill_the_disk, disk, weather), 50, settings.seed)
         problems = watch(mounts, readers, weather, board, limit, seconds)
+        if not killing.end() or (filling and not filling.end()):
+            problems.append("a killed reader did not end, or the disk could not be filled")
         weather.clear()
         board.stop.value = True
         deadline = time.monotonic() + HANG
@@ -266,7 +362,14 @@ def soak(folder: Path, settings) -> list[str]:
             reader.join(max(0, deadline - time.monotonic()))
         if any(reader.exitcode != 0 for reader in readers) or not all(board.reads):
             problems.append("not every reader read and ended well")
+        if not problems:
+            wait_until(
+                lambda: not any(mount.status()["waiting_readers"] for mount in mounts),
+                "killed readers to stop counting as waiting",
+                HANG,
+            )
 
+        print(f"{killing.count} readers were killed; the disk was full {weather.full_disks} times")
         print(f"{sum(board.reads):,} reads were right; the slowest took {max(board.slowest):.1f} s")
         print(f"{len(store.gets()):,} GETs, {sum(bool(r.fault) for r in store.gets()):,} faulted")
         print(f"{weather.outages} outages, {weather.long_outages} of them past the fetch timeout,")
