@@ -20,6 +20,7 @@ PACKED = f"packed/length={LENGTH},eos=2"
 
 def measure(bench, sheet):
     _opening(bench, sheet)
+    _best_fit(bench, sheet)
     _packed_batches(bench, sheet)
     _one_column(bench, sheet)
 
@@ -98,6 +99,33 @@ def _opening(bench, sheet):
     sheet.figure("Counting a slice's rows, million samples a second", rates, "", "≥", 10)
     sheet.figure("Opening that packing in the next mount", again, "s", "<", 2)
     sheet.figure("Another reader's longest wait meanwhile", [1e3 * max(w) for w in waits], "ms")
+
+
+def _best_fit(bench, sheet):
+    data, many = bench.data, bench.sizes.index_shards
+    few = many // 50
+    sources, scan = [data.index_only(few), data.index_only(many)], data.made_up_scan(few, many)
+    path, documents = f"select/sources=0,slice=0:0.25,by=shard/{PACKED},fit=best", few * 3000
+    rows, waits = documents * (data.MADE_UP_TOKENS + 1) / LENGTH, []
+
+    def open_twice():
+        page_in(*sources, scan)
+        with bench.folder() as cache:
+            settings = {"cache_dir": cache, "scan_file": scan / "scan"}
+            with bench.mount(sources, **settings) as mount, _other_reader(mount, seen := []):
+                first = _open(mount, path, rows)
+            waits.append(1e3 * max(seen))
+            with bench.mount(sources, **settings) as mount:
+                return [first, _open(mount, f"{path},seed=1", rows)]
+
+    names = "mdsfs, counting the rows", "mdsfs, another seed in the next mount"
+    runs = bench.alternate({names: open_twice})
+    sheet.table(f"Opening fit=best on {documents:,} documents", "s", runs)
+    first, again = ([run.seconds for run in runs[name]] for name in names)
+    rates = [documents / seconds / 1e6 for seconds in first]
+    sheet.figure("Counting rows for fit=best, million documents a second", rates, "", "≥", 0.5)
+    sheet.figure("Another reader's longest wait during that count", waits, "ms")
+    sheet.figure("Opening fit=best in the next mount", again, "s", "<", 2)
 
 
 def _row_sums(runs_of_tokens, pad: int | None) -> np.ndarray:
