@@ -24,6 +24,7 @@ from mdsfs.errors import BadNameError, MdsfsError, ReplacedError
 from mdsfs.fuse.abandoning import Waits
 from mdsfs.fuse.attributes import Attributes
 from mdsfs.fuse.inodes import Inodes, Slot
+from mdsfs.fuse.lookups import KernelLookup, OpenSlots
 from mdsfs.fuse.publishing import Publisher
 from mdsfs.journal import Journal
 from mdsfs.relay import protocol
@@ -39,7 +40,7 @@ from mdsfs.relay.protocol import (
     SLOT_SHIFT,
 )
 from mdsfs.shards.provider import Shards
-from mdsfs.views.nodes import File, Folder, Live, Node, Revised
+from mdsfs.views.nodes import CURRENT_LOOKUP, File, Folder, Live, Node, Revised
 from mdsfs.watch.counters import Counters
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class Operations(pyfuse3.Operations):
     ) -> None:
         super().__init__()
         self.waits = Waits()
+        self.open_slots = OpenSlots(relay)
         self._shards = shards
         self._counters = counters
         self._journal = journal
@@ -80,6 +82,10 @@ class Operations(pyfuse3.Operations):
         """Counts the lookups after a `stat` that needed a shard, until a file is opened."""
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
+        lookup = KernelLookup(
+            ctx.uid, ctx.gid, ctx.pid, parent_inode, self._inodes, self.open_slots
+        )
+        token = CURRENT_LOOKUP.set(lookup)
         try:
             found = await self._find(parent_inode, name)
         except BadNameError as error:
@@ -87,6 +93,8 @@ class Operations(pyfuse3.Operations):
             found = None
         except Exception as error:
             raise self._failure(error, parent_inode) from None
+        finally:
+            CURRENT_LOOKUP.reset(token)
         if found is None:
             raise FUSEError(errno.ENOENT)
         return found

@@ -110,6 +110,7 @@ class Publisher:
                 by_slot[inode >> SLOT_SHIFT].append(inode & NUMBER_MASK)
         for number, numbers in by_slot.items():
             if (slot := self._inodes.slots.get(number)) and slot.series:
+                slot.used = time.monotonic()
                 slot.series.opened(numbers)
                 self._follow_lanes(number, slot.series.stride, slot.series.count, numbers)
         for inode, offset, size, total in report["reads"]:

@@ -10,6 +10,7 @@ travels as a memfd: a large datagram needs contiguous kernel memory, which a bus
     to the daemon   start      how to serve; with the relay's counts, and the files that it keeps
                     served     which files and piece maps the relay has served
                     abandoned  a request whose reader has been killed
+                    handles    the answer to `handles`: the slots that have open files
     to the relay    checked    a trial start went well
                     ready      requests may come
                     alive      once a second, from the serving loop
@@ -19,6 +20,7 @@ travels as a memfd: a large datagram needs contiguous kernel memory, which a bus
                     lend       a shard's file, for piece maps to use
                     table      a piece map: see warm/piece_map.py
                     drop       a piece map and shards that are no longer to be used
+                    handles    asks which files are open
 
 A relay runs for weeks, and may start the daemon of a later release. Both sides ignore messages and
 fields that they do not know. Any other change needs a new VERSION, and a daemon must either go on

@@ -1,6 +1,7 @@
 """Reads the kernel's requests, and sends each where it is answered."""
 
 import errno
+import json
 import os
 import resource
 import threading
@@ -163,6 +164,8 @@ class Router:
             self._maps.drop(item)
         elif item.kind == "alive":
             self._forwarder.on_alive()
+        elif item.kind == "handles" and self._daemon:
+            self._daemon.send("handles", item.fields, json.dumps(self._pages.open_slots()).encode())
 
     def serve(self) -> None:
         """Returns after the unmount, and raises if /dev/fuse fails for good.

@@ -17,7 +17,7 @@ from mdsfs.relay.kernel.wire import ROOT, Appearance
 from mdsfs.views.nodes import Constant, Folder, Live
 from mdsfs.watch.counters import Counters
 
-CONTEXT = SimpleNamespace(pid=0)
+CONTEXT = SimpleNamespace(uid=0, gid=0, pid=0)
 
 
 class Cold(Constant):

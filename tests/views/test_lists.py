@@ -19,7 +19,7 @@ from mdsfs.views.derived.lists import Lists
 from mdsfs.views.nodes import CURRENT_LOOKUP
 from tests.rig.mds import write_mds
 from tests.rig.needs import need
-from tests.views.test_derived import facts_of, refusal
+from tests.views.test_derived import at, facts_of, refusal
 
 SECRET = "7391"
 DATASETS = {"a" * 32: 600, "b" * 32: 1000}
@@ -314,6 +314,18 @@ def sources(tmp_path):
     ]
 
 
+def test_another_users_private_list_cannot_be_read_through_the_mount(mount, sources, tmp_path):
+    need("root")
+    (path := tmp_path / "private.txt").write_text("3\n")
+    os.chown(path, 5001, 7000)
+    path.chmod(0o640)
+    mounted = mount(sources[0], lists_dir=tmp_path, allow_other=True)
+    command = "cat", "select/list=private/order.npy"
+    assert b"No such file" in run_as_guest(mounted, *command).stderr
+    assert "is not readable by user 5000" in mounted.log
+    assert np.load(io.BytesIO(run_as_guest(mounted, *command, groups=[7000]).stdout)) == [3]
+
+
 def test_a_list_is_tied_to_its_sources_and_several_lists_are_joined(mount, sources, tmp_path):
     fingerprint = facts_of(mount(sources[0]) / ".")["fingerprint"]
     np.savetxt(tmp_path / "a.txt", [1, 2], fmt="%d", header=f"fingerprint {fingerprint}")
@@ -328,3 +340,50 @@ def test_a_list_is_tied_to_its_sources_and_several_lists_are_joined(mount, sourc
     assert several["fingerprint"] == one["fingerprint"]
     swapped = mount(*sources[::-1], lists_dir=tmp_path)
     assert "states a fingerprint that is not" in refusal(swapped, "select/except=a")
+
+
+def test_a_deleted_list_makes_room_unless_it_is_open_and_its_name_stays_refused(
+    mount, sources, tmp_path
+):
+    for number, name in enumerate("abcde"):
+        (tmp_path / f"{name}.txt").write_text(str(number))
+    patch = "from mdsfs.views.derived import lists; lists.MAX_LISTS = 3"
+    mounted = mount(sources[0], lists_dir=tmp_path, patch=patch)
+
+    def samples(name):
+        return np.load(mounted / f"select/list={name}/order.npy").tolist()
+
+    with open(mounted / "select/list=a/shuffled/seed=1/order.npy", "rb") as held:
+        assert [samples("b"), samples("c")] == [[1], [2]]
+        (tmp_path / "a.txt").unlink()
+        assert "delete the files of lists" in refusal(mounted, "select/list=d")
+        for name in "bc":
+            (tmp_path / f"{name}.txt").unlink()
+        at(mounted / "select/list=b", "rows", 0, "json").read_bytes()
+        assert samples("d") == [3]
+        (tmp_path / "c.txt").write_text("9")
+        mounted.kill_daemon()
+        os.posix_fadvise(held.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        assert np.load(held).tolist() == [0]
+    assert "was dropped to make room" in refusal(mounted, "select/except=c")
+    with pytest.raises(FileNotFoundError):
+        samples("c")
+    assert np.load(mounted / "select/list=b,seed=1/order.npy").tolist() == [1]
+
+
+def test_nothing_that_the_kernel_remembers_is_dropped_if_the_relay_cannot_tell_what_is_open(
+    mount, sources, tmp_path
+):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text("1")
+    patch = """
+        from mdsfs.fuse import lookups
+        from mdsfs.views.derived import lists
+
+        lists.MAX_LISTS, lookups._ANSWER_SECONDS = 1, 0.05
+        lookups.OpenSlots.on_answer = lambda *_: None
+    """
+    mounted = mount(sources[0], lists_dir=tmp_path, patch=patch)
+    assert (mounted / "select/list=a").is_dir()
+    (tmp_path / "a.txt").unlink()
+    assert "a mount keeps at most" in refusal(mounted, "select/list=b")

@@ -17,7 +17,7 @@ from functools import partial
 from io import FileIO
 
 from mdsfs.relay.kernel import wire
-from mdsfs.relay.protocol import LARGE, OPENS, PUSH_LIMIT, SERVED_BYTES, Message
+from mdsfs.relay.protocol import LARGE, OPENS, PUSH_LIMIT, SERVED_BYTES, SLOT_SHIFT, Message
 from mdsfs.relay.warm.copying import Copier, store_head
 from mdsfs.relay.warm.mappings import Mapping
 from mdsfs.relay.warm.piece_map import PieceMap
@@ -54,6 +54,9 @@ class PageCache:
         """Whether the file needs no push. If the kernel has evicted pages, reads restore them."""
         state = self._large.get(inode, _State.DROPPED)
         return inode in self._handles or state is not _State.DROPPED
+
+    def open_slots(self) -> list[int]:
+        return list({inode >> SLOT_SHIFT for inode in self._handles})
 
     def open(self, unique: int, inode: int) -> None:
         if inode in self.busy:

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 import trio
 
-from mdsfs.errors import BadNameError
+from mdsfs.errors import BadNameError, ReplacedError
 from mdsfs.formats.model import Ints
 from mdsfs.journal import Journal
 from mdsfs.once import Once
@@ -31,6 +31,10 @@ MAX_LISTS = 1000
 _CHECK_SECONDS = 2.0
 _JOURNAL_STEP = 1 << 18
 _RECORD_KEY, _DROPPED_KEY = "list/", "dropped list/"
+
+
+class _DroppedError(BadNameError, ReplacedError):
+    """The kernel may remember a folder of the list, and must look its name up again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +103,7 @@ class Lists:
 
     async def _read(self, folder: Path, name: str, keep: Collection[str]) -> Ints:
         if _DROPPED_KEY + name in self._journal.items():
-            raise BadNameError(
+            raise _DroppedError(
                 f"the list {name!r} was dropped to make room, after its file was deleted. A name "
                 "never gets other samples in one mount, so save the list under a new name"
             )
