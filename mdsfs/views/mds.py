@@ -14,7 +14,7 @@ from mdsfs.views.shard_series import ShardSeries
 
 def mds_folder(context: Context, prefetcher: SequentialPrefetcher) -> Folder:
     shards = _RawShards(context, prefetcher, Naming(6, ".mds", "shard."))
-    return Folder({"index.json": Lazy(partial(raw_index, context.dataset))}, shards)
+    return Folder({"index.json": Lazy(partial(raw_index, context.dataset))}, series=shards)
 
 
 def raw_index(dataset: Dataset) -> bytes:
