@@ -17,6 +17,7 @@ from mdsfs_loader.arrays import INDEX
 from mdsfs_loader.columns import Batch, Columns
 from mdsfs_loader.files import BatchFiles
 from mdsfs_loader.folder import Folder
+from mdsfs_loader.lightning import follow_fit_loop
 from mdsfs_loader.schedule import Schedule
 from mdsfs_loader.state import make_state, read_state
 from mdsfs_loader.workers import in_workers
@@ -88,6 +89,7 @@ class Loader:
                 stacklevel=2,
             )
         self._progress = _Progress(self._schedule(self._loaded))
+        follow_fit_loop(self, self._steps_left)
         return self._iterate(self._progress, rank)
 
     def state_dict(self) -> dict[str, Any]:
@@ -145,6 +147,14 @@ class Loader:
         if rank >= world_size:
             raise ValueError(f"rank must be below world_size, which is {world_size}, not {rank}")
         return rank, world_size
+
+    def _steps_left(self) -> int:
+        """Returns the steps of the next iteration."""
+        return self._schedule(self._loaded).steps
+
+    def _real_steps_left(self) -> int:
+        """Returns the step of the next iteration from which this rank has only stand-ins."""
+        return self._schedule(self._loaded).real_steps(self._place()[0])
 
     def _schedule(self, given: list[int] | None) -> Schedule:
         return Schedule(
