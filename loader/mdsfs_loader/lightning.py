@@ -15,26 +15,24 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def follow_fit_loop(loader: object, steps_left: Callable[[], int]) -> None:
-    """Does nothing unless Lightning is setting up its training data."""
+    """Does nothing unless Lightning is setting up the training data of a resumed run."""
     if not any(package in sys.modules for package in _PACKAGES):
         return
     frame = inspect.currentframe()
     while frame is not None:
         package, _, module = frame.f_globals.get("__name__", "").partition(".loops.")
         if package in _PACKAGES and (module, frame.f_code.co_name) == ("fit_loop", "setup_data"):
-            _add_callback(sys.modules[package], frame.f_locals["self"], loader, steps_left)
+            if (loop := frame.f_locals["self"]).trainer.ckpt_path is not None:
+                _add_callback(sys.modules[package], loop, loader, steps_left)
             return
         frame = frame.f_back
 
 
 def _add_callback(package: Any, loop: Any, loader: Any, steps_left: Callable[[], int]) -> None:
-    # Lightning's count says nothing about one loader among several, and only a resume upsets it.
-    if loop._combined_loader.flattened != [loader] or loop.trainer.ckpt_path is None:
-        return
-
     def on_train_start(trainer: Any, _: Any) -> None:
         trainer.callbacks = [other for other in trainer.callbacks if other is not callback]
-        if loop._combined_loader.flattened != [loader]:  # It is left from an earlier call of fit.
+        # Lightning's count says nothing about one loader among several.
+        if loop._combined_loader.flattened != [loader]:
             return
         # If the model asked for `estimated_stepping_batches`, Lightning set up its data before it
         # read the checkpoint, and has not given the loader its state.

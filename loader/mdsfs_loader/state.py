@@ -7,7 +7,7 @@
 
 `order` has the folder's `fingerprint` and `plan`, as in `dataset.json`. For a phased plan it has
 `phases` and `source_fingerprints` in place of the fingerprint, and only as far as `position`. A
-share is written in lowest terms, as "4+1".
+share is written in lowest terms, as "4+1". A user may set `order` to null, to skip the check.
 """
 
 from collections.abc import Mapping, Sequence
@@ -38,8 +38,10 @@ def read_state(state: Mapping[str, Any], description: Mapping[str, Any]) -> list
                 f"it is of version {state['version']!r}, and this mdsfs-loader reads {VERSION}"
             )
         given = [count for lanes, count in state["given"] for _ in range(lanes)]
-        position, saved = _position(given), state["order"]
-        difference = _difference(saved, _order(description, position))
+        position = _position(given)
+        here = _order(description, position)
+        saved = here if state["order"] is None else state["order"]
+        difference = _difference(saved, here)
     except (KeyError, TypeError, AttributeError):
         raise ValueError("it is not what Loader.state_dict returns") from None
     if difference is None and position > description["num_samples"]:
@@ -54,7 +56,7 @@ def read_state(state: Mapping[str, Any], description: Mapping[str, Any]) -> list
     lanes = (description.get("plan") or {}).get("lanes", 1)
     is_whole = len(given) == lanes and all(type(count) is int and count >= 0 for count in given)
     if not is_whole or position != state.get("position"):
-        raise ValueError("its counts were changed after it was saved")
+        raise ValueError("its counts do not fit this folder's lanes, or each other")
     return given
 
 
@@ -111,6 +113,7 @@ def _difference(saved: Mapping[str, Any], here: Mapping[str, Any]) -> str | None
         if saved.get(key) != here.get(key):
             return (
                 "it is from other data, or another selection or packing: it has the "
-                f"{key} {saved[key]}, and this folder has {here[key]}"
+                f"{key} {saved[key]}, and this folder has {here[key]}. If this is an exact copy of "
+                'that data, set state["order"] = None'
             )
     return None

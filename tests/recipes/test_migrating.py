@@ -82,7 +82,7 @@ def runs(peers, module_mount, tmp_path_factory):
         words = shlex.split(local(command))[2:]
         paths = [word for word in words if word.startswith("/")]
         module_mount(*words[len(paths) :], *paths[:-1], mountpoint=paths[-1])
-    reader = code_blocks("docs/training.md", "python", "The reader")[0]
+    reader = "from mdsfs_loader import Loader"
     after = peers.json(reader + RUNNER + REPORT, json.dumps([*map(local, afters)]), timeout=150)
     results = zip(before["rows"], after["rows"], before["arguments"], strict=True)
     return dict(zip(HEADINGS, results, strict=True))

@@ -1,10 +1,11 @@
-"""The training guide's own code, on two ranks with a mount each."""
+"""The training guide's own code, on two ranks with a mount each. Runs are killed and resumed."""
 
 import json
-import re
+import math
+import shutil
 import subprocess
 from contextlib import ExitStack, suppress
-from itertools import zip_longest
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,23 +13,28 @@ import numpy as np
 import pytest
 
 from tests.rig.docs import code_blocks
-from tests.rig.environment import ROOT, environment_with
+from tests.rig.environment import TOOLS
 from tests.rig.faulty import FaultyStore
+from tests.rig.forks import Forks
 from tests.rig.mds import write_mds
+from tests.rig.needs import need
+from tests.rig.peers import peers_environment
 
 pytestmark = pytest.mark.timeout(700)
 
 PAGE = "docs/training.md"
-HEADINGS = ["The reader", "Hugging Face's Trainer", "A torchrun loop", "Batching by length"]
-RECIPES = ["loop", "trainer"]
-LANES, SAVE_EVERY, STOP_AFTER = 4, 4, 6
+HEADINGS = {
+    "loop": "A torchrun loop",
+    "trainer": "Hugging Face's Trainer",
+    "lightning": "Lightning",
+}
+LANES, SAVE_EVERY, KILL_AT = 4, 2, 5
 SMALLER = {
     "length=4096": "length=64",
     "lanes=64": f"lanes={LANES}",
-    "size=1000000": "size=113",
     "0.99": "0.9",
+    "10000": "10_000",
     "1000": str(SAVE_EVERY),
-    "64 * size": "3 * size",
 }
 SOURCES = {
     "web": [21, 30, 0, 25, 18, 23, 29, 21, 26, 17, 25, 20, 24],
@@ -45,6 +51,8 @@ SHARD_OF = [
     for number, count in enumerate(counts)
     for _ in range(count)
 ]
+ON_CPU = {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+ONE_RANK = Path(__file__).with_name("one_rank.py")
 
 
 def scaled_down(text):
@@ -53,176 +61,286 @@ def scaled_down(text):
     return text
 
 
-def write_corpus(folder):
+def recipe(heading):
+    blocks = code_blocks(PAGE, "python", "The loader") + code_blocks(PAGE, "python", heading)
+    return list(map(scaled_down, blocks))
+
+
+@pytest.fixture(scope="module")
+def corpus(mdsfs, module_mount, tmp_path_factory):
+    """`mounts` are those of the two ranks, each with a key of its own. `spare` serves the rest."""
+    folder = tmp_path_factory.mktemp("corpus")
     samples = iter({"input_ids": document} for document in DOCUMENTS)
     for source, counts in SOURCES.items():
         own = [next(samples) for _ in range(sum(counts))]
         columns = {"input_ids": "ndarray:uint32"}
         write_mds(folder / source, columns, own, per_shard=counts, compression="zstd")
-    return folder
-
-
-def torchrun(peers, folder):
-    # With files for the rendezvous and the group, nothing listens but gloo, and that on loopback.
-    command = [peers.python, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-id=job"]
-    command += [f"--rdzv-endpoint={folder}/rendezvous", "--local-addr=127.0.0.1"]
-    command += [Path(__file__).with_name("under_torchrun.py"), folder]
-    settings = {
-        "ACCELERATE_USE_CPU": "true",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-    }
-    with subprocess.Popen(command, env=environment_with(settings)) as process:
-        try:
-            assert process.wait(540) == 0
-        finally:
-            with suppress(ProcessLookupError):
-                process.terminate()
-    return [json.loads((folder / f"report.{rank}.json").read_text()) for rank in range(2)]
+    with FaultyStore(folder) as store:
+        sources, scan = [store / name for name in SOURCES], folder / "corpus.scan"
+        mdsfs("scan", *sources, scan_file=scan, cache_dir=folder / "scan cache")
+        # With fewer downloads than shards, a reader may cancel a prefetch, which is repeated.
+        options = {"max_downloads": len(set(SHARD_OF))}
+        *mounts, spare = (
+            module_mount(*sources, scan_file=scan, env={"AWS_ACCESS_KEY_ID": f"NODE{n}"}, **options)
+            for n in range(3)
+        )
+        held_out = np.load(spare / "select/slice=0.9:1/order.npy").tolist()
+        assert 0.05 < len(held_out) / TOTAL < 0.15
+        yield SimpleNamespace(mounts=mounts, spare=spare, store=store, held_out=held_out)
 
 
 @pytest.fixture(scope="module")
-def job(peers, mdsfs, module_mount, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("job")
-    corpus = write_corpus(folder / "corpus")
-    (folder / "lists").mkdir()
-    (folder / "lists/leaked.txt").write_text("3\n5\n")
-    columns = {"a": "int8", "b": "ndarray:float16:2", "c": "str", "d": "ndarray:uint16"}
-    sample = {"a": -1, "b": [0.5, 2], "c": "", "d": [65_535]}
-    varied = module_mount(
-        write_mds(folder / "all", columns, [sample]),
-        write_mds(folder / "some", {name: columns[name] for name in "abc"}, [sample]),
+def pythons():
+    """For each major version of transformers, a `Forks` that has imported it."""
+    need("peers")
+    need((TOOLS / "transformers-5").exists(), "transformers 5: run scripts/setup --all")
+    start = f"import runpy, mdsfs_loader.hf\nmain = runpy.run_path({str(ONE_RANK)!r})['main']\n"
+    with (
+        Forks(start + "import lightning", ON_CPU) as four,
+        Forks(start, ON_CPU | {"PYTHONPATH": TOOLS / "transformers-5"}) as five,
+    ):
+        yield {4: four, 5: five}
+
+
+def as_rank(job, rank, world):
+    import os
+
+    os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank))
+    os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(world))
+    # The process group is made through a file, so nothing uses this address.
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+    main(job)  # noqa: F821
+
+
+def torchrun(peers, job):
+    # With files for the rendezvous and the group, nothing listens but gloo, and that on loopback.
+    command = [peers.python, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-id=job"]
+    command += [f"--rdzv-endpoint={job['folder']}/rendezvous", "--local-addr=127.0.0.1"]
+    settings = peers_environment(ON_CPU | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"})
+    with subprocess.Popen([*command, ONE_RANK, json.dumps(job)], env=settings) as process:
+        try:
+            assert process.wait(400) == 0
+        finally:
+            with suppress(ProcessLookupError):
+                process.terminate()
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("loop", 4), ("trainer", 4), ("trainer", 5), ("lightning", 4)],
+    ids="{0[0]}-{0[1]}".format,
+)
+def runs(request, corpus, pythons, peers, tmp_path_factory):
+    """Each run is a list of its ranks' reports, which have their `steps`."""
+    name, version = request.param
+    top = tmp_path_factory.mktemp(name)
+
+    def run(title, folder, world=2, kill_at=None, mounts=corpus.mounts):
+        (top / folder).mkdir(exist_ok=True)
+        job = {"recipe": name, "name": title, "folder": str(top / folder), "kill_at": kill_at}
+        job |= {"mounts": list(map(str, mounts)), "spare_mount": str(corpus.spare)}
+        job["code"] = recipe(HEADINGS[name])
+        if (name, title) == ("loop", "resumed"):
+            torchrun(peers, job)
+        else:
+            for call in [
+                pythons[version].start(as_rank, job, rank, world) for rank in range(world)
+            ]:
+                with pytest.raises(EOFError) if kill_at else ExitStack():
+                    call.result()
+        return [report(top / folder / f"{title}.{rank}", kill_at) for rank in range(world)]
+
+    def report(stem, was_killed):
+        steps = list(map(json.loads, Path(f"{stem}.jsonl").read_text().splitlines()))
+        ending = {} if was_killed else json.loads(Path(f"{stem}.json").read_text())
+        return SimpleNamespace(steps=steps, **ending)
+
+    unbroken, killed = run("unbroken", "unbroken"), run("killed", "same", kill_at=KILL_AT)
+    shutil.copytree(top / "same", top / "other", symlinks=True)
+    return SimpleNamespace(
+        recipe=name,
+        unbroken=unbroken,
+        killed=killed,
+        resumed=run("resumed", "same"),
+        shrunk=run("shrunk", "other", world=1, kill_at=KILL_AT + 8, mounts=[corpus.spare]),
+        grown=run("grown", "other"),
     )
-    blocks = {heading: code_blocks(PAGE, "python", heading) for heading in HEADINGS}
-    assert [code for some in blocks.values() for code in some] == code_blocks(PAGE, "python")
-    table = (ROOT / PAGE).read_text().partition("| For |")[2].partition("\n\n")[0]
-    paths = [scaled_down(path) for path in re.findall(r"`((?:select|packed|shuffled)/\S+)`", table)]
-
-    with ExitStack() as stack:
-        stores = [stack.enter_context(FaultyStore(corpus)) for _ in range(2)]
-        mounts = []
-        for rank, store in enumerate(stores):
-            sources, scan = [store / name for name in SOURCES], folder / f"{rank}.scan"
-            mdsfs("scan", *sources, scan_file=scan, cache_dir=folder / "scan cache")
-            store.requests.clear()
-            # With fewer downloads than shards, a reader may cancel a prefetch, which is repeated.
-            options = {"lists_dir": folder / "lists", "max_downloads": len(set(SHARD_OF))}
-            mounts.append(module_mount(*sources, scan_file=scan, **options))
-        settings = {
-            "mounts": list(map(str, mounts)),
-            "varied": str(varied),
-            "code": {heading: list(map(scaled_down, some)) for heading, some in blocks.items()},
-            "paths": paths,
-            "stop_after": STOP_AFTER,
-        }
-        (folder / "job.json").write_text(json.dumps(settings))
-        ranks = torchrun(peers, folder)
-    held_out = np.load(mounts[0] / "select/slice=0.9:1/order.npy")
-    assert 0.05 < len(held_out) / TOTAL < 0.15
-    training = sorted(set(range(TOTAL)) - set(held_out.tolist()))
-    return SimpleNamespace(ranks=ranks, stores=stores, mount=mounts[0], training=training)
 
 
-def inputs_of(run, key="input_ids"):
-    """Every row that a run trained on, in order. A step with no label trains on nothing."""
-    return np.concatenate([step[key] for step in run["steps"] if np.max(step["labels"]) >= 0])
+def saved(run):
+    """The steps of a killed run that its last checkpoint holds."""
+    return [step for rank in run for step in rank.steps[:-1]]
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_every_token_of_the_split_is_trained_on_exactly_once(job, recipe):
-    runs = [rank[f"{recipe} unbroken"] for rank in job.ranks]
-    assert len(inputs_of(runs[0])) % 8 == 1, "the last step should have a batch for one rank only"
-    rows = np.concatenate([inputs_of(run) for run in runs])
-    wanted = np.concatenate([DOCUMENTS[number] for number in job.training])
-    assert np.array_equal(np.sort(rows[rows > 0]), wanted)
-    assert runs[0]["weights"] == runs[1]["weights"] != job.ranks[0]["untrained"]
-    assert np.isfinite(runs[0]["weights"]).all()
+def steps_of(run):
+    return [step for rank in run for step in rank.steps]
 
 
-@pytest.mark.parametrize("run", ["loop unbroken", "trainer unbroken", "by length"])
-def test_each_rank_reads_only_its_lanes(job, run):
-    for number, rank in enumerate(job.ranks):
-        opened = rank[run]["opened"]
-        assert {batch % LANES for batch in opened} == {number, number + 2}
+def rows_of(steps, key="input_ids"):
+    """Every row that was trained on. A step with no label trains on nothing."""
+    return np.concatenate([step[key] for step in steps if np.max(step["labels"]) >= 0])
 
 
-def test_each_node_fetches_only_the_shards_that_it_trains_on_and_each_once(job):
-    for rank, store in zip(job.ranks, job.stores, strict=True):
-        rows = inputs_of(rank["loop unbroken"])
-        needed = {SHARD_OF[number] for number in DOCUMENT_OF[rows[rows > 0]]}
-        fetched = [get.name for get in store.gets() if get.time < rank["packed_until"]]
-        assert sorted(fetched) == sorted(needed)
-        assert len(needed) <= len(set(SHARD_OF)) / 2 + LANES
+def assert_each_token_once(steps, corpus):
+    rows = rows_of(steps)
+    wanted = [DOCUMENTS[number] for number in range(TOTAL) if number not in corpus.held_out]
+    assert np.array_equal(np.sort(rows[rows > 0]), np.concatenate(wanted))
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_resumed_run_sees_and_learns_what_an_unbroken_one_did(job, recipe):
-    for rank in job.ranks:
-        unbroken, stopped, resumed = (
-            rank[f"{recipe} {name}"] for name in ("unbroken", "stopped", "resumed")
+def test_every_token_of_the_split_is_trained_on_exactly_once(runs, corpus):
+    assert_each_token_once(steps_of(runs.unbroken), corpus)
+    first, second = runs.unbroken
+    assert len(first.steps) == len(second.steps)
+    assert first.weights == second.weights and np.isfinite(first.weights).all()
+
+
+def test_a_stand_in_gives_no_loss_and_no_gradient(runs):
+    first, (*real, stand_in) = (rank.steps for rank in runs.unbroken)
+    assert np.max(stand_in["labels"]) == -100
+    assert (stand_in["loss"], stand_in["gradient"]) == (0, 0)
+    assert all(0 < step[key] < math.inf for step in first + real for key in ("loss", "gradient"))
+
+
+def test_a_resumed_run_sees_and_learns_what_an_unbroken_one_did(runs):
+    for unbroken, killed, resumed in zip(runs.unbroken, runs.killed, runs.resumed, strict=True):
+        assert len(killed.steps) == KILL_AT
+        assert (
+            rows_of(killed.steps[:-1] + resumed.steps).tolist() == rows_of(unbroken.steps).tolist()
         )
-        assert stopped["steps"] == unbroken["steps"][:STOP_AFTER]
-        assert resumed["steps"] == unbroken["steps"][SAVE_EVERY:]
-        assert min(resumed["opened"]) >= 2 * SAVE_EVERY
-        np.testing.assert_allclose(resumed["weights"], unbroken["weights"], rtol=0, atol=1e-6)
+        np.testing.assert_allclose(resumed.weights, unbroken.weights, rtol=0, atol=1e-6)
 
 
-def test_a_run_resumed_on_one_rank_keeps_the_global_order(job):
-    later = (rank["loop unbroken"]["steps"][SAVE_EVERY:] for rank in job.ranks)
-    in_order = [step for pair in zip_longest(*later) for step in pair if step]
-    assert job.ranks[0]["shrunk"]["steps"] == in_order
+def test_a_run_that_shrinks_and_grows_trains_on_each_token_once(runs, corpus):
+    assert_each_token_once(saved(runs.killed) + saved(runs.shrunk) + steps_of(runs.grown), corpus)
+    first, second = runs.grown
+    assert first.weights == second.weights
+    if runs.recipe == "trainer":
+        assert (first.epoch, first.rate) == (1, 0)
+    if runs.recipe == "lightning":
+        assert first.last_batches == [False] * (len(first.steps) - 1) + [True]
 
 
-def test_positions_restart_with_each_document_and_padding_has_no_label(job):
-    run = job.ranks[0]["loop unbroken"]
-    tokens, positions, labels = (
-        inputs_of(run, key) for key in ("input_ids", "position_ids", "labels")
-    )
-    # The end token and the padding are both 0, so a token continues a document unless 0 precedes.
-    continues = tokens[:, :-1] > 0
-    assert not positions[:, 0].any()
-    assert np.array_equal(positions[:, 1:], np.where(continues, positions[:, :-1] + 1, 0))
-    assert np.array_equal(labels[:, 1:], np.where(continues, tokens[:, 1:], -100))
-    assert (tokens[:, -2:] == 0).all(axis=1).any(), "some row should have padding"
+def test_each_node_fetches_only_its_own_shards_and_each_once(runs, corpus):
+    for node, rank in enumerate(runs.unbroken):
+        rows = rows_of(rank.steps)
+        needed = {SHARD_OF[number] for number in DOCUMENT_OF[rows[rows > 0]]}
+        gets = corpus.store.gets()
+        fetched = [get.name for get in gets if f"NODE{node}/" in get.headers["authorization"]]
+        assert len(fetched) == len(set(fetched))
+        # The lanes of the validation plan end at other shards.
+        assert needed <= set(fetched) and len(fetched) <= len(set(SHARD_OF)) / 2 + LANES
 
 
-def test_no_document_attends_to_another(job):
-    leaks = job.ranks[0]["leaks"]
-    assert leaks["mask"] < 1e-5 and leaks["position ids"] < 1e-5 and leaks["neither"] > 1e-3
+def test_validation_takes_each_held_out_label_once(runs):
+    for rank in runs.unbroken + runs.grown:
+        assert rank.validation == pytest.approx(rank.true_validation, rel=1e-5)
+        if runs.recipe == "trainer":
+            assert sorted(rank.predicted_labels) == sorted(rank.true_labels)
 
 
-def test_batching_by_length_takes_each_document_once_and_pads_little(job):
-    runs = [rank["by length"]["steps"] for rank in job.ranks]
-    assert len(runs[0]) == len(runs[1])
-    rows = [row for run in runs for step in run for row in step]
-    documents = sorted([token for token in row if token] for row in rows)
-    assert documents == [DOCUMENTS[number].tolist() for number in job.training]
-    # Unsorted batches of these lengths would be nearly half padding.
-    assert sum(map(len, documents)) > 0.7 * sum(map(len, rows))
+def attention_of(kinds):
+    """For each kind of model: whether a document alone has other logits, and what the check says."""
+    import torch
+    import transformers
+    from mdsfs_loader import causal_lm
+    from mdsfs_loader.hf import check_attention
+
+    def logits(model, rows, lengths, flatten):
+        batch = {"tokens": rows, "lengths": list(map(torch.tensor, lengths))}
+        return model(**causal_lm(batch, flatten)).logits.flatten(0, 1).detach()
+
+    results = []
+    for kind, attention, flatten in kinds:
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2}
+        sizes |= {"intermediate_size": 32, "vocab_size": 64, "pad_token_id": 0}
+        sizes |= {"num_key_value_heads": 2, "ffn_dim": 32, "word_embed_proj_dim": 32}
+        config = transformers.AutoConfig.for_model(kind, **sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+        try:
+            check_attention(model, flatten=flatten)
+            verdict = "passes"
+        except RuntimeError as error:
+            verdict = str(error)
+        assert all(module.training for module in model.modules())
+        rows = torch.randint(1, 64, (2, 12))
+        packed = logits(model.eval(), rows, [[5, 7], [3, 6]], flatten)
+        # The start of each row's second document, with no document before it and no later token.
+        alone = [logits(model, row[None], [[4]], flatten) for row in (rows[0, 5:9], rows[1, 3:7])]
+        distance = (torch.cat([packed[5:9], packed[15:19]]) - torch.cat(alone)).abs().max()
+        results.append((bool(distance > 1e-5), verdict))
+    return results
 
 
-def test_batching_by_length_resumes_where_it_stopped(job):
-    for rank in job.ranks:
-        assert rank["by length resumed"] == rank["by length"]["steps"][STOP_AFTER:] != []
+@pytest.mark.parametrize("version", [4, 5])
+def test_no_token_sees_a_later_one_or_another_document(pythons, version):
+    kinds = list(product(["llama", "qwen2", "mixtral"], ["sdpa", "eager"], [False, True]))
+    assert pythons[version](attention_of, kinds) == [(False, "passes")] * len(kinds)
 
 
-def test_one_class_reads_every_path_of_the_table_to_its_end(job):
-    assert len(job.ranks[0]["paths"]) == 8
-    for path, sizes in job.ranks[0]["paths"].items():
-        info = json.loads((job.mount / path / "dataset.json").read_text())
-        assert sum(sizes) == info["num_samples"] > 0, path
+def test_check_attention_raises_for_models_that_leak(pythons):
+    kinds = list(product(["falcon", "opt", "olmoe", "stablelm", "bert"], ["eager"], [False]))
+    for (kind, *_), (leaks, verdict) in zip(kinds, pythons[4](attention_of, kinds), strict=True):
+        assert leaks
+        assert ("sees later tokens" if kind == "bert" else "sees other documents") in verdict
 
 
-def test_torch_maps_a_batch_of_narrow_empty_and_absent_values(job):
-    assert job.ranks[0]["varied"] == {
-        "__index__": ["torch.int64", [0, 1]],
-        "a": ["torch.int8", [-1, -1]],
-        "b": ["torch.float16", [[0.5, 2], [0.5, 2]]],
-        "c": ["torch.uint8", []],
-        "c.offsets": ["torch.int64", [0, 0, 0]],
-        "d": ["torch.uint16", [65_535]],
-        "d.offsets": ["torch.int64", [0, 1, 1]],
-        "d.present": ["torch.bool", [True, False]],
+def train_a_regression(path, folder):
+    """Returns the samples of each of several runs on one rank, or the run's error."""
+    import os
+    import warnings
+
+    import torch
+    from mdsfs_loader import Loader
+    from mdsfs_loader.hf import Trainer
+    from transformers import TrainingArguments
+
+    class Model(torch.nn.Linear):
+        def forward(self, numbers):
+            self.seen += numbers.tolist()
+            return {"loss": super().forward(torch.ones(1)).sum()}
+
+    def run(size, resume=None, place=(0, 1), **arguments):
+        rank, world_size = place
+        loader = Loader(path, size, rank=rank, world_size=world_size)
+        loader.transform = lambda batch: {"numbers": batch["__index__"]}
+        model = Model(1, 1)
+        model.seen = []
+        settings = TrainingArguments(folder, save_steps=1, report_to=[], **arguments)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                Trainer(model, settings, train_dataset=loader).train(
+                    resume and f"{folder}/{resume}"
+                )
+            except ValueError as error:
+                return str(error)
+        return model.seen, any("more than once" in str(warning.message) for warning in caught)
+
+    results = {"two epochs": run(4, num_train_epochs=2)}
+    results["from the second"] = run(3, "checkpoint-4", num_train_epochs=2)
+    results["between the two"] = run(3, "checkpoint-3", num_train_epochs=2)
+    results["finished"] = run(3, "checkpoint-3", num_train_epochs=1)
+    results["max_steps"] = run(2, "checkpoint-1", max_steps=3)
+    os.remove(f"{folder}/checkpoint-1/mdsfs_loader.json")
+    results["no state"] = run(2, "checkpoint-1")
+    results["ignored"] = run(2, "checkpoint-1", max_steps=2, ignore_data_skip=True)
+    results["world"] = run(2, place=(0, 2))
+    return results
+
+
+@pytest.mark.parametrize("version", [4, 5])
+def test_trainer_counts_epochs_and_steps_across_batch_sizes(pythons, mount, tmp_path, version):
+    mounted = mount(write_mds(tmp_path / "data", {"n": "int"}, [{"n": 0}] * 10))
+    results = pythons[version](train_a_regression, str(mounted), str(tmp_path / "run"))
+    assert "set ignore_data_skip=True" in results.pop("no state")
+    assert "give it the data-parallel rank" in results.pop("world")
+    assert results == {
+        "two epochs": ([*range(10)] * 2, True),
+        "from the second": ([*range(4, 10)], True),
+        "between the two": ([*range(10)], True),
+        "finished": ([], False),
+        "max_steps": ([4, 5, 6, 7], False),
+        "ignored": ([0, 1], False),
     }

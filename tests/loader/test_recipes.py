@@ -1,0 +1,122 @@
+"""The training guide's recipes that need no model. tests/recipes runs the others."""
+
+import io
+import json
+import re
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.rig.corpus import Corpus
+from tests.rig.docs import code_blocks
+from tests.rig.environment import ROOT
+from tests.rig.mds import write_mds
+
+PAGE = "docs/training.md"
+SMALLER = {"length=4096": "length=64", "lanes=64": "lanes=4", "=1000000": "=113", "0.99": "0.9"}
+SOURCES = [Corpus(3, 400, mean_tokens=40, seed=1), Corpus(3, 300, mean_tokens=40, seed=2)]
+DOCUMENTS = [corpus.tokens(i).tolist() for corpus in SOURCES for i in range(len(corpus))]
+
+
+def scaled_down(text, **mounts):
+    for large, small in (SMALLER | {f"/mnt/{name}": path for name, path in mounts.items()}).items():
+        text = text.replace(large, str(small))
+    return text
+
+
+def on_two_ranks(code):
+    """Returns, for each rank, the arguments of each call of `train_step`."""
+    from functools import partial
+
+    import torch
+    from mdsfs_loader import Loader, causal_lm
+
+    ranks = [[], []]
+    for rank, calls in enumerate(ranks):
+        names = {"Loader": partial(Loader, rank=rank, world_size=2), "causal_lm": causal_lm}
+        names |= {"torch": torch, "rank": rank, "world_size": 2, "done": 0}
+        names["train_step"] = lambda *given, calls=calls: calls.append(plain(list(given)))  # noqa: F821
+        exec(code, names)
+    return ranks
+
+
+@pytest.fixture(scope="module")
+def corpus(mdsfs, module_mount, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    sources = [source.write(folder / str(number)) for number, source in enumerate(SOURCES)]
+    (folder / "leaked.txt").write_text("3\n5\n")
+    mdsfs("scan", *sources, cache_dir=folder / "cache")
+    return module_mount(*sources, cache_dir=folder / "cache", lists_dir=folder)
+
+
+def test_every_block_of_the_guide_is_under_a_heading_that_a_test_runs():
+    headings = ["The loader", "A torchrun loop", "Hugging Face's Trainer", "Lightning"]
+    headings += [
+        "Images, with latents from a second mount",
+        "Batching by length",
+        "Without the loader",
+    ]
+    blocks = [code for heading in headings for code in code_blocks(PAGE, "python", heading)]
+    assert blocks == code_blocks(PAGE, "python")
+
+
+def test_the_loader_reads_every_path_of_the_table_to_its_end(corpus, load):
+    table = (ROOT / PAGE).read_text().partition("| For |")[2].partition("\n\n")[0]
+    paths = re.findall(r"`((?:select|packed|shuffled)/\S+)`", table)
+    assert len(paths) >= 8
+    for folder in (corpus / scaled_down(path) for path in paths):
+        given = np.concatenate([batch["__index__"] for batch in load(folder, 100)[0]])
+        assert sorted(given) == sorted(np.load(folder / "order.npy")) != [], folder
+
+
+def test_each_image_comes_once_with_its_caption_and_latents(tmp_path, mount, with_torch):
+    def jpeg(i):
+        Image.new("RGB", (8 + i % 3, 8), (i, 255 - i, 0)).save(
+            file := io.BytesIO(), "JPEG", quality=98
+        )
+        return file.getvalue()
+
+    def latent(i):
+        return np.full((4, 6, 10) if i % 2 else (4, 10, 6), i, np.float16)
+
+    count = 129
+    rows = ({"image": jpeg(i), "caption": f"n°{i}", "latent": latent(i)} for i in range(count))
+    rows = list(rows)
+    images = mount(write_mds(tmp_path / "images", {"image": "jpeg", "caption": "str"}, rows))
+    latents = mount(write_mds(tmp_path / "latents", {"latent": "ndarray:float16"}, rows))
+    (code,) = code_blocks(PAGE, "python", "Images, with latents from a second mount")
+    ranks = with_torch(on_two_ranks, scaled_down(code, images=images, latents=latents))
+    assert [[weight for *_, weight in calls] for calls in ranks] == [[1, 1, 1], [1, 1, 0]]
+    samples = [
+        row for *lists, weight in ranks[0] + ranks[1] if weight for row in zip(*lists, strict=True)
+    ]
+    assert sorted(int(caption[2:]) for _, caption, _ in samples) == list(range(count))
+    for image, caption, found in samples:
+        i = int(caption[2:])
+        assert image.shape == (3, 8, 8 + i % 3)
+        np.testing.assert_allclose(image[:, 0, 0].astype(int), (i, 255 - i, 0), atol=3)
+        np.testing.assert_array_equal(found, latent(i), strict=True)
+
+
+def test_batching_by_length_repeats_no_document_and_pads_little(corpus, with_torch):
+    (code,) = code_blocks(PAGE, "python", "Batching by length")
+    ranks = with_torch(on_two_ranks, scaled_down(code, corpus=corpus))
+    assert list(map(len, ranks)) == [64, 64]
+    rows = [row for calls in ranks for (batch,) in calls for row in batch]
+    unused = sorted(DOCUMENTS)
+    for row in rows:
+        unused.remove(np.trim_zeros(row, "b").tolist())
+    # Unsorted batches of these lengths would be two thirds padding.
+    assert sum(map(np.count_nonzero, rows)) > 0.85 * sum(map(len, rows))
+
+
+def test_batch_files_alone_give_each_row_once(corpus, with_torch):
+    start = code_blocks(PAGE, "python", "The loader")[0]
+    code = scaled_down(start + code_blocks(PAGE, "python", "Without the loader")[0], corpus=corpus)
+    ranks = with_torch(on_two_ranks, code)
+    info = json.loads(
+        (corpus / "select/slice=0:0.9/packed/length=64,eos=0/dataset.json").read_text()
+    )
+    given = [i for calls in ranks for (batch,) in calls for i in batch["__index__"]]
+    assert sorted(given) == list(range(info["num_samples"]))

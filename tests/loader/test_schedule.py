@@ -1,0 +1,123 @@
+"""The schedule's promises, over many lanes, world sizes, batch sizes and stopping points."""
+
+import runpy
+from itertools import groupby
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.rig.environment import ROOT
+
+# Importing the package would import torch, which the schedule does not need.
+Schedule = runpy.run_path(str(ROOT / "loader/mdsfs_loader/schedule.py"))["Schedule"]
+
+seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+SAMPLES, LANES = st.integers(0, 300), st.sampled_from([1, 2, 3, 4, 6, 12, 40])
+WORLDS, SIZES = st.sampled_from([1, 2, 3, 4, 5, 6, 12]), st.sampled_from([1, 2, 3, 4, 8, 25])
+RUNS = st.lists(st.tuples(WORLDS, SIZES, st.booleans(), st.floats(0, 1)), max_size=4)
+
+
+def steps_of(schedule, world, lanes):
+    """For each step, each rank's positions, or None for a stand-in."""
+
+    def positions(rank, step):
+        spans = schedule.spans(rank, step)
+        found = [
+            n * lanes + lane for lane, first, count in spans for n in range(first, first + count)
+        ]
+        assert found
+        return found if step < schedule.real_steps(rank) else None
+
+    return [[positions(rank, step) for rank in range(world)] for step in range(schedule.steps)]
+
+
+def flat(steps):
+    return [position for step in steps for batch in step for position in batch or ()]
+
+
+def after(runs, samples, lanes, mix):
+    """Stops each run part of the way. Returns the lanes' counts, and the positions given."""
+    counts, seen = [0] * lanes, []
+    for world, size, drop_last, fraction in runs:
+        schedule = Schedule(samples, counts, size, world, mix_lanes=mix, drop_last=drop_last)
+        stop = round(fraction * schedule.steps)
+        seen += flat(steps_of(schedule, world, lanes)[:stop])
+        counts = schedule.given_after(stop)
+        assert sorted(seen) == sorted(n * lanes + i for i in range(lanes) for n in range(counts[i]))
+    return counts, seen
+
+
+@seeded
+@given(SAMPLES, LANES, st.booleans(), RUNS, WORLDS, SIZES)
+def test_after_any_resumes_each_sample_has_come_once(samples, lanes, mix, runs, world, size):
+    counts, seen = after(runs, samples, lanes, mix)
+    schedule = Schedule(samples, counts, size, world, mix_lanes=mix, drop_last=False)
+    steps = steps_of(schedule, world, lanes)
+    assert sorted(seen + flat(steps)) == list(range(samples))
+    assert all(any(step) for step in steps)
+    for rank, batches in enumerate(zip(*steps, strict=True)):
+        real = list(filter(None, batches))
+        assert list(batches[: len(real)]) == real
+        assert all(len(batch) <= size for batch in real)
+        if mix:
+            assert all(len(batch) == size for batch in real[:-1])
+        else:
+            assert all(len({position % lanes for position in batch}) == 1 for batch in real)
+        if lanes % world == 0:
+            assert all(position % world == rank for position in flat([real]))
+        for step in range(len(real), len(steps)):
+            ((lane, first, count),) = schedule.spans(rank, step)
+            assert first >= 0 and (first + count - 1) * lanes + lane < samples
+
+
+@seeded
+@given(SAMPLES, LANES, st.booleans(), RUNS, WORLDS, SIZES, st.booleans(), st.floats(0, 1))
+def test_an_unchanged_resume_has_the_unbroken_runs_batches(
+    samples, lanes, mix, runs, world, size, drop_last, fraction
+):
+    options = {"mix_lanes": mix, "drop_last": drop_last}
+    unbroken = Schedule(samples, after(runs, samples, lanes, mix)[0], size, world, **options)
+    stop = round(fraction * unbroken.steps)
+    resumed = Schedule(samples, unbroken.given_after(stop), size, world, **options)
+    assert steps_of(resumed, world, lanes) == steps_of(unbroken, world, lanes)[stop:]
+    for rank in range(world):
+        for step in range(resumed.steps):
+            assert resumed.spans(rank, step) == unbroken.spans(rank, stop + step)
+
+
+@seeded
+@given(SAMPLES, LANES, st.booleans(), RUNS, WORLDS, SIZES)
+def test_drop_last_keeps_exactly_the_steps_that_are_full(samples, lanes, mix, runs, world, size):
+    counts, _ = after(runs, samples, lanes, mix)
+    whole, kept = (
+        steps_of(
+            Schedule(samples, counts, size, world, mix_lanes=mix, drop_last=drop), world, lanes
+        )
+        for drop in (False, True)
+    )
+    assert kept == [step for step in whole if len(flat([step])) == world * size]
+
+
+@seeded
+@given(SAMPLES, LANES, WORLDS, SIZES, WORLDS, st.floats(0, 1))
+def test_only_the_last_step_has_stand_ins(samples, lanes, world, size, first_world, fraction):
+    for runs in [], [(first_world, size, True, fraction / 2)]:
+        counts, _ = after(runs, samples, lanes, True)
+        schedule = Schedule(samples, counts, size, world, mix_lanes=True, drop_last=False)
+        # A resume can leave one rank a batch ahead, on top of the lanes' one extra sample.
+        assert all(all(step) for step in steps_of(schedule, world, lanes)[: -1 - len(runs)])
+
+
+def test_batches_are_the_mounts_batch_files_in_turn():
+    schedule = Schedule(10**10, [0] * 64, 8, 16, mix_lanes=True, drop_last=False)
+    for rank, step in (0, 0), (3, 5), (15, 70_000_000):
+        turn, lane = divmod(step * 16 + rank, 64)
+        assert schedule.spans(rank, step) == ((lane, turn * 8, 8),)
+
+
+def test_the_counts_of_many_lanes_stay_a_few_runs_after_many_resumes():
+    counts = [0] * 4096
+    for world, size in (64, 8), (512, 3), (24, 16), (128, 5), (4096, 1), (8, 7):
+        schedule = Schedule(10**9, counts, size, world, mix_lanes=True, drop_last=False)
+        counts = schedule.given_after(10_007)
+    assert len(list(groupby(counts))) < 50
