@@ -67,10 +67,11 @@ class Folder:
     def failure(self, error: OSError, what: str) -> OSError:
         """Returns an error like the one given, which also quotes the mount's last error."""
         message = f"{what}: {error.strerror}"
-        for folder in (Path(self.path), *Path(self.path).parents):
+        # From the top down, since a name such as `shuffled/status.json` would itself be an error.
+        for folder in (*reversed(Path(self.path).parents), Path(self.path)):
             with suppress(OSError, ValueError, LookupError, TypeError):
-                last = json.loads((folder / "status.json").read_bytes())["last_errors"][-1]
-                message += f". The mount's last error, at {last['time']}, was: {last['message']}"
+                for last in json.loads((folder / "status.json").read_bytes())["last_errors"][-1:]:
+                    message += f". The mount's last error, at {last['time']}: {last['message']}"
                 break
         return OSError(error.errno, message)
 

@@ -74,7 +74,7 @@ rmdir data
     def the_wheel_works_in_a_virtual_environment(self):
         venv = self.folder / "venv"
         install(sys.executable, "-m", "venv", venv)
-        install(venv / "bin/pip", "install", "-qq", "--no-compile", newest("*.whl"))
+        install(venv / "bin/pip", "install", "-qq", "--no-compile", newest("mdsfs-*.whl"))
         try:
             assert_right(subprocess.check_output(["sh", "-ec", self.job(venv)], text=True))
         finally:

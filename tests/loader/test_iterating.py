@@ -153,6 +153,13 @@ def test_a_state_that_was_altered_is_refused(data, load, change, reason):
         load(data, 3, load(data, 3, stop=2)[1] | change)
 
 
+def test_phases_with_the_same_shares_are_one_phase(data, load):
+    whole = data / "shuffled/seed=1,lanes=4,share=2,until=90"
+    split = data / "shuffled/seed=1,lanes=4,until=7/then/share=0.3,until=90"
+    _, state = load(split, 3, stop=5)
+    np.testing.assert_equal(load(whole, 3, state), load(split, 3, state))
+
+
 def test_stored_states_are_read_and_written_as_they_were(with_torch):
     def read_and_write(cases):
         from mdsfs_loader.state import make_state, read_state

@@ -1,6 +1,6 @@
-"""Runs a recipe of the training guide on one rank, with a tiny language model, in the peers' Python.
+"""Runs a recipe of the training guide on one rank, with a tiny model, in the peers' Python.
 
-It logs each step as it goes, since it may be killed. Under torchrun, its argument is the job as JSON.
+It logs each step at once, since it may be killed. Under torchrun, its argument is the job as JSON.
 """
 
 import json

@@ -240,7 +240,7 @@ def test_validation_takes_each_held_out_label_once(runs):
 
 
 def attention_of(kinds):
-    """For each kind of model: whether a document alone has other logits, and what the check says."""
+    """For each model: whether a document alone has other logits, and what the check says."""
     import torch
     import transformers
     from mdsfs_loader import causal_lm
