@@ -45,14 +45,24 @@ class OutputFolder:
         return {*listing.files, *listing.folders}
 
     def read(self, name: str) -> bytes | None:
-        def download() -> bytes:
+        content = BytesIO()
+        return content.getvalue() if self.read_into(name, content) else None
+
+    def read_into(self, name: str, target: IO[bytes]) -> bool:
+        """Returns whether the file exists."""
+
+        def download() -> None:
+            target.seek(0)
+            target.truncate()
             with self._store.get(name, Precondition()) as found:
-                return b"".join(found.chunks)
+                target.writelines(found.chunks)
+            target.flush()
 
         try:
-            return self._retries(download)
+            self._retries(download)
         except MissingError:
-            return None
+            return False
+        return True
 
     def write(self, name: str, content: bytes | memoryview | IO[bytes], scratch: str) -> None:
         """The file appears whole or not at all. A kill may leave a local one in `scratch`."""

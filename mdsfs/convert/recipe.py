@@ -101,6 +101,8 @@ class Converter:
 
     def encode(self, block: Block, encodings: Mapping[str, str], skip: int) -> Samples:
         """Leaves out the first `skip` records. `encodings` is in the order of the shards."""
+        if not self._map:
+            self._check_declared(block, encodings)
         fields = [
             (name, columns.encoder(encoding), columns.fixed_size(encoding) is None)
             for name, encoding in encodings.items()
@@ -128,6 +130,16 @@ class Converter:
             numbers.append(self._number)
         bounds = bounds_of(np.array(sizes, np.int64))
         return Samples(b"".join(pieces), bounds, np.array(numbers, np.int64))
+
+    def _check_declared(self, block: Block, encodings: Mapping[str, str]) -> None:
+        """Images of two formats are both bytes, so their values would not show the difference."""
+        self._number = 0
+        for name in block.encodings.keys() & encodings.keys() - {TOKENS}:
+            if columns.family(block.encodings[name]) != columns.family(encodings[name]):
+                raise RecordError(
+                    f"the column {name!r} is {block.encodings[name]} here, and {encodings[name]} "
+                    f"in the first input: {_DROP}"
+                )
 
     def _samples(self, block: Block, skip: int) -> Iterator[tuple[Record, Record]]:
         """Yields each sample after its record. The text is under `TOKENS`, but is still text."""
@@ -176,7 +188,12 @@ class Converter:
             text = text.decode("utf-8-sig")
         if not isinstance(text, str):
             raise TypeError
-        return columns.shaped(self._tokenizer.encode(text))
+        try:
+            return columns.shaped(self._tokenizer.encode(text))
+        except columns.MISFITS:
+            raise
+        except Exception as error:  # The library raises no more specific type.
+            raise RecordError(f"the tokenizer failed ({error!s:.200})") from None
 
     def _misfit(self, name: str, value: object, encoding: str, error: Exception) -> RecordError:
         if self._tokenizer and name == TOKENS:

@@ -18,7 +18,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 
@@ -122,7 +122,8 @@ class State:
         elif not append:
             raise self._refusal("holds a dataset", "give a new folder, or add to it with --append")
         elif beside_index.NAME in names and not manifests:
-            self._earlier_records()  # It refuses a file of that name that is not ours.
+            with tempfile.TemporaryFile() as copy:
+                self._copy_earlier_records(copy)  # It refuses a file that is not ours.
         if wanted.tokenizer and {m.tokenizer for m in finished} - {"", wanted.tokenizer}:
             raise self._refusal("was made with another tokenizer", "convert into a new folder")
 
@@ -133,19 +134,21 @@ class State:
             self._write(f"{self._receipts}.json", msgspec.json.encode(self.manifest))
 
     def progress(self, versions: Sequence[str], clean: range = range(0)) -> list[Done]:
-        """What is done of the sections with these versions. Outdated work in `clean` is removed."""
+        """What is done of the sections with these versions.
+
+        Outdated receipts in `clean` are removed, as their shards are about to be written over.
+        """
         valid: dict[int, dict[int, str]] = defaultdict(dict)
         outdated = []
         receipts, stored = self._folder.names(self._receipts), self._folder.names()
         for found in filter(None, map(_RECEIPT.fullmatch, receipts)):
             section, number = int(found[1]) - self.manifest.first_section, int(found[2])
             raw = shard_name(int(found[1]), number)
-            shards = stored & {raw, f"{raw}.zstd"}
             if section < len(versions) and found[3] == versions[section]:
-                if shards or found[4] == EMPTY:
+                if stored & {raw, f"{raw}.zstd"} or found[4] == EMPTY:
                     valid[section][number] = found[0]
-            elif section in clean or (clean and section >= len(versions)):
-                outdated += [*shards, f"{self._receipts}/{found[0]}"]
+            elif section in clean:
+                outdated.append(f"{self._receipts}/{found[0]}")
         self._folder.remove(outdated)
         return [_done(valid[section]) for section in range(len(versions))]
 
@@ -187,14 +190,17 @@ class State:
         if len(names) + len(_shard_names(self.index)) > MAX_SHARDS:
             raise DatasetError(f"there would be over {MAX_SHARDS:,} shards: raise --shard-size")
         with tempfile.TemporaryFile() as records, ThreadPoolExecutor(self._folder.at_once) as reads:
-            records.write(self._earlier_records() or beside_index.opening(schema))
+            if not self._copy_earlier_records(records):
+                records.write(beside_index.opening(schema))
             for start in range(0, len(names), 64):
                 for receipt, record in reads.map(self.read_receipt, names[start : start + 64]):
                     entries.append(receipt.entry)
                     records.write(record)
             self._check_owner()
+            unused = self._shards_without(entries)
             if self.check_finished():
                 return
+            self._folder.remove(unused)
             if self.index and not self._append:
                 raise self._refusal(
                     "has been given an index by another program", "give a new folder"
@@ -214,6 +220,16 @@ class State:
     def _write(self, name: str, content: bytes | memoryview) -> None:
         self._folder.write(name, content, self._receipts)
 
+    def _shards_without(self, entries: Sequence[dict[str, Any]]) -> list[str]:
+        """The shards that an earlier run made of inputs that have changed since."""
+        used = {entry["raw_data"]["basename"] for entry in entries}
+        return [
+            name
+            for name in self._folder.names()
+            if max(_sections_of([name]), default=-1) >= self.manifest.first_section
+            and name.removesuffix(".zstd") not in used
+        ]
+
     def _check_owner(self) -> None:
         if self._manifest(f"{self.manifest.first_section:05d}.json") != self.manifest:
             raise self._refusal(
@@ -221,12 +237,14 @@ class State:
                 "give every part the same command",
             )
 
-    def _earlier_records(self) -> bytes:
-        content = self.index and self._folder.read(beside_index.NAME)
+    def _copy_earlier_records(self, target: IO[bytes]) -> bool:
+        if not (self.index and self._folder.read_into(beside_index.NAME, target)):
+            return False
         try:
-            return beside_index.undamaged(content) if content else b""
+            target.seek(target.truncate(beside_index.undamaged_size(target)))
         except ScanError as error:
             raise self._refusal(f"has an {beside_index.NAME} that {error}", "remove it") from None
+        return True
 
     def _manifest(self, name: str) -> Manifest:
         try:

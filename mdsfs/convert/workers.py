@@ -6,7 +6,6 @@ multiprocessing's pools would outlive a conversion that is killed, and have smal
 import os
 import pickle
 import select
-import signal
 import socket
 import subprocess
 import sys
@@ -20,7 +19,11 @@ from mdsfs.convert.recipe import Converter, Recipe
 from mdsfs.errors import MdsfsError
 
 # The worker gets our own search path, so that no file in the current folder can shadow a module.
-_START = "import sys; sys.path[:] = sys.argv[2:]; import mdsfs.convert.workers as w; w.serve()"
+_START = """
+import sys; sys.path[:] = sys.argv[2:]
+import signal; signal.signal(signal.SIGINT, signal.SIG_DFL)
+from mdsfs.convert.workers import serve; serve()
+"""
 _SOCKET_BYTES = 2 << 20
 _PROTOCOL = 5
 
@@ -84,6 +87,8 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # What --map prints must not get into the output of --json.
                 pass_fds=[theirs.fileno()],
+                # Otherwise a set in --map would have another order in each worker.
+                env={"PYTHONHASHSEED": "0", **os.environ},
             )
             self.stream = ours.makefile("rwb")
 
@@ -94,7 +99,6 @@ class _Worker:
 
 def serve() -> None:
     """The main function of a worker."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     del sys.argv[1:]

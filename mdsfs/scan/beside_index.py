@@ -8,10 +8,10 @@ ETag, so it holds wherever the dataset is copied.
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import IO
 
 from msgspec.structs import replace
 
-from mdsfs.formats.encodings.arrays import reader_of
 from mdsfs.formats.model import Column, Read, Schema, ShardEntry
 from mdsfs.scan.file_format import Header, ScanError, ScanFile, encode_opening, json_frame
 from mdsfs.scan.measure import measure_table
@@ -35,11 +35,11 @@ def record_of(shard: ShardEntry, read: Read) -> bytes:
     return json_frame(replace(notes, entry=shard.raw_hashes[HASH])) + frames
 
 
-def undamaged(content: bytes) -> bytes:
-    """The file up to its first damaged record. Raises `ScanError` if it is no such file."""
-    file = ScanFile(reader_of(content), len(content), MAGIC)
+def undamaged_size(content: IO[bytes]) -> int:
+    """Where the file's first damaged record begins. Raises `ScanError` if it is no such file."""
+    file = ScanFile.of(content, MAGIC)
     stop = file.header()[1]
     with suppress(ScanError):
         for record in file.records():
             stop = record.stop
-    return content[:stop]
+    return stop

@@ -261,5 +261,9 @@ def test_a_folder_of_a_mount_keeps_its_order_and_encodings(tmp_path, convert, md
     tokens = [token for row in read(packed) for token in row["ids"][: sum(row["lengths"])]]
     assert tokens == [token for row in rows for token in [*row["ids"], 999]]
 
+    as_bytes = write_mds(tmp_path / "bytes", columns | {"photo": "bytes"}, rows[:1])
+    with pytest.raises(DatasetError, match="sample 0: the column 'photo' is bytes here, and jpeg"):
+        convert(top.path, mount(as_bytes).path, tmp_path / "mixed")
+
     convert(top.path, mapped := tmp_path / "mapped", code="f = lambda r: r | {'x': str(r['x'])}")
     assert encodings(mapped) == columns | {"x": "str"}

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 from mdsfs.convert.output_folder import OutputFolder
-from mdsfs.errors import DatasetError, DeniedError, UsageError
+from mdsfs.errors import ChangedError, DatasetError, DeniedError, TryAgainError, UsageError
 from mdsfs.options import Options
+from mdsfs.stores.s3.store import S3Store
 from tests.convert.datasets import BYTE_TOKENIZER, files, lines, read, records, shards, write
 from tests.rig.command import MDSFS, arguments
 from tests.rig.environment import wait_until
@@ -154,9 +155,6 @@ def test_parts_at_once_write_the_same_bytes_to_s3(source, minio, expected, mdsfs
 
 
 def test_a_store_that_fails_for_a_while_is_waited_for(source, convert, minio, monkeypatch):
-    from mdsfs.errors import TryAgainError
-    from mdsfs.stores.s3.store import S3Store
-
     real, calls = S3Store.put, itertools.count()
 
     def put(store, name, content):
@@ -184,7 +182,7 @@ def test_a_mended_input_is_converted_again_and_the_rest_is_kept(
     assert outcome.shards_written < len(shards(out)) / 2
     assert read(out) == ROWS + ROWS[100:110]
     convert(source, tmp_path / "whole", shard_size=2048)
-    assert files(out).items() >= files(tmp_path / "whole").items()
+    assert files(out) == files(tmp_path / "whole")
 
     write(source / "c.jsonl", ROWS[:10])
     with pytest.raises(UsageError, match="have changed since"):
@@ -194,7 +192,7 @@ def test_a_mended_input_is_converted_again_and_the_rest_is_kept(
 def test_an_input_that_changes_during_the_run_stops_it(tmp_path, convert, out):
     source = write(tmp_path / "in.jsonl", ROWS)
     code = f"f = lambda record: open({str(source)!r}, 'a').write('\\n') and record"
-    with pytest.raises(Exception, match="changed during the conversion"):
+    with pytest.raises(ChangedError, match="changed during the conversion"):
         convert(source, out, code=code)
 
 

@@ -32,6 +32,7 @@ _PARQUET = (".parquet", ".parq", ".pq")
 _JSON_LINES = re.compile(r".*\.(jsonl?|ndjson|jsonlines)(\.(gz|zstd?))?", re.IGNORECASE | re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
 _NAMES_SHOWN = 3
+_STATS_QUEUED = 1000
 
 
 class _Found(NamedTuple):
@@ -44,6 +45,8 @@ class _Found(NamedTuple):
 def find_inputs(text: str, output: str, options: Options, *, whole_files: bool) -> list[Input]:
     """`output` is the URL of a folder that is left out, in case it lies within the input."""
     location = locate(text)
+    if location.url == output:
+        raise UsageError(f"{output!r} is both an INPUT and the OUTPUT: give a new folder last")
     if location.scheme == "file" and not whole_files:
         folder = Path(location.url)
         if (folder / DESCRIPTION).is_file() and (folder / "rows").is_dir():
@@ -95,8 +98,11 @@ class _Finder:
             info = one.info or self._retries(partial(one.store.stat, one.name, Precondition()))
             return InputFile(one.store, one.name, one.path, info, self._retries)
 
+        if all(one.info or one.store.location.scheme == "file" for one in found):
+            return list(map(describe, found))
         with ThreadPoolExecutor(self._options.max_downloads) as requests:
-            return list(requests.map(describe, found))
+            batches = (found[n : n + _STATS_QUEUED] for n in range(0, len(found), _STATS_QUEUED))
+            return [file for batch in batches for file in requests.map(describe, batch)]
 
     def _matches(self, store: BaseStore, path: str, pattern: Sequence[str]) -> Iterator[_Found]:
         """A folder that matches the whole pattern gives every file below it that is not hidden."""

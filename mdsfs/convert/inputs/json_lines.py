@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import msgspec
+import numpy as np
 import zstandard
 
 from mdsfs.convert.inputs.model import Advance, Block, Reading, Record, RecordError
@@ -47,7 +48,9 @@ class JsonLines:
             chunks = CODECS["gz"](chunks, 0) if is_gzip else _unzstd(chunks)
         try:
             for lines in _whole_lines(chunks, reading.block_bytes):
-                yield Block(lines.count(b"\n"), partial(_records, lines))
+                # numpy counts several times as fast as `bytes.count`.
+                count = np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
+                yield Block(int(count), partial(_records, lines))
         except DamagedError as error:
             raise RecordError(f"{error}. Get an undamaged copy of the file") from None
 
