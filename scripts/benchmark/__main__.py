@@ -31,6 +31,8 @@ SECTIONS = (
     "views",
     "load",
     "scan",
+    "convert",
+    "convert_memory",
     "inspecting",
     "formats",
     "watching",
