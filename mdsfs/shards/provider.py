@@ -36,7 +36,7 @@ _TIDY_SECONDS = 2.0
 
 
 class Shards:
-    """All methods are for the trio thread."""
+    """The way to a dataset's shards for all code above this package. For the trio thread."""
 
     def __init__(self, context: LoadContext, nursery: trio.Nursery) -> None:
         opened = context.opened
@@ -58,7 +58,7 @@ class Shards:
         return number in self._open
 
     def use_now(self, number: int, work: Callable[[OpenShard], T]) -> T | None:
-        """Runs light work on the loop, or gives None if that would wait, even for the disk."""
+        """Runs brief work on the serving loop. Returns None if it would wait, even for the disk."""
         shard = self._open.get(number)
         if shard is None or not shard.local:
             return None
@@ -169,7 +169,7 @@ class Shards:
         self._open.drop(shard)
 
     async def _borrow(self, number: int, by_ranges: bool) -> OpenShard:
-        """Gives the shard pinned. It joins the load that is under way, or starts one."""
+        """Returns the shard, pinned against eviction. If it is not open, this waits for a load."""
         self._uses.used(number)
         if (ready := self._open.get(number)) is not None:
             self._open.move_to_end(number)

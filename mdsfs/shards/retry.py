@@ -21,19 +21,19 @@ T = TypeVar("T")
 FIRST_PAUSE = 0.1
 LONGEST_PAUSE = 5.0
 STARTUP_FAILURE_SECONDS = 8.0
-LONGEST_EXCUSE = 900.0
+LONGEST_RATE_LIMIT_WAIT = 900.0
 """For how long in all a store may tell a fetch to wait, without any progress in between."""
 DAMAGED_TRIES = 3
-"""Damage in transit is gone on the next try. Damage at the source is not worth a long wait."""
+"""Bytes that were damaged in transit come right on the next try, but a damaged file never does."""
 FRESH_STARTS = 3
-"""How often a download whose bytes we discard gets the time to fetch them again."""
+"""How many times a download may begin again at byte 0 and have that count as progress."""
 
 
 async def in_thread(call: Callable[[], T], limiter: trio.CapacityLimiter | None = None) -> T:
     """Runs a call that may never return. On cancellation its thread is left behind.
 
-    By default there is no limit: with one, calls to a stalled store would hold up all others. A
-    thread that is left behind keeps its place in `limiter` until it ends.
+    By default the threads are not limited, since calls to a stalled store would use up any limit
+    and hold up all other calls. A thread that is left behind counts in `limiter` until it ends.
     """
     limiter = limiter or trio.CapacityLimiter(1)
     return await trio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=limiter)
@@ -50,12 +50,12 @@ class FetchDeadline:
         self.cause = "the store did not answer"
         self._furthest = 0
         self._fresh_starts = FRESH_STARTS
-        self.progressed = self._excused_until = -math.inf
-        self._excuse_left = LONGEST_EXCUSE
+        self.progressed = self._stopped_until = -math.inf
+        self._stop_left = LONGEST_RATE_LIMIT_WAIT
         self.renew()
 
     def renew(self) -> None:
-        self.renewed = max(trio.current_time(), self._excused_until)
+        self.renewed = max(trio.current_time(), self._stopped_until)
         self.scope.deadline = self.renewed + self.seconds
 
     def reached(self, position: int) -> None:
@@ -65,14 +65,14 @@ class FetchDeadline:
             self.progress()
 
     def progress(self) -> None:
-        """Reports progress that has no position, but is finite. Any thread may call this."""
+        """Renews the deadline, for work that has no position but must end. For any thread."""
         with suppress(trio.RunFinishedError):
             self._token.run_sync_soon(self._on_progress, idempotent=True)
 
-    def excuse(self, seconds: float) -> None:
+    def stop_clock(self, seconds: float) -> None:
         """Stops the clock for a wait that the store has asked for. Any thread may call this."""
         with suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(self._on_excuse, seconds)
+            self._token.run_sync_soon(self._on_stop_clock, seconds)
 
     def start_over(self) -> None:
         """Forgets how far the work had come, so that a slow link has time to get there again."""
@@ -87,15 +87,15 @@ class FetchDeadline:
     def _on_progress(self) -> None:
         self.renew()
         self.progressed = self.renewed
-        self._excuse_left = LONGEST_EXCUSE
+        self._stop_left = LONGEST_RATE_LIMIT_WAIT
 
-    def _on_excuse(self, seconds: float) -> None:
+    def _on_stop_clock(self, seconds: float) -> None:
         now = trio.current_time()
-        # The ranges of one download are told to wait at the same time.
-        start = max(now, self._excused_until)
-        if (extra := min(now + seconds - start, self._excuse_left)) > 0:
-            self._excuse_left -= extra
-            self.progressed = self._excused_until = start + extra
+        # Several ranges of a download may be told to wait at once. Their overlap counts only once.
+        start = max(now, self._stopped_until)
+        if (extra := min(now + seconds - start, self._stop_left)) > 0:
+            self._stop_left -= extra
+            self.progressed = self._stopped_until = start + extra
             self.renewed += extra
             self.scope.deadline += extra
 
@@ -103,13 +103,13 @@ class FetchDeadline:
 def note_retry(
     error: MdsfsError, failures: int, deadline: FetchDeadline, counters: Counters
 ) -> float:
-    """Counts and logs a failure, and gives the pause that follows it. Any thread may call this."""
+    """Counts and logs a failure, and returns the seconds to pause. Any thread may call this."""
     deadline.cause = str(error)
     counters.retries += 1
     level = logging.WARNING if isinstance(error, DiskFullError) and failures == 1 else logging.INFO
     log.log(level, "Trying %s again: %s", deadline.subject, error)
     if asked := error.retry_after if isinstance(error, TryAgainError) else 0:
-        deadline.excuse(asked)
+        deadline.stop_clock(asked)
     # Several tries must fit into even a short deadline.
     pause = min(FIRST_PAUSE * 2 ** min(failures - 1, 10), LONGEST_PAUSE, deadline.seconds / 8)
     return asked + random.uniform(pause / 2, pause)
@@ -124,7 +124,8 @@ async def retry(
 ) -> T:
     """Repeats `attempt` while that may help. "Missing", "denied" and "changed" are final.
 
-    `failing_for` gives up sooner on attempts that fail, without cutting a slow one short.
+    After `failing_for` seconds without progress, the next failure is final. Unlike the deadline,
+    that never cuts short an attempt which is only slow.
     """
     damaged, is_disk_full = 0, False
     with deadline.scope:

@@ -40,7 +40,7 @@ class WouldWaitError(Exception):
 
 
 class OpenShard:
-    """The argument of the `work` that `Shards` runs. Do not keep it afterwards."""
+    """A shard that `Shards.use` lends to a function. It is valid only during that call."""
 
     def __init__(self, number: int, entry: ShardEntry, tag: str, tables: Tables) -> None:
         self.number = number
@@ -76,7 +76,7 @@ class OpenShard:
         try:
             return work(self)
         finally:
-            # Also after a failure, which a stale file would explain.
+            # This runs after a failure too: if the file was altered, that is the real cause.
             self.confirm()
 
 
@@ -102,9 +102,9 @@ class FileShard(OpenShard):
         super().__init__(number, entry, tag, tables)
         self.cached = cached
         self.local = local
-        """Whether it is on a local disk. The loop may read no other, since that can stall."""
+        """Whether it is on a local disk. Other files can stall, so only threads read them."""
         self.pins = 0
-        # Closed with its last reference, since an abandoned thread may still be reading.
+        # The file is never closed by hand, since an abandoned thread may still be reading it.
         self.file = file
         self.fd = file.fileno()
         self.identity = identity
@@ -155,7 +155,7 @@ class FileShard(OpenShard):
                 os.ftruncate(self.fd, 0)
 
     def pin(self) -> None:
-        """Asks evictions to skip the file. If one has already begun, `confirm` notices."""
+        """Asks evictions to skip the file. If an eviction has already begun, `confirm` notices."""
         if self.cached and not self.pins:
             try_lock(self.fd, fcntl.LOCK_SH)
         self.pins += 1
@@ -167,7 +167,7 @@ class FileShard(OpenShard):
 
 
 class InMemoryShard(OpenShard):
-    """What the page cache has of a `FileShard`, for work on the loop."""
+    """Reads a `FileShard` on the serving loop, and raises if that would wait for the disk."""
 
     def __init__(self, shard: FileShard, reads: QuickReads) -> None:
         super().__init__(shard.number, shard.entry, shard.tag, shard._tables)

@@ -16,7 +16,10 @@ from mdsfs.shards.provider import Shards
 
 
 def verifier(opened: OpenDataset, shards: Shards) -> Callable[[int], Awaitable[None]]:
-    """The function keeps nothing that it downloads. Offline, it checks the cached copy."""
+    """Returns a function that checks one shard, and caches nothing that it downloads.
+
+    Under --offline, that function checks the cached copy.
+    """
     return partial(_verify, LoadContext(opened, None), shards)
 
 

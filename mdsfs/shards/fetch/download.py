@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Blocked:
-    """Another download has the shard, or the room. `progress` grows as that one goes on."""
+    """Another download is fetching the shard, or holds the room. `progress` is its byte count."""
 
     for_room: bool
     progress: int = 0
@@ -54,9 +54,9 @@ class _NoRoomError(Exception):
 
 
 class Download:
-    """Its methods block, but never wait for another download.
+    """The methods block, but return `Blocked` instead of waiting for another download.
 
-    A prefetch names the shards that it must `keep` from eviction. A reader's download gives None.
+    For a prefetch, `keep` has the claimed shards, which it must not evict. For a reader it is None.
     """
 
     def __init__(self, wanted: WantedShard, keep: Container[str] | None) -> None:
@@ -69,7 +69,7 @@ class Download:
         self.transfer = Transfer(wanted.number, wanted.url(), size, time.monotonic())
 
     def publish(self) -> FileShard | Blocked:
-        """Puts the shard in the cache. It comes pinned by `flock`."""
+        """Puts the shard in the cache, and returns it pinned by `flock`."""
         return self.with_partial_file(self._publish_any_form, unless_published=True)
 
     def cancel(self) -> None:
@@ -131,7 +131,8 @@ class Download:
                 errors.append(error)
                 wanted.deadline.bytes_discarded()
             except ChangedError as error:
-                # A scan of a local source is of the raw form, which --copy-local must then take.
+                # A local source is scanned in its raw form. Under --copy-local the compressed form
+                # is tried first, and differs from the scan, so the raw form gets a try too.
                 if wanted.scanned_tag is None or served or form == forms[-1]:
                     raise
                 errors.append(error)

@@ -86,7 +86,8 @@ async def run_download(wanted: WantedShard, work: Callable[[Download], T | Block
 async def keep_trying(wanted: WantedShard, attempt: Callable[[], Awaitable[T | Blocked]]) -> T:
     """Retries failures, and waits for other downloads for as long as those make progress."""
     deadline, ticket = wanted.deadline, wanted.ticket
-    # Counted apart from our own progress, which starts from zero if the other process dies.
+    # Another process's progress is counted apart from ours, since our own download starts from
+    # zero if that process dies.
     furthest_elsewhere = 0
 
     async def until_unblocked() -> T:
@@ -97,7 +98,8 @@ async def keep_trying(wanted: WantedShard, attempt: Callable[[], Awaitable[T | B
                 deadline.cause = "the cache has no room; raise --cache-size"
                 if outcome.progress > last_progress:
                     deadline.renew()
-                # Behind a stalled download, waiting in line would hold up shards that do fit.
+                # If the downloads that hold the room have stalled, this load leaves the line. At
+                # its head it would hold up smaller shards, for which there is room.
                 wanted.waits_in_line = trio.current_time() - deadline.renewed < _STALLED_SECONDS
                 last_progress = outcome.progress
                 if ticket.urgent:
@@ -162,7 +164,8 @@ def _open_local(wanted: WantedShard, form: int, path: Path) -> FileShard:
     if wanted.served is None or wanted.served.checked != shard.identity:
         entry = wanted.entry
         entry.schema.offsets(shard.read, entry)
-        # Only a hash needs the whole file to be read. Each sample is checked when it is read.
+        # The whole file is read only if the index has a hash to compare. Otherwise it is enough
+        # that each sample's structure is checked when the sample is read.
         if entry.raw_hashes:
             digests = Digests(entry.raw_hashes)
             for offset in range(0, entry.raw_size, BLOCK):
@@ -181,13 +184,13 @@ def _on_local_disk(folder: Path) -> bool:
 
 
 def _open_cached(wanted: WantedShard) -> FileShard | None:
-    """The shard comes pinned by `flock`. A damaged copy is removed."""
+    """Returns the cached copy, pinned by `flock`, if it is current. Removes a damaged copy."""
     shard, trailer = wanted.open_cached(wanted.name)
     if shard is None or shard.identity == wanted.other_version:
         return None
     if trailer is not None:
         if not _is_current(wanted, trailer, shard.file):
-            # It stays until our download replaces it, since another mount may be serving it.
+            # The file stays until our download replaces it, since another mount may be serving it.
             wanted.other_version = shard.identity
             return None
         if _is_undamaged(wanted, shard, trailer):

@@ -19,7 +19,7 @@ _SCHEMA_GUESS = 1024
 
 
 def open_ranged(wanted: WantedShard) -> "RangedShard | None":
-    """Blocks. Gives None unless the store has the raw form, and any scan is of that form."""
+    """Returns None if the store lacks the raw form, or the scan is of another form. It blocks."""
     form = len(wanted.entry.forms) - 1
     stored = wanted.entry.forms[form]
     if stored.compression is not None or wanted.source.in_place:

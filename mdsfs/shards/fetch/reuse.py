@@ -30,7 +30,7 @@ from mdsfs.stores.model import Precondition
 def earlier_names(
     root: Path, source: SavedSource, dataset: Dataset, options: Options
 ) -> dict[str, str]:
-    """For shards of one SOURCE, by their name in the cache: the file that may hold their bytes."""
+    """Maps the cache names of a SOURCE's shards to the old files that may hold the same bytes."""
     last = read_saved_source(saved_source_path(root, source.name, source.endpoint))
     if last is None:
         return {}
@@ -51,7 +51,7 @@ def earlier_names(
     for old in changed:
         place = places[versions[old.url]]
         if old_files := by_version.get((old.version, dataset.sources[place].index.variant)):
-            # An index that this release or these options cannot read costs only the reuse.
+            # If the old index cannot be parsed any more, its shards are simply fetched again.
             with suppress(MdsfsError, zstandard.ZstdError, IndexError):
                 found |= _pair(old, old_files, dataset, place, options)
     return found
@@ -77,7 +77,7 @@ def _description(entry: ShardEntry) -> str:
 
 
 def reuse_earlier(wanted: WantedShard) -> FileShard | None:
-    """Blocks. The shard comes pinned by `flock`, under its new name."""
+    """Gives an earlier version's file the shard's new name, and returns it pinned. It blocks."""
     name = wanted.context.opened.earlier_names.get(wanted.name)
     if name is None or wanted.source.store is None or wanted.tried_reuse:
         return None
@@ -116,7 +116,7 @@ class _Everything:
 
 
 def _copy(wanted: WantedShard, old: FileShard, trailer: Trailer) -> FileShard | None:
-    """Leaves the old file to a mount that may still serve it, if that evicts nothing."""
+    """Copies the old file if another mount may still be serving it, and the copy evicts nothing."""
     size = wanted.entry.raw_size
     if not wanted.cache.is_shared():
         return None

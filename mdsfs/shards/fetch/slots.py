@@ -10,7 +10,7 @@ import trio
 from mdsfs.shards.retry import FetchDeadline
 
 _MAX_EXTRA_SLOTS = 15
-"""Each buffers a range, so this bounds the memory however high --max-downloads is."""
+"""Each extra slot of a split download buffers a range, so this bounds the memory that they take."""
 
 
 @dataclass(eq=False, slots=True)
@@ -19,6 +19,7 @@ class Ticket:
 
     deadline: FetchDeadline
     urgent: bool
+    """Whether a reader has asked for the shard. Otherwise it is a prefetch."""
     _slots: int = 0
     _turn: trio.Event = field(default_factory=trio.Event)
     _scope: trio.CancelScope = field(default_factory=trio.CancelScope)
@@ -48,7 +49,7 @@ class DownloadSlots:
             self._hand_out()
 
     def promote(self, ticket: Ticket) -> None:
-        """A reader has begun to wait for what was a prefetch."""
+        """Makes a prefetch urgent, because a reader has begun to wait for its shard."""
         if not ticket.urgent:
             ticket.urgent = True
             ticket.deadline.renew()
@@ -63,7 +64,7 @@ class DownloadSlots:
                 return
 
     def has_waiting_reader(self) -> bool:
-        """Any thread may call this."""
+        """Whether a shard that a reader needs is queued for a slot. Any thread may call this."""
         return any(ticket.urgent for ticket in self._queue.copy())
 
     def resize_from_thread(self, ticket: Ticket, busy: int, wanted: int) -> int:
@@ -79,8 +80,8 @@ class DownloadSlots:
         others = [holder for holder in self._holders if holder is not ticket]
         taken = sum(holder._slots for holder in others)
         readers = 1 + sum(other.urgent for other in (*others, *self._queue))
-        # A stalled download keeps its slots. So that a reader of another shard can always start,
-        # one slot stays free, or with a prefetch, which can be cancelled.
+        # A stalled download keeps its slots, yet a reader of another shard must be able to start.
+        # So one slot is left free, unless a prefetch, which can be cancelled, holds a slot.
         spare = self._count > 2 and all(holder.urgent for holder in others)
         allowed = min(
             self._count - taken - spare,

@@ -19,7 +19,7 @@ from mdsfs.shards.retry import note_retry
 from mdsfs.stores.model import Download, FileInfo, Precondition
 
 RANGE_BYTES = 8 << 20
-"""Each slot buffers one range at most. At 40 MB/s, one takes seven times a 30 ms round trip."""
+"""Each slot buffers one range at most. At 40 MB/s a range takes 200 ms, which hides its latency."""
 SMALLEST_SPLIT = 32 << 20
 _FAILURES_BEFORE_YIELDING = 6
 
@@ -30,7 +30,7 @@ Chunks = Generator[bytes, None, None]
 def stream_file(
     wanted: WantedShard, form: int, cancelled: threading.Event
 ) -> Iterator[tuple[FileInfo, Iterator[bytes]]]:
-    """Blocks. Setting `cancelled` ends its pauses and retries."""
+    """Requests one form of a shard. It blocks, and stops retrying once `cancelled` is set."""
     with ExitStack() as request:
         name = wanted.entry.forms[form].name
         first = request.enter_context(wanted.store.get(name, wanted.precondition(form)))
@@ -74,7 +74,8 @@ class _Stream:
             for chunk in whole:
                 yield chunk
                 position += len(chunk)
-                # A prefetch becomes urgent at any time, and other downloads free their slots.
+                # Splitting is considered again and again, since a reader may begin to wait for a
+                # prefetch, and other downloads may free their slots.
                 if self._wanted.ticket.urgent and next_look <= position:
                     next_look = position + RANGE_BYTES
                     if self._size - position >= SMALLEST_SPLIT and self._slots_for(1, 2) > 1:
@@ -147,16 +148,16 @@ class _Stream:
                     return
                 raise BadRangeError("the store sent less than the range asked for")
             except TryAgainError as error:
-                # A store's checks of a range may come after its last byte.
+                # With no bytes left to ask for, the store has found fault with those that it gave.
                 if isinstance(error, BadRangeError) or not span:
                     raise
                 self._pause(error, next(failures), ended)
 
     def _pause(self, error: TryAgainError, failures: int, ended: threading.Event) -> None:
-        """Raises `error` where it is better to give up the slot and the bytes received so far."""
+        """Waits before the next try, or raises `error` to give up the slot and the bytes so far."""
         deadline = self._wanted.deadline
         in_the_way = failures >= _FAILURES_BEFORE_YIELDING and self._slots.has_waiting_reader()
-        # Other processes that wait for this download would take a long pause for a stall.
+        # Other processes may wait for this download, and would mistake a long pause for a stall.
         if in_the_way or error.retry_after > deadline.seconds / 4:
             raise error
         pause = note_retry(error, failures, deadline, self._wanted.counters)

@@ -44,9 +44,9 @@ from mdsfs.watch.trace import Trace
 T = TypeVar("T")
 BLOCK = 1 << 20
 _checks_at_once = threading.Semaphore(4)
-"""Each check holds a few megabytes, and hundreds of readers can ask for one."""
+"""Checking a shard takes a few megabytes, and hundreds of readers may each need a shard checked."""
 _reader_checks, _prefetch_checks = threading.Semaphore(2), threading.Semaphore(1)
-"""More checks at once would spend their time handing each other the GIL."""
+"""The usual, lower limits. More checks at once would be slower, since they contend for the GIL."""
 _TURN_SECONDS = 0.25
 
 
@@ -74,7 +74,7 @@ class ScanCheck(Protocol):
     """Keeps a mount from serving a shard that differs from the one that was scanned."""
 
     def tag(self, shard: int) -> str:
-        """The tag that the shard must have, or "" if that is left to `admit`."""
+        """The tag (ETag) that the shard must have, or "" if only `admit` can decide."""
 
     def admit(self, shard: OpenShard, read: Read) -> None:
         """Raises `ChangedError` for a loaded shard that must not be served. It blocks."""
@@ -94,7 +94,7 @@ class LoadContext:
         self.marks = UnconfirmedMarks(opened.cache)
         self.tables = Tables(48 << 20, lambda t: t.nbytes + 600 * (1 + len(t.columns)))
         self.recent_samples = MemoryCache[tuple[int, int], bytes](32 << 20, lambda s: len(s) + 256)
-        """For --range-reads, since `stat`, `open` and `read` all want the same sample in turn."""
+        """Samples that --range-reads has fetched. `stat`, `open` and `read` each need the bytes."""
         self.versions = ServedVersions(opened.journal)
         self.raw_sizes: dict[int, int] = {}
         """The true sizes of shards whose index gives only an estimate."""
@@ -105,6 +105,8 @@ class LoadContext:
 
 
 class WantedShard:
+    """The state of one load, which lasts across its attempts."""
+
     def __init__(self, context: LoadContext, number: int, *, urgent: bool) -> None:
         opened = context.opened
         self.context, self.number = context, number
@@ -118,7 +120,7 @@ class WantedShard:
         self.deadline = FetchDeadline(opened.options.fetch_timeout, f"shard {number}")
         self.ticket = Ticket(self.deadline, urgent)
         self.wake_up = trio.Event()
-        """Ends the pause of a load that is waiting for another download."""
+        """Setting this makes a load that waits for room or for another process try again."""
         self.needed_download = self.tried_reuse = False
         self.trusts_ranges = True
         self.began = time.monotonic_ns()
@@ -241,12 +243,12 @@ class WantedShard:
     def open(
         self, file: AutoClosingFile, tag: str, *, cached: bool, local: bool = True
     ) -> FileShard:
-        """For a file that will be checked before it is used."""
+        """Wraps a file that will be checked before it is used."""
         identity = settled_identity(file.fileno())
         return self._shard(file, identity, tag, cached, self.cache.is_local if cached else local)
 
     def open_published(self, file: AutoClosingFile, identity: FileIdentity, tag: str) -> FileShard:
-        """For a file that was checked before it got its name, when it had this `identity`."""
+        """Wraps a new file in the cache, which had this `identity` when it passed its checks."""
         return self._shard(file, identity, tag, True, self.cache.is_local)
 
     def _shard(
@@ -260,7 +262,7 @@ class WantedShard:
 
 @contextmanager
 def _turn_to_check(urgent: bool) -> Iterator[None]:
-    """A huge shard or a slow disk holds up other checks only for a moment."""
+    """Waits for a turn, but only briefly, since a huge shard or a slow disk may be holding it."""
     turns = _reader_checks if urgent else _prefetch_checks
     with ExitStack() as stack:
         if turns.acquire(timeout=_TURN_SECONDS):

@@ -65,6 +65,7 @@ class _Reader:
         self._options = options
         self._counters = counters
         self._parsing = trio.Lock()
+        """Indexes are parsed one at a time, since each may take much memory."""
         self._folders = 0
         self._shards = 0
         self.saved: list[SavedSource] = []
@@ -73,7 +74,8 @@ class _Reader:
         name, index_name = public_name(source), self._options.index_name
         saved_name = name if index_name == INDEX_NAME else f"{name}/{index_name}"
         if self._options.offline:
-            # Without its `*`, a source opens with no request, and still tells its endpoint.
+            # The saved index is filed under the endpoint, which only an opened store knows. A `*`
+            # would need a listing, so it is replaced.
             probe = await in_thread(lambda: open_source(source.replace("*", "_"), self._options))
             if probe[0].local_path(self._options.index_name) is None:
                 return self._read_saved(saved_name, probe[0].endpoint)

@@ -30,7 +30,7 @@ async def has_newer_version(sources: Sequence[str], dataset: Dataset, options: O
 
 
 def _check(sources: Sequence[str], dataset: Dataset, options: Options) -> bool:
-    # The mount's own stores will not do, since some are tied to the version that they first saw.
+    # The stores are opened afresh, since some kinds stay with the version that they first saw.
     stores = [store for source in sources for store in open_source(source, options)]
     mounted = {source.url: source for source in dataset.sources}
     if mounted.keys() - {store.url for store in stores}:
