@@ -96,10 +96,10 @@ class _Rows:
 
 
 def _renumbered(pieces: Pieces, shards: list[int]) -> Pieces:
-    table, literal = pieces.table[pieces.table[:, LENGTH] > 0], pieces.literal
-    sources = table[:, SOURCE]
+    array, literal = pieces.array[pieces.array[:, LENGTH] > 0], pieces.literal
+    sources = array[:, SOURCE]
     if (zeros := sources == ZEROS).any():
-        table[zeros, START] = len(literal)
-        literal += bytes(table[zeros, LENGTH].max())
-    table[:, SOURCE] = np.where(sources < 0, LITERAL, np.searchsorted(shards, sources))
-    return Pieces(table, literal, pieces.size)
+        array[zeros, START] = len(literal)
+        literal += bytes(array[zeros, LENGTH].max())
+    array[:, SOURCE] = np.where(sources < 0, LITERAL, np.searchsorted(shards, sources))
+    return Pieces(array, literal, pieces.size)

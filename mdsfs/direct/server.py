@@ -180,11 +180,11 @@ class DirectServer:
                     return False
                 descriptors.append(opened.enter_context(file).fileno())
                 versions.append((lent.size, lent.mtime_ns))
-            payload.writelines([found.pieces.table.data, found.pieces.literal])
+            payload.writelines([found.pieces.array.data, found.pieces.literal])
             payload.flush()
             reply = {
                 "batches": found.batches,
-                "pieces": len(found.pieces.table),
+                "pieces": len(found.pieces.array),
                 "shards": versions,
                 "columns": {column.tensor: column.row_shape is None for column in source.columns},
             }

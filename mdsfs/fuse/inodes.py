@@ -53,7 +53,9 @@ class Slot:
         self.series = series = node.series if isinstance(node, Folder) else None
         if series is not None:
             naming = series.naming
-            self.names = FileNames(naming.prefix, naming.digits, naming.suffix, series.bucketed)
+            self.names = FileNames(
+                naming.prefix, naming.digits, naming.suffix, series.in_subfolders
+            )
 
 
 class Inodes:

@@ -231,7 +231,7 @@ class Operations(pyfuse3.Operations):
         series, base = slot.series, slot.number << SLOT_SHIFT
         in_bucket = parent & KIND_MASK == BUCKET_KIND
         if series is not None and slot.names is not None:
-            if series.bucketed and not in_bucket:
+            if series.in_subfolders and not in_bucket:
                 if len(name) == 6 and name.isdigit() and int(name) * BUCKET < series.count:
                     return self._attributes.folder(base | BUCKET_KIND | int(name))
             elif (number := slot.names.number_of(name)) is not None and number < series.count:
@@ -308,7 +308,7 @@ class Operations(pyfuse3.Operations):
         if inode & KIND_MASK == BUCKET_KIND:
             first = (inode & NUMBER_MASK) * BUCKET
             start, stop = max(start, first), min(stop, first + BUCKET)
-        elif series.bucketed:
+        elif series.in_subfolders:
             for bucket in range(start, -(-stop // BUCKET)):
                 yield bucket, b"%06d" % bucket, self._attributes.folder(base | BUCKET_KIND | bucket)
             return

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from mdsfs.formats.model import Ints
 from mdsfs.relay.protocol import ZEROS
-from mdsfs.views.pieces import FileTable
+from mdsfs.views.pieces import FilePieces
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class EncodedMap:
     payload: bytes
 
 
-def encode(files: FileTable) -> EncodedMap:
+def encode(files: FilePieces) -> EncodedMap:
     pieces = files.pieces
-    sources, starts, _ = pieces.table.T
+    sources, starts, _ = pieces.array.T
     shards = pieces.shards()
     places = np.where(sources < 0, sources, np.searchsorted(shards, sources))
     starts = starts * (sources != ZEROS)

@@ -24,7 +24,7 @@ from mdsfs.prefetch.readers import Readers
 from mdsfs.relay import protocol
 from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, NUMBER_MASK, SLOT_SHIFT
 from mdsfs.shards.provider import Shards
-from mdsfs.views.pieces import FileTable
+from mdsfs.views.pieces import FilePieces
 
 log = logging.getLogger(__name__)
 
@@ -225,7 +225,7 @@ class Publisher:
         fields = {
             "inode": slot.number << SLOT_SHIFT | FILE_KIND | run.first,
             "stride": run.stride,
-            "names": [naming.prefix, naming.digits, naming.suffix, series.bucketed],
+            "names": [naming.prefix, naming.digits, naming.suffix, series.in_subfolders],
             "path": slot.path,
         }
         span = range(run.first, run.first + run.count * run.stride, run.stride)
@@ -236,11 +236,11 @@ class Publisher:
         if file is None or (extent := await file.describe(offset)) is None:
             return False
         fields = {"inode": key[0], "offset": extent.start, "file_size": await file.size()}
-        files = FileTable.of_files([extent.pieces])
+        files = FilePieces.of_files([extent.pieces])
         return await self._publish(key, range(extent.start, extent.stop), files, fields)
 
     async def _publish(
-        self, key: _Key, span: range, files: FileTable, fields: dict[str, Any]
+        self, key: _Key, span: range, files: FilePieces, fields: dict[str, Any]
     ) -> bool:
         encoded = await trio.to_thread.run_sync(encode, files)
         shards, payload = encoded.shards, encoded.payload

@@ -13,7 +13,7 @@ from mdsfs.errors import MalformedError
 from mdsfs.formats.model import Column, Ints, Shapes, ShardTable
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.headers import npy_files
-from mdsfs.views.pieces import MISSING, FileTable, Pieces, group_by_shard
+from mdsfs.views.pieces import MISSING, FilePieces, Pieces, group_by_shard
 
 Rows = TypeVar("Rows", int, Ints)
 
@@ -76,10 +76,10 @@ class DatasetView(ABC):
     @abstractmethod
     def value_files(
         self, shard: int, table: ShardTable, rows: Ints, columns: Sequence[str]
-    ) -> FileTable:
+    ) -> FilePieces:
         """Returns the files in `values/`, column after column. An absent column's are empty."""
 
-    def sample_files(self, shard: OpenShard, rows: Ints, column: str) -> FileTable:
+    def sample_files(self, shard: OpenShard, rows: Ints, column: str) -> FilePieces:
         """Returns the files in `samples/`, for a column that the shard has."""
         encoding = self.columns[column].encoding
         assert encoding.dtype is not None
@@ -128,8 +128,8 @@ class RowsByShard:
         """For each shard, where its rows stand in `numbers`."""
         self.rows = {shard: rows.take(places) for shard, places in self.places.items()}
 
-    def join(self, found: Mapping[int, FileTable], columns: int = 1) -> FileTable:
-        """Merges each shard's files into one table, column after column, in the rows' order."""
+    def join(self, found: Mapping[int, FilePieces], columns: int = 1) -> FilePieces:
+        """Joins the files of all the shards, column after column, in the rows' order."""
         if len(found) == 1:
             return next(iter(found.values()))
         counts = np.array([len(rows) for rows in self.rows.values()])
@@ -137,4 +137,4 @@ class RowsByShard:
         first_column = before * (columns - 1) + np.arange(len(before))
         numbers = np.empty((columns, len(before)), np.int64)
         numbers[:, self._order] = first_column + np.arange(columns)[:, None] * counts.repeat(counts)
-        return FileTable.concatenate([found[shard] for shard in self.rows]).take(numbers.ravel())
+        return FilePieces.concatenate([found[shard] for shard in self.rows]).take(numbers.ravel())

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from mdsfs.formats.encodings.npy import STANDARD_HEADER_SIZE, npy_header
 from mdsfs.formats.model import Ints
-from mdsfs.views.pieces import LITERAL, FileTable, Pieces
+from mdsfs.views.pieces import LITERAL, FilePieces, Pieces
 
 _POWERS_OF_TEN = 10 ** np.arange(1, 12)
 
@@ -32,14 +32,18 @@ def copies_of(template: bytes, count: int) -> NDArray[np.uint8]:
     return np.frombuffer(template, np.uint8)[None].repeat(count, axis=0)
 
 
-def header_files(headers: NDArray[np.uint8], chosen: Ints) -> FileTable:
+def header_files(headers: NDArray[np.uint8], chosen: Ints) -> FilePieces:
     """Makes a file of each of the chosen rows of `headers`."""
     size = headers.shape[1]
     lengths = np.full(len(chosen), size)
-    return FileTable.of_pieces(Pieces.of_arrays(LITERAL, size * chosen, lengths, headers.tobytes()))
+    return FilePieces.of_pieces(
+        Pieces.of_arrays(LITERAL, size * chosen, lengths, headers.tobytes())
+    )
 
 
-def npy_files(values: FileTable, dtype: np.dtype[Any], shape: tuple[int, ...] | None) -> FileTable:
+def npy_files(
+    values: FilePieces, dtype: np.dtype[Any], shape: tuple[int, ...] | None
+) -> FilePieces:
     """Puts a `.npy` header before each array. With no `shape`, the arrays have one axis."""
     if shape is not None:
         headers, chosen = copies_of(npy_header(dtype, shape), 1), np.zeros_like(values.sizes)
@@ -53,7 +57,7 @@ def npy_files(values: FileTable, dtype: np.dtype[Any], shape: tuple[int, ...] | 
                 template, at = _flat_header(dtype, width)
                 headers[start:stop] = template
                 headers[start:stop, at : at + width] = digits[start:stop, -width:]
-    return FileTable.side_by_side([header_files(headers, chosen), values])
+    return FilePieces.side_by_side([header_files(headers, chosen), values])
 
 
 @cache

@@ -167,10 +167,10 @@ class Series(ABC):
     is_revised = False
     """Whether `revised` can change, so that the kernel must look a name up each time."""
 
-    def __init__(self, count: int, naming: Naming, *, bucketed: bool) -> None:
+    def __init__(self, count: int, naming: Naming, *, in_subfolders: bool) -> None:
         self.count = count
         self.naming = naming
-        self.bucketed = bucketed
+        self.in_subfolders = in_subfolders
 
     @abstractmethod
     def file(self, number: int) -> File | None:

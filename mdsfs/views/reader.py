@@ -36,7 +36,7 @@ class _Blocks:
     """The reads that some pieces need, grouped by their source."""
 
     def __init__(self, pieces: Pieces) -> None:
-        sources, starts, lengths = pieces.table.T
+        sources, starts, lengths = pieces.array.T
         # Numbering the bytes of all sources in one line lets one sort group and order them.
         merged = MergedReads((sources << _SOURCE_SHIFT) + starts * (sources != ZEROS), lengths)
         self._merged, self._literal = merged, pieces.literal
@@ -64,13 +64,13 @@ class _Blocks:
 
 def read_pieces(pieces: Pieces, shard: OpenShard) -> bytes:
     """Reads pieces that need no other shard than this one."""
-    if len(pieces.table) > _FEW_PIECES:
+    if len(pieces.array) > _FEW_PIECES:
         blocks = _Blocks(pieces)
         return blocks.join({number: blocks.read(shard) for number in blocks.shards})
     # Most files have two pieces, and merging would take longer than it saves.
     literal = memoryview(pieces.literal)
     parts: list[bytes | memoryview] = []
-    for source, start, length in pieces.table.tolist():
+    for source, start, length in pieces.array.tolist():
         if source == LITERAL:
             parts.append(literal[start : start + length])
         else:
@@ -112,7 +112,7 @@ class PieceReader:
 
     async def if_cached(self, extent: Extent, offset: int) -> Extent | None:
         """Returns a part of the extent for `File.describe`, if its shards need no download."""
-        part = await run(partial(extent.around, offset), light=len(extent.pieces.table) < 1024)
+        part = await run(partial(extent.around, offset), light=len(extent.pieces.array) < 1024)
         shards = part.pieces.shards()
         return part if await self.cached(shards) == shards else None
 
@@ -121,14 +121,14 @@ class PieceReader:
         work = partial(read_pieces, pieces)
         if _is_light(pieces) and (content := self._shards.use_now(shard, work)) is not None:
             return content
-        if pieces.table[:, SOURCE].max() < 0:
+        if pieces.array[:, SOURCE].max() < 0:
             return await self.read(pieces)
         return await self._shards.use(shard, work, whole)
 
     async def read(self, pieces: Pieces) -> bytes:
         """It copies from each shard by itself, so a cache of one shard is enough."""
         shards, found = self._shards, {}
-        blocks = await run(partial(_Blocks, pieces), light=len(pieces.table) <= LIGHT_PIECES)
+        blocks = await run(partial(_Blocks, pieces), light=len(pieces.array) <= LIGHT_PIECES)
         turn_ends = time.thread_time() + _TURN_SECONDS
         for shard in filter(blocks.is_light, blocks.shards):
             if (content := shards.use_now(shard, blocks.read)) is not None:
@@ -164,4 +164,4 @@ async def run(work: Callable[[], T], *, light: bool) -> T:
 
 
 def _is_light(pieces: Pieces) -> bool:
-    return pieces.size <= LIGHT_BYTES and len(pieces.table) <= LIGHT_PIECES
+    return pieces.size <= LIGHT_BYTES and len(pieces.array) <= LIGHT_PIECES

@@ -15,7 +15,7 @@ class ShardSeries(Series):
     """A subclass gives each file's size and extents. Reading them is done here."""
 
     def __init__(self, context: Context, prefetcher: SequentialPrefetcher, naming: Naming) -> None:
-        super().__init__(context.dataset.num_shards, naming, bucketed=False)
+        super().__init__(context.dataset.num_shards, naming, in_subfolders=False)
         self.context = context
         self.dataset = context.dataset
         self.prefetcher = prefetcher

@@ -13,7 +13,7 @@ from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView, Rows, RowsByShard
 from mdsfs.views.headers import npy_files
-from mdsfs.views.pieces import LENGTH, MISSING, SOURCE, START, FileTable, Pieces
+from mdsfs.views.pieces import LENGTH, MISSING, SOURCE, START, FilePieces, Pieces
 from mdsfs.views.reader import read_pieces
 
 
@@ -61,7 +61,7 @@ class StoredView(DatasetView):
 
     def value_files(
         self, shard: int, table: ShardTable, rows: Ints, columns: Sequence[str]
-    ) -> FileTable:
+    ) -> FilePieces:
         rows = self.stored_rows(shard, rows)
         cells = np.zeros((len(columns), len(rows), 3), np.int64)
         for number, name in enumerate(columns):
@@ -71,9 +71,9 @@ class StoredView(DatasetView):
         pieces = cells.reshape(-1, 3)
         pieces[:, SOURCE] = shard
         sizes = _marked(pieces[:, LENGTH])
-        return FileTable(sizes, np.arange(len(sizes) + 1), Pieces(pieces))
+        return FilePieces(sizes, np.arange(len(sizes) + 1), Pieces(pieces))
 
-    def sample_files(self, shard: OpenShard, rows: Ints, column: str) -> FileTable:
+    def sample_files(self, shard: OpenShard, rows: Ints, column: str) -> FilePieces:
         schema, table = shard.entry.schema, shard.table()
         encoding = schema.columns[self._places_in(schema)[column]].encoding
         values = self.value_files(shard.number, table, rows, [column])
@@ -88,7 +88,7 @@ class StoredView(DatasetView):
         # The rest is slower, because each value has to be read.
         valid = found.file_sizes.take(self.stored_rows(shard.number, rows)) != MALFORMED
         if encoding.is_array or not valid.all():
-            return FileTable.of_files(
+            return FilePieces.of_files(
                 [
                     self.file(shard, row, column, bare=False, limit=np.inf) if is_valid else None
                     for row, is_valid in zip(rows.tolist(), valid.tolist(), strict=True)
@@ -96,7 +96,7 @@ class StoredView(DatasetView):
             )
         stored = read_pieces(values.pieces, shard)
         files = [encoding.render(stored[a:b]) for a, b in pairwise(values.pieces.bounds.tolist())]
-        return FileTable.of_pieces(Pieces.of_literals(files))
+        return FilePieces.of_pieces(Pieces.of_literals(files))
 
     def file(
         self, shard: OpenShard, row: int, column: str, *, bare: bool, limit: float

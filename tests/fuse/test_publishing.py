@@ -21,7 +21,7 @@ from mdsfs.relay import protocol
 from mdsfs.relay.protocol import FILE_KIND
 from mdsfs.relay.warm.piece_maps import PieceMaps
 from mdsfs.views.nodes import Constant, Folder, Naming, Series
-from mdsfs.views.pieces import Extent, FileRun, FileTable, Pieces
+from mdsfs.views.pieces import Extent, FilePieces, FileRun, Pieces
 
 PER_SHARD, SHARDS = 100, 300
 EXTENT = 16 << 20
@@ -31,7 +31,7 @@ class Samples(Series):
     """Each map describes the files of one shard."""
 
     def __init__(self):
-        super().__init__(PER_SHARD * SHARDS, Naming(10, ".bin"), bucketed=True)
+        super().__init__(PER_SHARD * SHARDS, Naming(10, ".bin"), in_subfolders=True)
         self.described, self.reported, self.failure = [], [], None
 
     def file(self, number):
@@ -45,7 +45,7 @@ class Samples(Series):
         await trio.lowlevel.checkpoint()
         if self.failure:
             raise self.failure
-        files = FileTable.of_files([Pieces.of_shard(shard, 0, 9)] * PER_SHARD)
+        files = FilePieces.of_files([Pieces.of_shard(shard, 0, 9)] * PER_SHARD)
         return FileRun(shard * PER_SHARD, 1, files)
 
 

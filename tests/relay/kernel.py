@@ -18,7 +18,7 @@ from mdsfs.relay.warm.copying import Copier
 from mdsfs.relay.warm.page_cache import PageCache
 from mdsfs.relay.warm.piece_maps import PieceMaps
 from mdsfs.relay.warm.read_ahead import ReadAhead
-from mdsfs.views.pieces import FileTable, Pieces
+from mdsfs.views.pieces import FilePieces, Pieces
 
 SLOT = 5 << protocol.SLOT_SHIFT
 FIRST_FILE = SLOT | protocol.FILE_KIND
@@ -131,7 +131,7 @@ class WarmRelay:
     def describe(self, files, literal=b"", first=0, stride=1):
         """Each file is a list of pieces: a source, a start and a size. Gives the map."""
         pieces = [Pieces(np.array(rows), literal) for rows in files]
-        encoded = encode(FileTable.of_files(pieces).merged())
+        encoded = encode(FilePieces.of_files(pieces).merged())
         fields = {
             **{"id": first, "inode": FIRST_FILE + first, "stride": stride, "path": "folder/"},
             **{"names": ["", 10, ".bin", True], "offset": 0, "file_size": 0},

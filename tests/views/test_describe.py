@@ -61,7 +61,7 @@ def bytes_of(pieces, source):
     sources[LITERAL] = pieces.literal
     return b"".join(
         bytes(size) if k == ZEROS else sources[k][start : start + size]
-        for k, start, size in pieces.table.tolist()
+        for k, start, size in pieces.array.tolist()
     )
 
 
@@ -148,7 +148,7 @@ def test_described_ranges_equal_their_files(source, tmp_path, monkeypatch, limit
             while offset < len(truth):
                 extent = await tree[path].describe(offset)
                 assert extent.start == offset < extent.stop
-                assert len(extent.pieces.table) <= limit
+                assert len(extent.pieces.array) <= limit
                 assert len(extent.pieces.literal) <= 300 * limit
                 assert bytes_of(extent.pieces, source) == truth[offset : extent.stop], path
                 again = await tree[path].describe(draw.randrange(offset, extent.stop))
@@ -168,7 +168,7 @@ def test_headers_are_shared_and_neighbours_merged(tmp_path):
 
     async def check(tree):
         assert len((await tree["samples/t"].series.describe(9)).files.pieces.literal) == 128
-        assert len((await tree["tokens/t/shards/0"].describe(0)).pieces.table) == 1
+        assert len((await tree["tokens/t/shards/0"].describe(0)).pieces.array) == 1
         assert (
             np.diff((await tree["batches/20"].series.describe(0)).files.firsts).tolist() == [2] * 3
         )

@@ -69,7 +69,7 @@ class _Batches(Series):
     ) -> None:
         steps, longer = divmod(order.count, order.lanes)
         count = longer * (steps // size + 1) + (order.lanes - longer) * -(-steps // size)
-        super().__init__(count, Naming(10, ".safetensors"), bucketed=True)
+        super().__init__(count, Naming(10, ".safetensors"), in_subfolders=True)
         self.stride = order.lanes
         self.maker = maker
         self._view = view

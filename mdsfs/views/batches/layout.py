@@ -22,7 +22,7 @@ from mdsfs.views.batches.tensors import (
     type_name,
 )
 from mdsfs.views.dataset_view import DatasetView, RowsByShard
-from mdsfs.views.pieces import MISSING, FileTable, Pieces
+from mdsfs.views.pieces import MISSING, FilePieces, Pieces
 
 MAX_FILE_BYTES = 4 << 30
 
@@ -45,7 +45,7 @@ class BatchBuilder:
         self._indexes = view.indexes(located.numbers)
         self._located = located
         self.shards = list(self._located.rows)
-        self._values: dict[int, FileTable] = {}
+        self._values: dict[int, FilePieces] = {}
         self._dtypes = {
             c.column: np.zeros_like(located.numbers) for c in columns if c.dtype is None
         }
@@ -72,7 +72,7 @@ class BatchBuilder:
             raise errors[0]
         return files.pieces
 
-    def finish_many(self, size: int) -> tuple[FileTable, list[MdsfsError]]:
+    def finish_many(self, size: int) -> tuple[FilePieces, list[MdsfsError]]:
         """Cuts the rows into batches of `size`. Each one that is `MISSING` has an error."""
         total, columns = len(self._indexes), len(self._columns)
         values = self._located.join(self._values, columns)
@@ -103,7 +103,7 @@ class BatchBuilder:
                 file_size, parts = MISSING, []
             for part in parts:
                 if isinstance(part, bytes):
-                    number = len(values.pieces.table) + len(literals)
+                    number = len(values.pieces.array) + len(literals)
                     ranges.append((number, number + 1))
                     literals.append(part)
                 else:
@@ -113,7 +113,7 @@ class BatchBuilder:
             edges.append(len(ranges))
         everything = Pieces.concatenate([values.pieces, Pieces.of_literals(literals)])
         bounds, pieces = everything.pick(*np.array(ranges, np.int64).reshape(-1, 2).T)
-        return FileTable(np.array(file_sizes), bounds.take(edges), pieces), errors
+        return FilePieces(np.array(file_sizes), bounds.take(edges), pieces), errors
 
     def _check(self, sizes: Ints, rows: slice) -> None:
         for number, row in np.argwhere(sizes[:, rows] == MISSING)[:1]:
@@ -181,7 +181,7 @@ def lay_out(
     located: RowsByShard,
     tables: Mapping[int, ShardTable],
     size: int,
-) -> FileTable:
+) -> FilePieces:
     """Cuts the rows into batches of `size`. A batch that cannot be made is `MISSING`."""
     builder = BatchBuilder(view, columns, located)
     for shard in builder.shards:

@@ -18,7 +18,7 @@ from mdsfs.views.dataset_view import DatasetView, RowsByShard
 from mdsfs.views.describing import cached_rows
 from mdsfs.views.layouts import Layouts
 from mdsfs.views.order import Order
-from mdsfs.views.pieces import Extent, FileTable, Pieces
+from mdsfs.views.pieces import Extent, FilePieces, Pieces
 from mdsfs.views.reader import PieceReader, run
 
 EXTENT = PUSH_LIMIT
@@ -102,7 +102,7 @@ class BatchMaker:
             self._layouts.release(batch)
         return b"".join(parts)
 
-    async def describe(self, rows: Batch, size: int) -> FileTable | None:
+    async def describe(self, rows: Batch, size: int) -> FilePieces | None:
         """Cuts `rows` into batches of `size`, and describes them up to the first cold one."""
         cached = await cached_rows(self._reader, rows.view, rows.order, rows.positions, size)
         if cached is None:

@@ -82,17 +82,17 @@ def _parse_parquet(file: IO[bytes]) -> Content:
         raise BadNameError("needs the extra mdsfs[arrow]: run `pip install pyarrow`") from None
     parts, count = [], 0
     try:
-        table = pyarrow.parquet.ParquetFile(file)
-        field = table.schema_arrow.field(_column_of(table.schema_arrow.names))
-        if not table.metadata.num_rows:
+        parquet = pyarrow.parquet.ParquetFile(file)
+        field = parquet.schema_arrow.field(_column_of(parquet.schema_arrow.names))
+        if not parquet.metadata.num_rows:
             return Content(np.empty(0, np.int64))
         if not pyarrow.types.is_primitive(field.type):
             raise BadNameError(_NOT_NUMBERS)
-        for batch in table.iter_batches(columns=[field.name], use_threads=False):
+        for batch in parquet.iter_batches(columns=[field.name], use_threads=False):
             if batch[0].null_count:
                 raise BadNameError("has a null in place of a sample number: drop those rows")
             values, count = batch[0].to_numpy(zero_copy_only=False), count + len(batch)
-            _check_array(values.dtype, max(count, table.metadata.num_rows))
+            _check_array(values.dtype, max(count, parquet.metadata.num_rows))
             parts.append(_numbers_or_mask(values))
         return Content(np.concatenate(parts))
     except (pyarrow.ArrowException, OSError, ValueError):

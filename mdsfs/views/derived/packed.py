@@ -21,7 +21,7 @@ from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView, Rows
 from mdsfs.views.derived.documents import Documents, RowCounter, Totals
 from mdsfs.views.derived.step import Step, fingerprint_of
-from mdsfs.views.pieces import LENGTH, LITERAL, SOURCE, START, FileTable, Pieces
+from mdsfs.views.pieces import LENGTH, LITERAL, SOURCE, START, FilePieces, Pieces
 
 _LENGTHS, _DOCUMENTS = "lengths", "documents"
 _SPAN_DTYPES: dict[str, np.dtype[Any]] = {_LENGTHS: np.dtype("<i4"), _DOCUMENTS: np.dtype("<i8")}
@@ -154,7 +154,7 @@ class PackedView(DatasetView):
 
     def value_files(
         self, shard: int, table: ShardTable, rows: Ints, columns: Sequence[str]
-    ) -> FileTable:
+    ) -> FilePieces:
         spans = self._packed(shard, table.columns[self._documents.column].value_sizes).spans(rows)
         files = []
         for name in columns:
@@ -164,11 +164,11 @@ class PackedView(DatasetView):
                 files.append(_span_files(spans, spans.samples + self.dataset.firsts[shard], name))
             else:
                 files.append(self._row_files(shard, table, spans, self._packed_columns[name]))
-        return FileTable.concatenate(files) if len(files) > 1 else files[0]
+        return FilePieces.concatenate(files) if len(files) > 1 else files[0]
 
     def _row_files(
         self, shard: int, table: ShardTable, spans: Spans, column: _PackedColumn
-    ) -> FileTable:
+    ) -> FilePieces:
         """Each span is a piece for any `bos`, one from the shard, and one for `eos` and padding."""
         stored, width = table.columns[column.stored_name], column.width
         sizes = spans.stored_lengths * width
@@ -195,7 +195,7 @@ class PackedView(DatasetView):
         literal = column.bos + column.eos + column.pad * most_padding
         row_size, count = self._packing.length * width, len(spans.counts)
         all_pieces = Pieces(pieces.reshape(-1, 3), literal, count * row_size)
-        return FileTable(np.full(count, row_size), pieces.shape[1] * spans.firsts, all_pieces)
+        return FilePieces(np.full(count, row_size), pieces.shape[1] * spans.firsts, all_pieces)
 
     def _packed(self, shard: int, value_sizes: NDArray[np.uint32]) -> PackedShard:
         if (packed := self._cache.get((self._identity, shard))) is None:
@@ -223,9 +223,9 @@ def _array_column(name: str, dtype: np.dtype[Any], *shape: int) -> Column:
     return Column(name, BareArray(spelling, dtype, shape or None))
 
 
-def _span_files(spans: Spans, numbers: Ints, column: str) -> FileTable:
+def _span_files(spans: Spans, numbers: Ints, column: str) -> FilePieces:
     """Makes a file for each row, with a number for each of its spans."""
     dtype = _SPAN_DTYPES[column]
     starts, sizes = spans.firsts[:-1] * dtype.itemsize, spans.counts * dtype.itemsize
     content = numbers.astype(dtype).tobytes()
-    return FileTable.of_pieces(Pieces.of_arrays(LITERAL, starts, sizes, content))
+    return FilePieces.of_pieces(Pieces.of_arrays(LITERAL, starts, sizes, content))

@@ -39,7 +39,7 @@ class _ParquetFiles(Series):
     is_revised = True
 
     def __init__(self, context: Context, prefetcher: SequentialPrefetcher) -> None:
-        super().__init__(context.dataset.num_shards, Naming(6, ".parquet"), bucketed=False)
+        super().__init__(context.dataset.num_shards, Naming(6, ".parquet"), in_subfolders=False)
         self._samples = context.dataset.samples
         self._maker = ParquetMaker(context)
         self._prefetcher = prefetcher

@@ -120,7 +120,7 @@ def _read(fd: int, offset: int, size: int) -> bytes:
 
 def _run_job(job: Job, fd: int, connection: Connection) -> MdsfsError | None:
     try:
-        from mdsfs.views.parquet.table import write_parquet
+        from mdsfs.views.parquet.writer import write_parquet
     except ImportError as error:
         return MdsfsError(
             f"parquet/ needs the extra mdsfs[arrow]: run `pip install pyarrow` ({error})"

@@ -25,7 +25,7 @@ LIGHT_TO_CONVERT = 64 << 10
 
 class SampleSeries(Series):
     def __init__(self, context: Context, view: DatasetView, order: Order, extension: str) -> None:
-        super().__init__(order.count, Naming(10, f".{extension}"), bucketed=True)
+        super().__init__(order.count, Naming(10, f".{extension}"), in_subfolders=True)
         self.context = context
         self.view = view
         self.order = order

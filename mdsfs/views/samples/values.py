@@ -15,7 +15,7 @@ from mdsfs.views.dataset_view import DatasetView, RowsByShard
 from mdsfs.views.describing import cached_rows
 from mdsfs.views.nodes import File, Folder
 from mdsfs.views.order import Order
-from mdsfs.views.pieces import MISSING, ZEROS, FileRun, FileTable, Pieces
+from mdsfs.views.pieces import MISSING, ZEROS, FilePieces, FileRun, Pieces
 from mdsfs.views.samples.files import SampleFile, SampleSeries
 
 _DESCRIBED_FILES = 1 << 14
@@ -89,9 +89,9 @@ class _Values(SampleSeries):
         files = await trio.to_thread.run_sync(lambda: located.join(found).merged())
         return FileRun(positions.start, self.stride, files)
 
-    def _files(self, rows: Ints, shard: OpenShard) -> FileTable:
+    def _files(self, rows: Ints, shard: OpenShard) -> FilePieces:
         if self._has_column is not None and not self._has_column[shard.number]:
-            return FileTable.of_pieces(Pieces.of_arrays(ZEROS, 0, np.full_like(rows, MISSING)))
+            return FilePieces.of_pieces(Pieces.of_arrays(ZEROS, 0, np.full_like(rows, MISSING)))
         if self._bare:
             return self.view.value_files(shard.number, shard.table(), rows, [self._column])
         return self.view.sample_files(shard, rows, self._column)

@@ -16,7 +16,7 @@ from mdsfs.errors import MalformedError
 from mdsfs.formats.columns import folder_name
 from mdsfs.formats.model import MALFORMED, Column, Ints, bounds_of
 from mdsfs.views.headers import copies_of, digits_of, header_files
-from mdsfs.views.pieces import ZEROS, FileTable, Pieces
+from mdsfs.views.pieces import ZEROS, FilePieces, Pieces
 
 BLOCK = 512
 END_MARK = 2 * BLOCK
@@ -43,7 +43,7 @@ class Member:
         self._template = info.tobuf(tarfile.GNU_FORMAT, "utf-8")
         self.header_size = len(self._template)
 
-    def parts(self, indexes: Ints, files: FileTable) -> list[FileTable]:
+    def parts(self, indexes: Ints, files: FilePieces) -> list[FilePieces]:
         """Returns the headers, the contents and the padding of these samples' members."""
         headers = copies_of(self._template, len(indexes))
         index, size = digits_of(indexes, 10, _INDEX_DIGITS), digits_of(files.sizes, 8, 11)
@@ -59,7 +59,7 @@ class Member:
             headers[:, field] = digits + ord("0")
         if self.header_size > BLOCK:
             headers[:, BLOCK : BLOCK + _INDEX_DIGITS] = headers[:, _INDEX]
-        padding = FileTable.of_pieces(Pieces.of_arrays(ZEROS, 0, -files.sizes % BLOCK))
+        padding = FilePieces.of_pieces(Pieces.of_arrays(ZEROS, 0, -files.sizes % BLOCK))
         return [header_files(headers, np.arange(len(indexes))), files, padding]
 
 

@@ -12,7 +12,7 @@ from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.nodes import Folder, Naming
-from mdsfs.views.pieces import ZEROS, Extent, FileTable, Pieces
+from mdsfs.views.pieces import ZEROS, Extent, FilePieces, Pieces
 from mdsfs.views.shard_series import ShardSeries
 from mdsfs.views.tar.archive import END_MARK, Member, sample_bounds, size_bound
 
@@ -87,7 +87,7 @@ class _Archives(ShardSeries):
         for member in self._members(shard.number):
             files = self._view.sample_files(shard, rows, member.column.name)
             parts += member.parts(rows + self.dataset.firsts[shard.number], files)
-        samples = FileTable.side_by_side(parts)
+        samples = FilePieces.side_by_side(parts)
         if (samples.sizes != np.diff(bounds[first : stop + 1])).any():
             raise DamagedError(f"the values of shard {shard.number} disagree with its table")
         return samples.pieces
