@@ -1,18 +1,15 @@
 """What the loader's batches hold, against what the datasets' writers were given."""
 
-import io
 import json
 import struct
-import subprocess
-import tarfile
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from tests.rig.corpus import Corpus
-from tests.rig.environment import ROOT
 from tests.rig.mds import write_mds
+from tests.rig.releases import unpack_release
 
 COLUMNS = {
     "text": "str",
@@ -165,12 +162,7 @@ def test_bfloat16_becomes_torchs_own(with_torch):
 
 
 def test_a_mount_of_the_last_release_gives_all_that_needs_no_shapes(tmp_path, mount, load, mdsfs):
-    archive = subprocess.run(
-        ["git", "archive", "b1c831c", "mdsfs"], cwd=ROOT, capture_output=True, check=True
-    )
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        files.extractall(tmp_path / "old", filter="data")
-    old = {"PYTHONPATH": str(tmp_path / "old")}
+    old = {"PYTHONPATH": str(unpack_release(tmp_path / "old"))}
     source = Corpus(shards=3, per_shard=20, mean_tokens=30).write(tmp_path / "data")
     scan = {"scan_file": tmp_path / "data.scan"}
     mdsfs("scan", source, env=old, cache_dir=tmp_path / "cache", **scan)

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load
 
+from mdsfs.relay.protocol import STACKS_SIGNAL
 from tests.relay.probes import (
     WATCHED_DAEMON,
     lister_of,
@@ -59,6 +60,11 @@ def test_the_signals_that_ask_a_job_for_a_checkpoint_are_ignored(serving):
             assert ignored >> signum - 1 & 1
     check_batch(serving, 7)
     assert (serving.pids, serving.log) == (pids, log)
+
+
+def test_a_daemon_logs_its_stacks_when_the_relay_asks(serving):
+    os.kill(serving.daemon_pid, STACKS_SIGNAL)
+    wait_until(lambda: re.search(r"daemon/main\.py.* in main\n.* in <module>\n", serving.log))
 
 
 def test_only_the_relay_may_mount(serving):
@@ -121,7 +127,8 @@ def test_readers_of_large_batches_take_little_of_the_relays_memory(mount, tmp_pa
         return bytes([index % 251]) * 120_000
 
     rows = ({"x": value(index)} for index in range(64 * 8))
-    m = mount(write_mds(tmp_path / "data", {"x": "bytes"}, rows, per_shard=128))
+    program = patched_relay(tmp_path, "import os; os.sched_getaffinity = lambda _: range(16)")
+    m = mount(write_mds(tmp_path / "data", {"x": "bytes"}, rows, per_shard=128), program=program)
     at_rest = peak = resources(m.pid)["memory"]
 
     def read(seed):

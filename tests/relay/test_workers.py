@@ -1,4 +1,4 @@
-"""The relay's workers take one job at a time, unless a job stalls."""
+"""The relay's workers run a limited number of jobs at a time, unless a job stalls."""
 
 import threading
 from queue import SimpleQueue
@@ -40,6 +40,16 @@ def test_jobs_go_past_stalled_ones_up_to_the_limit_on_threads():
     disk.set()
     assert [done.get(timeout=30) for _ in range(5)] == [True] * 5
     assert len(set(begun)) == 3
+
+
+def test_jobs_run_side_by_side_up_to_the_number_of_spare_cores(monkeypatch):
+    monkeypatch.setattr(module, "STALL_SECONDS", 60)
+    lock, together, done = threading.Lock(), threading.Barrier(3, timeout=30), SimpleQueue()
+    workers = Workers(lock, max_threads=8, at_once=3)
+    with lock:
+        for _ in range(9):
+            workers.run(lambda: (together.wait(), threading.get_ident())[1], done.put)
+    assert len({done.get(timeout=30) for _ in range(9)} - {None}) == 3
 
 
 def test_a_job_that_raises_gives_none_and_the_next_one_runs():

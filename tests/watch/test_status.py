@@ -16,13 +16,15 @@ class Rig:
     def __init__(self):
         self.now = self.busy = 100.0
         self.counters = Counters()
-        totals = MountTotals(self.counters, busy=lambda: self.busy)
+        self.of_relay = {"copying_seconds": 0.0}
+        totals = MountTotals(self.counters, of_relay=self.of_relay.copy, busy=lambda: self.busy)
         self.status = Status(self.counters, totals, Log(), {}, self.now, lambda: self.now)
 
-    def after(self, seconds, busy=0.0, **each_second):
+    def after(self, seconds, busy=0.0, copying=0.0, **each_second):
         for _ in range(seconds):
             self.now += 1
             self.busy += busy
+            self.of_relay["copying_seconds"] += copying
             for name, step in each_second.items():
                 setattr(self.counters, name, getattr(self.counters, name) + step)
             self.status.tick()
@@ -81,6 +83,14 @@ def test_a_busy_loop_points_to_batches(rig):
     found = rig.after(20, busy=0.9, opens=1000)
     assert found["verdict"] == "limited by the daemon's core"
     assert "batches/" in found["detail"]
+
+
+def test_busy_is_that_of_the_loops_or_of_the_copying_whichever_is_more(rig):
+    found = rig.after(20, busy=0.4, copying=0.5, opens=10)
+    assert (found["verdict"], found["recent"]["busy"]) == ("keeping up", 0.5)
+    found = rig.after(20, busy=0.1, copying=0.9, opens=10)
+    assert (found["verdict"], found["recent"]["busy"]) == ("limited by the daemon's core", 0.9)
+    assert "copying" in found["detail"]
 
 
 def test_failed_requests_and_advice_are_shown(rig):
