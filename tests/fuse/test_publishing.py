@@ -67,7 +67,7 @@ class Rig:
         self.now, self.evicted, self.marked, self.on_drop = 0.0, set(), [], None
         self.samples, self.maps = Samples(), PieceMaps(1000)
         self._relay, self._file, self._nursery = relay, file, nursery
-        root = Folder({"archive": Archive(b"")}, self.samples)
+        root = Folder({"archive": Archive(b"")}, series=self.samples)
         self.inodes = Inodes(root, MemoryJournal())
         self.publisher = Publisher(self.inodes, self, daemon, nursery, lambda: self.now)
 
