@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import trio
 import xxhash
+from numpy.typing import NDArray
 
 from mdsfs.cache.token_counts import load_counts, save_counts
 from mdsfs.errors import BadNameError, MdsfsError
@@ -16,6 +17,7 @@ from mdsfs.once import Once
 from mdsfs.plans.best_fit import Histogram, count_rows
 from mdsfs.plans.packed_rows import Parts
 from mdsfs.plans.packing import Packing
+from mdsfs.plans.slices import Mask
 from mdsfs.plans.subset import Subset
 from mdsfs.scan.reader import Scan
 from mdsfs.scan.token_columns import encoding_in
@@ -105,7 +107,8 @@ class RowCounter:
         if len(shards := np.flatnonzero(tokens == _UNKNOWN)):
 
             def add_up() -> Ints:
-                return np.array([self._lengths(documents, scan, k).sum() for k in shards.tolist()])
+                found = (self._lengths(documents, scan, shard)[0] for shard in shards.tolist())
+                return np.array([lengths.sum(dtype=np.int64) for lengths in found])
 
             key = _counts_key(documents, shards, scan)
             tokens[shards] = await self._kept(key, len(shards), add_up, self._sum_limiter)
@@ -165,7 +168,8 @@ class RowCounter:
 
         def histograms() -> Iterator[Histogram]:
             for place, shard in enumerate(shards.tolist()):
-                sizes = self._lengths(documents, scan, shard) + packing.added_tokens
+                lengths, kept = self._lengths(documents, scan, shard)
+                sizes = lengths[kept].astype(np.int64) + packing.added_tokens
                 parts = Parts.of(packing, sizes)
                 whole_rows, long = int(parts.whole_rows.sum()), (sizes > packing.length).sum()
                 if (count := whole_rows + np.count_nonzero(parts.rests)) > MAX_FITTED_PARTS:
@@ -184,21 +188,26 @@ class RowCounter:
         totals[0] += fitted_rows
         return totals.ravel()
 
-    def _lengths(self, documents: Documents, scan: Scan | None, shard: int) -> Ints:
-        """Returns the tokens in each of a shard's documents, after checking every column."""
+    def _lengths(
+        self, documents: Documents, scan: Scan | None, shard: int
+    ) -> tuple[NDArray[np.uint32], Mask]:
+        """Checks every column. Returns each sample's tokens, and which samples are selected.
+
+        The others get 0 tokens, which is much quicker than leaving them out.
+        """
         trio.from_thread.check_cancelled()
         dataset, subset = documents.view.dataset, documents.subset
-        kept = None if subset is None else subset.mask(shard)
+        kept = np.ones(dataset.samples[shard], np.bool_) if subset is None else subset.mask(shard)
 
-        def sample(place: np.intp | int) -> str:
-            return f"sample {dataset.firsts[shard] + documents.samples(shard)[place]}"
+        def sample(place: np.intp) -> str:
+            return f"sample {dataset.firsts[shard] + place}"
 
-        lengths: list[Ints] = []
+        lengths: list[NDArray[np.uint32]] = []
         for column, dtype in documents.dtypes.items():
             if (encoding := encoding_in(dataset.schema(shard), column)) is None:
                 raise BadNameError(
-                    f"{sample(0)} lacks the column {column!r}, as does all of shard {shard}: "
-                    "leave the shard out with select/sources=N or select/except=LIST"
+                    f"{sample(kept.argmax())} lacks the column {column!r}, as does all of shard "
+                    f"{shard}: leave the shard out with select/sources=N or select/except=LIST"
                 )
             if encoding.value_size is not None:
                 sizes = np.full(dataset.samples[shard], encoding.value_size, np.uint32)
@@ -207,20 +216,20 @@ class RowCounter:
             else:
                 command = self._scans.command
                 raise BadNameError(f"the scan of shard {shard} is damaged: run `{command}`")
-            sizes = sizes if kept is None else sizes.compress(kept)
+            sizes = sizes * kept
             if sizes.max() == MALFORMED:
                 raise BadNameError(
                     f"the tokens of {sample(sizes.argmax())} are malformed in {column!r}: "
                     f"{_LEAVE_OUT}"
                 )
-            lengths.append((sizes // dtype.itemsize).astype(np.int64))
+            lengths.append(sizes // np.uint32(dtype.itemsize))
             if len(lengths) > 1 and (differs := lengths[0] != lengths[-1]).any():
                 place = differs.argmax()
                 raise BadNameError(
                     f"{sample(place)} has the length {lengths[0][place]} in {documents.column!r} "
                     f"but {lengths[-1][place]} in {column!r}: {_LEAVE_OUT}"
                 )
-        return lengths[0]
+        return lengths[0], kept
 
 
 def _counts_key(documents: Documents, shards: Ints, scan: Scan | None) -> str:
