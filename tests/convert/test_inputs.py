@@ -242,10 +242,10 @@ def test_inputs_in_a_store_that_breaks_downloads_are_read_whole(tmp_path, conver
 
 def test_a_folder_of_a_mount_keeps_its_order_and_encodings(tmp_path, convert, mdsfs, mount, out):
     columns = {"ids": "ndarray:uint16", "grid": "ndarray:float32:2,2", "n": "int", "x": "float32"}
-    columns |= {"photo": "jpeg", "meta": "json", "text": "str"}
+    columns |= {"photo": "jpeg", "meta": "json", "text": "str", "a.b": "ndarray:int8"}
     rows = [
         {"ids": [n] * (n % 7 + 1), "grid": [[n, 0.5], [1, 2]], "n": n, "x": n / 2}
-        | {"photo": b"\xff\xd8%d" % n, "meta": [n], "text": f"é{n}"}
+        | {"photo": b"\xff\xd8%d" % n, "meta": [n], "text": f"é{n}", "a.b": [[n], [1]]}
         for n in range(120)
     ]
     write_mds(tmp_path / "data", columns, rows, per_shard=50)
@@ -256,7 +256,10 @@ def test_a_folder_of_a_mount_keeps_its_order_and_encodings(tmp_path, convert, md
     assert encodings(out) == columns
     assert read(out) == [rows[n] for n in np.load(plan / "order.npy")]
 
-    convert(top / "packed/length=16,eos=999", packed := tmp_path / "packed")
+    convert(top / "shuffled/seed=2", one_lane := tmp_path / "one lane", shard_size=1024)
+    assert read(one_lane) == [rows[n] for n in np.load(top / "shuffled/seed=2/order.npy")]
+
+    convert(top / "packed/length=16,eos=999,column=ids", packed := tmp_path / "packed")
     assert encodings(packed)["ids"] == "ndarray:uint16:16"
     tokens = [token for row in read(packed) for token in row["ids"][: sum(row["lengths"])]]
     assert tokens == [token for row in rows for token in [*row["ids"], 999]]

@@ -1,4 +1,4 @@
-"""A folder of a mount. It is read a file at a time, since batches do not keep a plan's order."""
+"""A folder of a mount. Plain columns are read from batch files, and the rest a file at a time."""
 
 import json
 import os
@@ -9,13 +9,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mdsfs.convert.inputs.model import Advance, Block, Reading, Record, RecordError, digest
 from mdsfs.errors import DatasetError
+from mdsfs.formats.encodings.numbers import NUMBER_DTYPES
 
 DESCRIPTION = "dataset.json"
 _BUCKET = 10_000
 _MEASURED_SAMPLES = 32
+_BATCH_BYTES, _MAX_BATCH_SIZE = 1 << 20, 1024
+_TENSOR_DTYPES = {f"{n[0].upper()}{8 * np.dtype(n).itemsize}": n for n in NUMBER_DTYPES}
 _BYTES_BY_EXTENSION = {".jpg": "jpeg", ".png": "png", ".pkl": "pkl"}
 
 
@@ -24,6 +28,8 @@ class _Column(NamedTuple):
     """A format string, as in dataset.json."""
     encoding: str
     parse: Callable[[bytes], Any]
+    in_batches: bool = False
+    """Whether a batch holds its values under the column's own name, with nothing lost."""
 
 
 class Mounted:
@@ -35,7 +41,11 @@ class Mounted:
         try:
             facts = json.loads((folder / DESCRIPTION).read_bytes())
             self._count: int = facts["num_samples"]
-            self._columns = {name: _column(found) for name, found in facts["columns"].items()}
+            self._columns = {
+                name: _column(found)._replace(in_batches=_is_plain(name, found, facts["format"]))
+                for name, found in facts["columns"].items()
+            }
+            lanes = (facts.get("plan") or {}).get("lanes", 1)
             # A plan has the fingerprint of the folder above it.
             self.version = digest([facts["fingerprint"], facts.get("plan")])
         except (ValueError, KeyError, TypeError):
@@ -45,6 +55,9 @@ class Mounted:
         measured = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
         self._sample_bytes = 1 + measured // max(len(first), 1)
         self.size = self._count * self._sample_bytes
+        # A batch comes from one lane, so with several lanes only batches of one keep the order.
+        fitting = min(max(_BATCH_BYTES // self._sample_bytes, 1), _MAX_BATCH_SIZE)
+        self._batch_size = fitting if lanes == 1 else 1
 
     def blocks(self, span: range, reading: Reading, advance: Advance) -> Iterator[Block]:
         columns = {n: c for n, c in self._columns.items() if n in (reading.columns or ())}
@@ -52,10 +65,12 @@ class Mounted:
         encodings = {name: column.encoding for name, column in columns.items()}
         samples = range(span.start // self._sample_bytes, span.stop // self._sample_bytes)
         step = max(reading.block_bytes // self._sample_bytes, 1)
-        for start in range(0, len(samples), step):
-            numbers = samples[start : start + step]
+        step -= step % self._batch_size if step > self._batch_size else 0
+        read = partial(_records, self._folder, columns, self._batch_size)
+        for start in range(samples.start // step * step, samples.stop, step):
+            numbers = range(max(start, samples.start), min(start + step, samples.stop))
             advance(len(numbers) * self._sample_bytes)
-            yield Block(len(numbers), partial(_records, self._folder, columns, numbers), encodings)
+            yield Block(len(numbers), partial(read, numbers), encodings)
 
     def place(self, span: range, number: int) -> str:
         return f"{self.name}, sample {span.start // self._sample_bytes + number}"
@@ -81,6 +96,15 @@ def _column(facts: Mapping[str, Any]) -> _Column:
     return _Column(path, _BYTES_BY_EXTENSION.get(extension, "bytes"), bytes)
 
 
+def _is_plain(name: str, facts: Mapping[str, Any], dataset_format: str) -> bool:
+    as_stored = ["str", "bytes", "jpeg", "png", "pkl", *["json"] * (dataset_format == "mds")]
+    may_be_renamed = "." in name or name.startswith("__")
+    is_typed = (
+        facts["dtype"] in NUMBER_DTYPES if "dtype" in facts else facts["encoding"] in as_stored
+    )
+    return is_typed and not may_be_renamed
+
+
 def _load_array(content: bytes) -> Any:
     return np.load(BytesIO(content))
 
@@ -89,11 +113,21 @@ def _path(folder: Path, column: _Column, number: int) -> str:
     return f"{folder}/{column.path.format(bucket=number // _BUCKET, index=number)}"
 
 
-def _records(folder: Path, columns: Mapping[str, _Column], numbers: range) -> Iterator[Record]:
+def _records(
+    folder: Path, columns: Mapping[str, _Column], batch_size: int, numbers: range
+) -> Iterator[Record]:
     for number in numbers:
+        batch, row = divmod(number, batch_size)
+        if not row or number == numbers.start:
+            wanted = {name for name, column in columns.items() if column.in_batches}
+            tensors = _read_batch(folder, batch_size, batch) if wanted else {}
+            batched = {n for n in wanted if n in tensors and f"{n}.present" not in tensors}
         record = {}
         for name, column in columns.items():
             try:
+                if name in batched:
+                    record[name] = _value(tensors, name, column, row)
+                    continue
                 with open(_path(folder, column, number), "rb", 0) as file:
                     record[name] = column.parse(file.read())
             except FileNotFoundError:
@@ -105,3 +139,28 @@ def _records(folder: Path, columns: Mapping[str, _Column], numbers: range) -> It
                     f"{name!r} cannot be read ({error}). See `mdsfs status`"
                 ) from None
         yield record
+
+
+def _read_batch(folder: Path, size: int, number: int) -> dict[str, NDArray[Any]]:
+    """Gives no tensors if that fails. The samples' own files then tell which is at fault."""
+    name = f"size={size},shapes=true/{number // _BUCKET:06d}/{number:010d}.safetensors"
+    try:
+        content = bytearray((folder / "batches" / name).read_bytes())
+    except OSError:
+        return {}
+    start = 8 + int.from_bytes(content[:8], "little")
+    return {
+        name: np.ndarray(facts["shape"], dtype, content, start + facts["data_offsets"][0])
+        for name, facts in json.loads(content[8:start]).items()
+        if (dtype := _TENSOR_DTYPES.get(facts.get("dtype")))
+    }
+
+
+def _value(tensors: Mapping[str, NDArray[Any]], name: str, column: _Column, row: int) -> Any:
+    offsets, shapes = tensors.get(f"{name}.offsets"), tensors.get(f"{name}.shapes")
+    value = tensors[name][row if offsets is None else slice(offsets[row], offsets[row + 1])]
+    if shapes is not None:
+        return value.reshape([length for length in shapes[row].tolist() if length >= 0])
+    if column.parse is _load_array:
+        return value
+    return column.parse(value.tobytes()) if value.ndim else value.item()
