@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from mdsfs_loader.arrays import INDEX
 from mdsfs_loader.columns import Batch, Columns
-from mdsfs_loader.files import BatchFiles
+from mdsfs_loader.direct import DirectReads
 from mdsfs_loader.folder import Folder
 from mdsfs_loader.lightning import follow_fit_loop
 from mdsfs_loader.schedule import Schedule
@@ -66,12 +66,18 @@ class Loader:
         if world_size is not None:
             self._place()
         self._folder = Folder(path)
-        self._source = BatchFiles(self._folder, self.batch_size)
+        self._source = DirectReads(self._folder, self.batch_size)
         self._loaded: list[int] | None = None
         """What each lane had given in a loaded state, until an iteration takes it up."""
         self._progress: _Progress | None = None
         self._iterations = 0
         self._has_warned = False
+        self._files_in_a_row = 0
+
+    @property
+    def direct(self) -> bool:
+        """Whether it reads the mount's cached shards by itself, which is faster than files."""
+        return self._source.is_in_use(self._files_in_a_row)
 
     def __len__(self) -> int:
         """Returns the steps of a whole iteration from the beginning."""
@@ -129,7 +135,7 @@ class Loader:
             batches = produce(range(schedule.steps))
         pin = self.pin_memory and getattr(torch, "accelerator", torch.cuda).is_available()
         with closing(batches):
-            for batch in batches:
+            for batch, self._files_in_a_row in batches:
                 if pin:
                     batch = _pinned(batch)
                 progress.steps += 1
@@ -169,21 +175,24 @@ class Loader:
 
 
 def _batches(
-    source: BatchFiles,
+    source: DirectReads,
     schedule: Schedule,
     rank: int,
     columns: Columns,
     transform: Callable[[Batch], Any] | None,
     steps: range,
 ) -> Generator[Any, None, None]:
-    """Yields a rank's batches at these steps. It runs in the workers, if there are any."""
+    """Yields a rank's batches at these steps, each with how many in a row came from files.
+
+    It runs in the workers, if there are any.
+    """
     real_steps = schedule.real_steps(rank)
     with closing(source.read(map(partial(schedule.spans, rank), steps))) as all_arrays:
         for step, arrays in zip(steps, all_arrays, strict=True):
             batch = columns.batch(arrays)
             if step >= real_steps:
                 batch[INDEX].fill_(-1)
-            yield batch if transform is None else transform(batch)
+            yield batch if transform is None else transform(batch), source.files_in_a_row
 
 
 def _pinned(value: Any) -> Any:

@@ -92,7 +92,8 @@ class _Rows:
         starts = (bounds_of(lengths)[:-1] - firsts).take(numbers) + steps
         bounds = bounds_of(counts)
         places = (starts - bounds[:-1]).repeat(counts) + np.arange(bounds[-1])
-        return np.concatenate(samples).take(places[:count])
+        covered: Ints = np.concatenate(samples)
+        return covered.take(places[:count])
 
 
 def _renumbered(pieces: Pieces, shards: list[int]) -> Pieces:

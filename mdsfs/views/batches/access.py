@@ -6,7 +6,7 @@ proves itself with the first, and the daemon with the second.
 
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
 
 from cachetools import TTLCache
@@ -37,9 +37,8 @@ class BatchSource:
 class DirectAccess:
     def __init__(self) -> None:
         self.socket_name = f"mdsfs-{secrets.token_hex(16)}"
-        self._unused = TTLCache[tuple[int, bytes], tuple[BatchSource, bytes]](
-            _MAX_UNUSED, _VALID_SECONDS
-        )
+        self._unused: MutableMapping[tuple[int, bytes], tuple[BatchSource, bytes]]
+        self._unused = TTLCache(_MAX_UNUSED, _VALID_SECONDS)
 
     def file(self, source: BatchSource) -> Live:
         def grant(uid: int) -> bytes:

@@ -1,0 +1,178 @@
+"""Direct reads give the batches that files give, whatever happens to the daemon or the cache."""
+
+import random
+
+import numpy as np
+import pytest
+
+from tests.rig.corpus import Corpus
+from tests.rig.environment import wait_until
+from tests.rig.mds import read_index, write_mds
+
+CORPUS = Corpus(shards=12, per_shard=120, mean_tokens=2000)
+PLAN = "shuffled/seed=3,lanes=2,window=2"
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return CORPUS.write(tmp_path_factory.mktemp("data"))
+
+
+def read(path, size=8, command="", at=(), env=None, **options):
+    """Gives each sample's tokens, and `loader.direct`. It runs a command at some of the steps."""
+    import os
+    import subprocess
+
+    from mdsfs_loader import Loader
+
+    os.environ.update(env or {})
+    loader, found = Loader(path, size, **options), []
+    for step, batch in enumerate(loader):
+        tokens = [each.numpy().tobytes() for each in batch["input_ids"]]
+        found += zip(batch["__index__"].tolist(), tokens, strict=True)
+        if step in at:
+            subprocess.run(command, shell=True, check=True)
+    return sorted(found), loader.direct
+
+
+def assert_whole(found):
+    assert found == [(i, CORPUS.tokens(i).tobytes()) for i in range(len(CORPUS))]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_warm_epoch_opens_no_batch_file_and_is_counted(data, mount, mdsfs, with_torch, workers):
+    mounted = mount(data)
+    for shard in range(CORPUS.shards):
+        mounted.value("id", shard * CORPUS.per_shard).read_bytes()
+    before = mounted.status()
+    found, direct = with_torch(read, mounted / PLAN, num_workers=workers)
+    assert_whole(found)
+    assert direct
+    assert mounted.status()["opens"] - before["opens"] < 20  # The epoch has 180 batches.
+    # A worker is killed as soon as the loop has its last batch, so its last report may be lost.
+    wanted = before["served_bytes"] + 4 * CORPUS.lengths.sum() * (workers == 0)
+    wait_until(lambda: mounted.status()["served_bytes"] > wanted, "the bytes to be counted")
+
+
+@pytest.mark.parametrize("spelling", ["false", "0", " False\r"])
+def test_the_variable_forces_files(data, mount, with_torch, spelling):
+    mounted = mount(data)
+    found, direct = with_torch(read, mounted / PLAN, env={"MDSFS_LOADER_DIRECT": spelling})
+    assert_whole(found)
+    assert not direct
+    assert mounted.status()["opens"] > len(CORPUS) // 8
+    with pytest.raises(AssertionError, match="MDSFS_LOADER_DIRECT must be true or false"):
+        with_torch(read, mounted / PLAN, env={"MDSFS_LOADER_DIRECT": "never"})
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "from mdsfs.views.batches import access; access.PROTOCOL = 2",
+        "from mdsfs.direct import server; server.DirectServer.serve = lambda _: __import__('trio').sleep(0)",  # noqa: E501
+        "from mdsfs.direct import server; server.open_for = lambda *_: None",
+    ],
+    ids=["another protocol", "no socket", "nothing is lent"],
+)
+def test_it_reads_files_where_it_cannot_read_directly(data, mount, with_torch, patch):
+    found, direct = with_torch(read, mount(data, patch=patch) / PLAN)
+    assert_whole(found)
+    assert not direct
+
+
+def test_it_does_not_trust_a_socket_that_lacks_the_secret(data, mount, with_torch):
+    patch = """
+        from mdsfs.views.batches.access import DirectAccess
+        redeem = DirectAccess.redeem
+        DirectAccess.redeem = lambda *given: (redeem(*given)[0], b"0" * 32)
+    """
+    found, direct = with_torch(read, mount(data, patch=patch) / PLAN)
+    assert_whole(found)
+    assert not direct
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "kill -9 $(jq .daemon_pid {mount}/status.json)",
+        "{mdsfs} restart {mount}",
+        "rm -r {cache}",
+        "truncate -s 0 {cache}/v1/shards/*.shard",
+        "for f in {cache}/v1/shards/*.shard; do "
+        "dd if=/dev/zero of=$f bs=4k seek=1 count=100 conv=notrunc status=none; done",
+    ],
+    ids=["kill", "restart", "deleted", "emptied", "altered"],
+)
+def test_batches_stay_right_through_trouble(data, mount, mdsfs, with_torch, command):
+    from tests.rig.command import MDSFS
+
+    mounted = mount(data)
+    mdsfs("warm", data, cache_dir=mounted.cache_dir)
+    command = command.format(mount=mounted, cache=mounted.cache_dir, mdsfs=MDSFS)
+    found, direct = with_torch(read, mounted / PLAN, command=command, at=[40])
+    assert_whole(found)
+    assert direct
+
+
+def test_a_cache_of_two_windows_fetches_each_shard_once(data, faulty, mount, with_torch):
+    store, largest = faulty(data), max(entry["raw_data"]["bytes"] for entry in read_index(data))
+    mounted = mount(store, cache_size=4 * largest + 100_000)
+    found, direct = with_torch(read, mounted / "shuffled/seed=3,window=2")
+    assert_whole(found)
+    assert direct
+    assert len(store.gets()) == CORPUS.shards
+
+
+def test_a_cache_of_one_shard_still_gives_every_byte(data, mount, with_torch):
+    largest = max(entry["raw_data"]["bytes"] for entry in read_index(data))
+    found, _ = with_torch(read, mount(data, cache_size=largest + 50_000) / PLAN, 64)
+    assert_whole(found)
+
+
+def test_a_slow_direct_reader_has_its_next_window_prefetched(data, faulty, mount, with_torch):
+    def pause_in_the_second_window(path):
+        import json
+        import time
+        from pathlib import Path
+
+        from mdsfs_loader import Loader
+
+        def wait_for_downloads(count):
+            deadline = time.monotonic() + 60
+            while json.loads(Path(path, "../../status.json").read_bytes())["downloads"] < count:
+                assert time.monotonic() < deadline, f"there were no {count} downloads"
+                time.sleep(0.02)
+
+        batches = iter(Loader(path, 8))
+        next(batches)
+        wait_for_downloads(4)
+        for _ in range(33):  # A window has 30 batches.
+            next(batches)
+        time.sleep(0.1)  # The loader reports at most every 0.05 s.
+        next(batches)
+        wait_for_downloads(6)
+
+    with_torch(pause_in_the_second_window, mount(faulty(data)) / "shuffled/seed=3,window=2")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_values_of_any_size_equal_those_of_files(tmp_path, mount, load, seed):
+    """`load` compares the two ways. The sizes span each limit of the reader."""
+    dice = random.Random(seed)
+    scale = [3, 5000, 100_000][seed]
+    count = [3000, 600, 60][seed]
+    samples = [
+        {
+            "blob": dice.randbytes(dice.choice([0, 1, dice.randrange(scale)])),
+            "text": "é" * dice.randrange(scale),
+            "tokens": np.arange(dice.randrange(scale // 4 + 2), dtype=np.uint16),
+            "n": i,
+        }
+        for i in range(count)
+    ]
+    columns = {"blob": "bytes", "text": "str", "tokens": "ndarray:uint16", "n": "int"}
+    mounted = mount(write_mds(tmp_path / "data", columns, samples, per_shard=count // 3))
+    for path in "", "select/columns=text", "shuffled/seed=1,lanes=3,repeat=2.5":
+        batches, _ = load(mounted / path, dice.choice([1, 7, 1500]))
+        for batch in batches:
+            assert batch["text"] == [samples[i]["text"] for i in batch["__index__"]]
