@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import shutil
+import shlex
 import signal
 import stat
 import subprocess
@@ -11,37 +11,70 @@ from pathlib import Path
 
 from tests.rig.environment import ROOT, TOOLS, USERS_ENVIRONMENT, wait_until
 
-PRISTINE = TOOLS / "debian-root"
 SUITES = {(3, 11): "bookworm", (3, 13): "trixie"}
 """The wheels are built out here, so the root's Python must be the same as ours."""
 
 
-def _debootstrap() -> None:
-    if PRISTINE.is_dir():
-        return
+def debian_root(name: str, *options: str) -> Path:
+    """A Debian tree that mmdebstrap makes with these options. It is kept until they change."""
     if sys.version_info[:2] not in SUITES:
         sys.exit(f"this needs .venv to have one of these Pythons: {list(SUITES)}")
-    print(f"making a Debian root in {PRISTINE}", flush=True)
-    draft = PRISTINE.with_suffix(".new")
-    shutil.rmtree(draft, ignore_errors=True)
-    packages = "--include=systemd,systemd-sysv,dbus,python3,fuse3"
-    command = ["debootstrap", "--variant=minbase", packages, SUITES[sys.version_info[:2]], draft]
-    subprocess.run(command, env=USERS_ENVIRONMENT, stdout=subprocess.DEVNULL, check=True)
-    draft.rename(PRISTINE)
+    root, stamp = TOOLS / name, TOOLS / f"{name}.options"
+    command = ["mmdebstrap", "--quiet", "--variant=minbase", "--dpkgopt=force-unsafe-io"]
+    command += [*options, SUITES[sys.version_info[:2]]]
+    if not (root.is_dir() and stamp.exists() and stamp.read_text() == shlex.join(command)):
+        print(f"making a Debian root in {root}", flush=True)
+        stamp.unlink(missing_ok=True)
+        subprocess.run(["rm", "-rf", "--one-file-system", root], check=True)
+        root.mkdir(parents=True)
+        subprocess.run([*command, root], env=USERS_ENVIRONMENT, check=True)
+        stamp.write_text(shlex.join(command))
+    return root
 
 
-class Container:
+class Machine:
+    """Runs scripts and writes files on this machine, which must be a throwaway one."""
+
+    root = Path("/")
+
+    def _enter(self) -> list[str]:
+        return []
+
+    def start(self, script: str, user: str = "root") -> subprocess.Popen:
+        become = ["setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", "--reset-env"]
+        return subprocess.Popen(
+            [*self._enter(), *become, "sh", "-ec", script],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def run(self, script: str, user: str = "root", check: bool = True) -> str:
+        """What the script printed, on either stream."""
+        process = self.start(script, user)
+        output = process.communicate(timeout=180)[0].strip()
+        assert not check or process.returncode == 0, f"{script}\n{output}"
+        return output
+
+    def write(self, path: str, text: str) -> None:
+        file = self.root / path.lstrip("/")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+
+
+class Container(Machine):
     """A copy of the pristine root, with the wheels of mdsfs and its dependencies in /wheels.
 
     A `bare` one has neither the wheels nor Python.
     """
 
     def __init__(self, folder: Path, *, bare: bool = False):
-        _debootstrap()
+        pristine = debian_root("debian-root", "--include=systemd,systemd-sysv,dbus,python3,fuse3")
         self.root = folder / "root"
         self._console = folder / "console.log"
         self._nspawn = None
-        subprocess.run(["cp", "-a", PRISTINE, self.root], check=True)
+        subprocess.run(["cp", "-a", pristine, self.root], check=True)
         if bare:
             purge = ["apt-get", "purge", "-qq", "python3*", "libpython3*"]
             subprocess.run(["chroot", self.root, *purge], capture_output=True, check=True)
@@ -83,6 +116,9 @@ class Container:
                     return child
         return None
 
+    def _enter(self) -> list[str]:
+        return ["nsenter", "--all", f"--target={self._init}"]
+
     def power_off(self) -> None:
         if self._nspawn and self._nspawn.poll() is None:
             self._nspawn.send_signal(signal.SIGTERM)  # With -b, an orderly shutdown.
@@ -91,25 +127,3 @@ class Container:
             except subprocess.TimeoutExpired:
                 os.kill(int(self._init), signal.SIGKILL)
                 raise
-
-    def start(self, script: str, user: str = "root") -> subprocess.Popen:
-        become = ["setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups", "--reset-env"]
-        return subprocess.Popen(
-            ["nsenter", "--all", f"--target={self._init}", *become, "sh", "-ec", script],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-
-    def run(self, script: str, user: str = "root", check: bool = True) -> str:
-        """What the script printed, on either stream."""
-        process = self.start(script, user)
-        output = process.communicate(timeout=180)[0].strip()
-        assert not check or process.returncode == 0, f"{script}\n{output}"
-        return output
-
-    def write(self, path: str, text: str) -> None:
-        file = self.root / path.lstrip("/")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text)

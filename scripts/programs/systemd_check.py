@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from scripts.programs.container import Container
+from scripts.programs.container import Container, Machine
 from tests.rig.corpus import Corpus
 from tests.rig.environment import ACCESS_KEY, ROOT, SECRET_KEY, wait_until
 from tests.rig.faulty import FaultyStore
@@ -32,7 +32,7 @@ def sample(index: int, point: str = POINT) -> str:
 
 
 class Check:
-    def __init__(self, node: Container, store: FaultyStore):
+    def __init__(self, node: Machine, store: FaultyStore):
         self.node, self.store, self.run = node, store, node.run
         self.store_settings = (
             f"MDSFS_SOURCE={store.url}\nMDSFS_ENDPOINT_URL={store.endpoint}\n"
@@ -61,6 +61,9 @@ class Check:
     def three_commands_set_a_node_up(self):
         self.run("useradd -m alice; useradd -m bob; python3 -m venv --without-pip /opt/mdsfs")
         self.run("/opt/mdsfs/bin/python $(echo /wheels/pip-*)/pip install --no-index /wheels/*.whl")
+        self.start_service()
+
+    def start_service(self):
         # The mount helper gets no environment, and must never ask a cloud's metadata service.
         (packages,) = self.node.root.glob("opt/mdsfs/lib/*/site-packages")
         switch_off = "import os; os.environ['AWS_EC2_METADATA_DISABLED'] = 'true'\n"
@@ -195,13 +198,16 @@ class Check:
         self.run("! systemctl start mdsfs@other; systemctl stop mdsfs@other")
         self.reads(OLD, 6)
 
-    def fstab_mounts_at_boot_and_umount_unmounts(self):
+    def write_fstab(self):
         self.node.write(
             "/root/.aws/credentials",
             f"[default]\naws_access_key_id={ACCESS_KEY}\naws_secret_access_key={SECRET_KEY}\n",
         )
         options = f"_netdev,nofail,allow_other,region=us-east-1,endpoint_url={self.store.endpoint}"
         self.node.write("/etc/fstab", f"{self.store.url}/ /mnt/fstab mdsfs {options} 0 0\n")
+
+    def fstab_mounts_at_boot_and_umount_unmounts(self):
+        self.write_fstab()
         self.node.power_off()
         self.node.boot()
         wait_until(lambda: self.mounts() == 2, "fstab's mount")
@@ -218,6 +224,7 @@ class Check:
     def an_automount_mounts_at_the_first_read(self):
         if not Path("/dev/autofs").exists():
             return "NOT RUN: this kernel has no autofs"
+        self.write_fstab()
         self.run(
             "sed -i s/_netdev/_netdev,x-systemd.automount/ /etc/fstab; systemctl daemon-reload"
         )
