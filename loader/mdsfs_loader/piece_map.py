@@ -262,7 +262,8 @@ def _bounds(lengths: Ints) -> Ints:
 def _ranges(starts: Ints, counts: Ints) -> Ints:
     """Gives the numbers of each range, end to end."""
     bounds = _bounds(counts)
-    return (starts - bounds[:-1]).repeat(counts) + np.arange(bounds[-1])
+    numbers: Ints = (starts - bounds[:-1]).repeat(counts) + np.arange(bounds[-1])
+    return numbers
 
 
 def _slices(starts: Ints, stops: Ints) -> list[slice]:

@@ -92,8 +92,8 @@ class _Rows:
         starts = (bounds_of(lengths)[:-1] - firsts).take(numbers) + steps
         bounds = bounds_of(counts)
         places = (starts - bounds[:-1]).repeat(counts) + np.arange(bounds[-1])
-        covered: Ints = np.concatenate(samples)
-        return covered.take(places[:count])
+        rows: Ints = np.concatenate(samples).take(places[:count])
+        return rows
 
 
 def _renumbered(pieces: Pieces, shards: list[int]) -> Pieces:
