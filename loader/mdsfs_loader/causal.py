@@ -31,7 +31,8 @@ def causal_lm(batch: Mapping[str, Any], flatten: bool = False) -> dict[str, Any]
             sizes.append(width - used)
             row_labels[used:] = IGNORED
     bounds = np.cumsum([0, *sizes])
-    positions = np.arange(tokens.size) - bounds[:-1].repeat(sizes)
+    counting = np.arange(width)
+    positions = np.concatenate([counting[:size] for size in sizes])
     labels.put(bounds[:-1], IGNORED)
     if INDEX in batch and batch[INDEX][0] < 0:
         labels[:] = IGNORED
