@@ -9,6 +9,7 @@ Workers take the steps in turn, and each stays `_AHEAD` batches ahead: the loop 
 each batch that it takes.
 """
 
+import ctypes
 import io
 import multiprocessing
 import multiprocessing.util
@@ -28,6 +29,8 @@ import torch
 
 _AHEAD = 2
 _ALIGNMENT = 64
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 Produce = Callable[[range], Iterator[Any]]
@@ -127,12 +130,19 @@ def _write(message: object) -> tuple[int, int]:
     pickler = _Pickler(pickled)
     pickler.dump(message)
     start = _aligned(8 + pickled.tell())
-    with open(os.memfd_create("mdsfs-loader"), "wb", closefd=False) as file:
+    with open(_memory_file(), "wb", closefd=False) as file:
         file.write(pickled.tell().to_bytes(8, "little") + pickled.getvalue().ljust(start - 8))
         for _, content in pickler.storages.values():
             file.write(content.numpy().data)
             file.write(bytes(-len(content) % _ALIGNMENT))
         return file.fileno(), start + pickler.size
+
+
+def _memory_file() -> int:
+    """It calls libc, since conda's Pythons have no `os.memfd_create`."""
+    if (file := int(_LIBC.memfd_create(b"mdsfs-loader", _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return file
 
 
 def _aligned(size: int) -> int:
