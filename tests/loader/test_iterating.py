@@ -300,6 +300,30 @@ def test_workers_outlive_a_jobs_signals_and_end_with_their_loop(data, peers, met
     wait_until(has_ended, "the worker's end")
 
 
+def test_pin_memory_reaches_each_tensor_only_if_there_is_an_accelerator(data, with_torch):
+    def pin(path):
+        from unittest.mock import patch
+
+        import torch
+
+        from mdsfs_loader import Loader
+
+        loader = Loader(path, 1, pin_memory=True)
+        loader.transform = lambda batch: {"a": batch["n"], "b": ([batch["n"], None], "text")}
+        results = []
+        for is_available in False, True:
+            with (
+                patch.object(torch.accelerator, "is_available", return_value=is_available),
+                patch.object(torch.Tensor, "pin_memory", return_value="pinned"),
+            ):
+                results.append(repr(next(iter(loader))))
+        return results
+
+    plain, pinned = with_torch(pin, str(data))
+    assert plain == "{'a': tensor([0]), 'b': ([tensor([0]), None], 'text')}"
+    assert pinned == plain.replace("tensor([0])", "'pinned'")
+
+
 def test_memory_stays_flat(tmp_path, mount, with_torch):
     def growth(path):
         import tracemalloc
