@@ -43,6 +43,8 @@ def warm(sources: Sequence[str], span: str, options: Options) -> None:
 async def _warm(start: int, stop: int | None, opened: "OpenDataset", shards: "Shards") -> None:
     from mdsfs.cache.contents import list_cache
     from mdsfs.dataset.source import is_in_place
+    from mdsfs.scan.converted import is_converted
+    from mdsfs.scan.live import LiveScan
 
     dataset = opened.dataset
     if max(start + 1 if start else 0, stop or 0) > dataset.num_shards:
@@ -66,6 +68,9 @@ async def _warm(start: int, stop: int | None, opened: "OpenDataset", shards: "Sh
 
     if bad := await visit_shards(opened, "warming", wanted, fetch):
         raise MdsfsError(f"{bad:,} of {total} could not be fetched; the others are in the cache")
+    if is_converted(dataset):
+        # This keeps what lies beside the index, so that a mount can pack under --offline too.
+        await LiveScan(opened, "mdsfs scan").current()
     versions = {source.version for source in dataset.sources}
     held = sum(s.cached_shards for s in list_cache(opened.cache.root) if s.version in versions)
     if opened.counters.evictions and held < len(cached):

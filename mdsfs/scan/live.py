@@ -156,9 +156,8 @@ class LiveScan:
             self._advise(beside_index.NAME, problem)
             if not isinstance(error, TryAgainError):
                 # It may be copied there later. A large, stale one must not be fetched all the time.
-                self._next_join = trio.current_time() + _REJOIN_SECONDS * (
-                    1 + trio.current_time() - began
-                )
+                now = trio.current_time()
+                self._next_join = now + _REJOIN_SECONDS * (1 + now - began)
 
     async def _look(self) -> None:
         opened, path = self._opened, cached_path(self._opened)

@@ -178,6 +178,11 @@ def test_a_mount_serves_whatever_lies_beside_the_index(
         wait_until(lambda: BESIDE in top.log and "mdsfs scan" in top.log)
 
 
+def test_a_warmed_dataset_is_packed_offline(tmp_path, tokenized, faulty, mdsfs, mount):
+    mdsfs("warm", store := faulty(tokenized), cache_dir=tmp_path / "cache")
+    assert packed_tokens(mount(store, cache_dir=tmp_path / "cache", offline=True)) == flat(ROWS)
+
+
 def test_a_dataset_of_version_1_is_packed_and_appended_to(tmp_path, convert, mount, out):
     shutil.copytree(STORED / "finished", out)
     rows = [json.loads(line) for line in (STORED / "input.jsonl").read_text().splitlines()]

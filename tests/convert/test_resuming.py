@@ -71,6 +71,14 @@ def test_parts_in_any_order_give_the_same_bytes(source, convert, expected, out):
     assert convert(source, out, shard_size=2048, part=1, parts=50).shards_written == 0
 
 
+def test_a_shard_that_several_threads_compress_has_the_same_bytes(tmp_path, convert):
+    source = write(tmp_path / "in.jsonl", [{"text": lines(ROWS).decode()}] * 300)
+    for workers in 1, 4:
+        convert(source, tmp_path / str(workers), shard_size=64 << 20, workers=workers)
+    assert shards(tmp_path / "1")[0]["raw_data"]["bytes"] > 20 << 20
+    assert files(tmp_path / "1") == files(tmp_path / "4")
+
+
 def test_a_failure_at_any_write_is_resumed_to_the_same_bytes(tmp_path, convert, monkeypatch):
     source = write(tmp_path / "in.jsonl", [{"id": n, "text": "x" * 90} for n in range(160)])
     settings = {"shard_size": 1100 * 4, "code": REPEATING}
