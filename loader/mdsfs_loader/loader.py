@@ -168,8 +168,7 @@ class Loader:
             given or [0] * self._folder.lanes,
             self.batch_size,
             self._place()[1],
-            # A plan with groups promises batches of one source, and lanes end on different ones.
-            mix_lanes=self._folder.plan.get("group", 1) == 1,
+            group=self._folder.plan.get("group", 1),
             drop_last=self.drop_last,
         )
 

@@ -20,8 +20,8 @@ class Schedule:
     """The rest of an iteration, for all ranks, after each lane has given `given[lane]` samples.
 
     If `world_size` divides the lanes, each rank has a queue of batches from lanes of its own.
-    Otherwise the ranks take turns at one queue. With `mix_lanes`, the short ends of a queue's lanes
-    are joined into full batches.
+    Otherwise the ranks take turns at one queue. The short ends of a queue's lanes are joined into
+    full batches, unless the plan has a `group`: lanes end on different sources.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class Schedule:
         batch_size: int,
         world_size: int,
         *,
-        mix_lanes: bool,
+        group: int,
         drop_last: bool,
     ) -> None:
         lanes = len(given)
@@ -40,8 +40,11 @@ class Schedule:
         self._lengths = [len(range(lane, samples, lanes)) for lane in range(lanes)]
         count = 1 if lanes % world_size else world_size
         self._ranks_per_queue = world_size // count
+        # A lane can be between two multiples of the batch size, as when a finished run is made
+        # longer. Without one short batch to catch up, its batches would straddle its groups.
+        align = group > 1 and group % batch_size == 0 and not drop_last
         self._queues = [
-            _Queue(range(first, lanes, count), given, self._lengths, batch_size, mix_lanes)
+            _Queue(range(first, lanes, count), given, self._lengths, batch_size, group == 1, align)
             for first in range(count)
         ]
         if drop_last:
@@ -77,29 +80,41 @@ class Schedule:
 class _Queue:
     """The batches that some lanes have left.
 
-    First come the full batches of single lanes, in the order of their first positions. Round `t`
+    With `align`, it begins with the short batches that bring each lane to a multiple of `size`.
+    Then come the full batches of single lanes, in the order of their first positions. Round `t`
     has the batch that each lane begins between its steps `t * size` and `(t + 1) * size`. All the
     rounds of a stretch draw on the same lanes. Last come the batches made of the lanes' ends.
     """
 
     def __init__(
-        self, lanes: range, given: Sequence[int], lengths: Sequence[int], size: int, mix_lanes: bool
+        self,
+        lanes: range,
+        given: Sequence[int],
+        lengths: Sequence[int],
+        size: int,
+        mix_lanes: bool,
+        align: bool,
     ) -> None:
         self.lanes = lanes
         self._size = size
-        stops = {lane: lengths[lane] - (lengths[lane] - given[lane]) % size for lane in lanes}
-        in_turn = sorted((given[lane] % size, lane) for lane in lanes)
-        rounds = sorted({step // size for lane in lanes for step in (given[lane], stops[lane])})
+        begins = {n: min(given[n] + align * (-given[n] % size), lengths[n]) for n in lanes}
+        self._first: list[Spans] = [
+            ((n, given[n], begin - given[n]),) for n, begin in begins.items() if begin > given[n]
+        ]
+
+        stops = {lane: lengths[lane] - (lengths[lane] - begins[lane]) % size for lane in lanes}
+        in_turn = sorted((begins[lane] % size, lane) for lane in lanes)
+        rounds = sorted({step // size for lane in lanes for step in (begins[lane], stops[lane])})
         self._stretches: list[list[tuple[int, int]]] = []
         """The lanes of each stretch, each with the step at which its first batch there begins."""
         counts = []
         for first, stop in pairwise(rounds):
             starts = ((lane, first * size + offset) for offset, lane in in_turn)
-            members = [(lane, step) for lane, step in starts if given[lane] <= step < stops[lane]]
+            members = [(lane, step) for lane, step in starts if begins[lane] <= step < stops[lane]]
             if members:
                 self._stretches.append(members)
                 counts.append(len(members) * (stop - first))
-        self._bounds = list(accumulate(counts, initial=0))
+        self._bounds = list(accumulate(counts, initial=len(self._first)))
 
         ends = [(n, stop, lengths[n] - stop) for n, stop in stops.items() if stop < lengths[n]]
         self._last = _joined(ends, size) if mix_lanes else [(end,) for end in ends]
@@ -108,6 +123,8 @@ class _Queue:
 
     def batch(self, place: int) -> Spans:
         bounds = self._bounds
+        if place < bounds[0]:
+            return self._first[place]
         if place >= bounds[-1]:
             return self._last[place - bounds[-1]]
         stretch = bisect_right(bounds, place) - 1
@@ -121,7 +138,7 @@ class _Queue:
             rounds, ahead = divmod(max(min(batches, stop) - first, 0), len(members))
             for turn, (lane, _) in enumerate(members):
                 given[lane] += (rounds + (turn < ahead)) * self._size
-        for spans in self._last[: max(batches - self._bounds[-1], 0)]:
+        for spans in self._first[:batches] + self._last[: max(batches - self._bounds[-1], 0)]:
             for lane, _, count in spans:
                 given[lane] += count
 

@@ -14,6 +14,7 @@ Schedule = runpy.run_path(str(ROOT / "loader/mdsfs_loader/schedule.py"))["Schedu
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 SAMPLES, LANES = st.integers(0, 300), st.sampled_from([1, 2, 3, 4, 6, 12, 40])
 WORLDS, SIZES = st.sampled_from([1, 2, 3, 4, 5, 6, 12]), st.sampled_from([1, 2, 3, 4, 8, 25])
+GROUPS = st.sampled_from([1, 8, 12])
 RUNS = st.lists(st.tuples(WORLDS, SIZES, st.booleans(), st.floats(0, 1)), max_size=4)
 
 
@@ -35,11 +36,11 @@ def flat(steps):
     return [position for step in steps for batch in step for position in batch or ()]
 
 
-def after(runs, samples, lanes, mix):
+def after(runs, samples, lanes, group):
     """Stops each run part of the way. Returns the lanes' counts, and the positions given."""
     counts, seen = [0] * lanes, []
     for world, size, drop_last, fraction in runs:
-        schedule = Schedule(samples, counts, size, world, mix_lanes=mix, drop_last=drop_last)
+        schedule = Schedule(samples, counts, size, world, group=group, drop_last=drop_last)
         stop = round(fraction * schedule.steps)
         seen += flat(steps_of(schedule, world, lanes)[:stop])
         counts = schedule.given_after(stop)
@@ -48,10 +49,10 @@ def after(runs, samples, lanes, mix):
 
 
 @seeded
-@given(SAMPLES, LANES, st.booleans(), RUNS, WORLDS, SIZES)
-def test_after_any_resumes_each_sample_has_come_once(samples, lanes, mix, runs, world, size):
-    counts, seen = after(runs, samples, lanes, mix)
-    schedule = Schedule(samples, counts, size, world, mix_lanes=mix, drop_last=False)
+@given(SAMPLES, LANES, GROUPS, RUNS, WORLDS, SIZES)
+def test_after_any_resumes_each_sample_has_come_once(samples, lanes, group, runs, world, size):
+    counts, seen = after(runs, samples, lanes, group)
+    schedule = Schedule(samples, counts, size, world, group=group, drop_last=False)
     steps = steps_of(schedule, world, lanes)
     assert sorted(seen + flat(steps)) == list(range(samples))
     assert all(any(step) for step in steps)
@@ -59,7 +60,7 @@ def test_after_any_resumes_each_sample_has_come_once(samples, lanes, mix, runs, 
         real = list(filter(None, batches))
         assert list(batches[: len(real)]) == real
         assert all(len(batch) <= size for batch in real)
-        if mix:
+        if group == 1:
             assert all(len(batch) == size for batch in real[:-1])
         else:
             assert all(len({position % lanes for position in batch}) == 1 for batch in real)
@@ -71,12 +72,12 @@ def test_after_any_resumes_each_sample_has_come_once(samples, lanes, mix, runs, 
 
 
 @seeded
-@given(SAMPLES, LANES, st.booleans(), RUNS, WORLDS, SIZES, st.booleans(), st.floats(0, 1))
+@given(SAMPLES, LANES, GROUPS, RUNS, WORLDS, SIZES, st.booleans(), st.floats(0, 1))
 def test_an_unchanged_resume_has_the_unbroken_runs_batches(
-    samples, lanes, mix, runs, world, size, drop_last, fraction
+    samples, lanes, group, runs, world, size, drop_last, fraction
 ):
-    options = {"mix_lanes": mix, "drop_last": drop_last}
-    unbroken = Schedule(samples, after(runs, samples, lanes, mix)[0], size, world, **options)
+    options = {"group": group, "drop_last": drop_last}
+    unbroken = Schedule(samples, after(runs, samples, lanes, group)[0], size, world, **options)
     stop = round(fraction * unbroken.steps)
     resumed = Schedule(samples, unbroken.given_after(stop), size, world, **options)
     assert steps_of(resumed, world, lanes) == steps_of(unbroken, world, lanes)[stop:]
@@ -86,13 +87,11 @@ def test_an_unchanged_resume_has_the_unbroken_runs_batches(
 
 
 @seeded
-@given(SAMPLES, LANES, st.booleans(), RUNS, WORLDS, SIZES)
-def test_drop_last_keeps_exactly_the_steps_that_are_full(samples, lanes, mix, runs, world, size):
-    counts, _ = after(runs, samples, lanes, mix)
+@given(SAMPLES, LANES, st.sampled_from([1, 7]), RUNS, WORLDS, SIZES)
+def test_drop_last_keeps_exactly_the_steps_that_are_full(samples, lanes, group, runs, world, size):
+    counts, _ = after(runs, samples, lanes, group)
     whole, kept = (
-        steps_of(
-            Schedule(samples, counts, size, world, mix_lanes=mix, drop_last=drop), world, lanes
-        )
+        steps_of(Schedule(samples, counts, size, world, group=group, drop_last=drop), world, lanes)
         for drop in (False, True)
     )
     assert kept == [step for step in whole if len(flat([step])) == world * size]
@@ -102,14 +101,27 @@ def test_drop_last_keeps_exactly_the_steps_that_are_full(samples, lanes, mix, ru
 @given(SAMPLES, LANES, WORLDS, SIZES, WORLDS, st.floats(0, 1))
 def test_only_the_last_step_has_stand_ins(samples, lanes, world, size, first_world, fraction):
     for runs in [], [(first_world, size, True, fraction / 2)]:
-        counts, _ = after(runs, samples, lanes, True)
-        schedule = Schedule(samples, counts, size, world, mix_lanes=True, drop_last=False)
+        counts, _ = after(runs, samples, lanes, 1)
+        schedule = Schedule(samples, counts, size, world, group=1, drop_last=False)
         # A resume can leave one rank a batch ahead, on top of the lanes' one extra sample.
         assert all(all(step) for step in steps_of(schedule, world, lanes)[: -1 - len(runs)])
 
 
+@seeded
+@given(SAMPLES, LANES, RUNS, WORLDS, st.sampled_from([2, 4, 8]))
+def test_a_finished_run_that_is_made_longer_keeps_each_batch_in_one_group(
+    samples, lanes, runs, world, size
+):
+    counts, seen = after([*runs, (world, size, False, 1)], samples, lanes, 8)
+    longer = Schedule(samples + 200, counts, size, world, group=8, drop_last=False)
+    steps = steps_of(longer, world, lanes)
+    assert sorted(seen + flat(steps)) == list(range(samples + 200))
+    for batch in (batch for step in steps for batch in step if batch):
+        assert len({(position % lanes, position // lanes // 8) for position in batch}) == 1
+
+
 def test_batches_are_the_mounts_batch_files_in_turn():
-    schedule = Schedule(10**10, [0] * 64, 8, 16, mix_lanes=True, drop_last=False)
+    schedule = Schedule(10**10, [0] * 64, 8, 16, group=1, drop_last=False)
     for rank, step in (0, 0), (3, 5), (15, 70_000_000):
         turn, lane = divmod(step * 16 + rank, 64)
         assert schedule.spans(rank, step) == ((lane, turn * 8, 8),)
@@ -118,6 +130,6 @@ def test_batches_are_the_mounts_batch_files_in_turn():
 def test_the_counts_of_many_lanes_stay_a_few_runs_after_many_resumes():
     counts = [0] * 4096
     for world, size in (64, 8), (512, 3), (24, 16), (128, 5), (4096, 1), (8, 7):
-        schedule = Schedule(10**9, counts, size, world, mix_lanes=True, drop_last=False)
+        schedule = Schedule(10**9, counts, size, world, group=1, drop_last=False)
         counts = schedule.given_after(10_007)
     assert len(list(groupby(counts))) < 50
