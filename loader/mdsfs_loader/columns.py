@@ -145,7 +145,11 @@ def _decoded(
             offsets = [row * stored.shape[1] for row in range(len(stored) + 1)]
         else:
             offsets = tensors[column.offsets].tolist()
-        contents = map(stored.ravel().data.__getitem__, map(slice, offsets, offsets[1:]))
+        cuts = map(slice, offsets, offsets[1:])
+        # In ASCII, a byte is a character, so all the values can be decoded at once.
+        if decode is decode_text and column.present is None and stored.max(initial=0) < 128:
+            return list(map(decode(stored.ravel().data).__getitem__, cuts))
+        contents = map(stored.ravel().data.__getitem__, cuts)
     present = repeat(True) if column.present is None else tensors[column.present].tolist()
     values = []
     try:

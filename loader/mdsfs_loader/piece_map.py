@@ -211,9 +211,16 @@ class _Buffers:
 
         is_short = pieces.is_literal[numbers] & (lengths <= _SHORT_LITERAL)
         short = np.flatnonzero(is_short)
-        self._literal = pieces.content.take(_ranges(starts[short], lengths[short]))
-        self._literal_targets = _ranges(targets[short], lengths[short])
-        literal_edges = _bounds(lengths[short])[groups[short].searchsorted(each_group)]
+        # They are copied in the widest words that fit them all, which are usually whole tokens.
+        bits = int(np.bitwise_or.reduce(targets[short] | lengths[short], initial=8))
+        width = bits & -bits
+        self._word, words = np.dtype(f"u{width}"), lengths[short] // width
+        literal_targets = _ranges(targets[short] // width, words)
+        content = pieces.content
+        unaligned = np.ndarray(len(content) - width + 1, self._word, content, strides=(1,))
+        self._literal = unaligned[(starts - targets)[short].repeat(words) + literal_targets * width]
+        self._literal_targets = literal_targets
+        literal_edges = _bounds(words)[groups[short].searchsorted(each_group)]
         self._literal_parts = _slices(literal_edges[:-1], literal_edges[1:])
 
         # Numbering the bytes of each group's files along one line lets one sort order them.
@@ -251,7 +258,7 @@ class _Buffers:
         if sum(map(_preadv, *arguments)) != self._expected[group]:
             raise OSError("a shard cannot be read, or is shorter than it was")
         literal = self._literal_parts[group]
-        buffer[self._literal_targets[literal]] = self._literal[literal]
+        buffer.view(self._word)[self._literal_targets[literal]] = self._literal[literal]
         return buffer, self._offsets[group], set(arguments[0])
 
 
