@@ -12,6 +12,7 @@ import io
 import math
 import multiprocessing
 import os
+import pickle
 import random
 import signal
 import statistics
@@ -33,9 +34,11 @@ from tests.rig.environment import enter_safe_environment, wait_until
 from tests.rig.faulty import FaultyStore
 from tests.rig.mds import read_index
 from tests.rig.mounts import Mount
+from tests.rig.peers import PEERS_PYTHON, peers_environment
 from tests.rig.usage import disk_use, resources
 
 BATCH = 80
+LOADERS = 2
 FETCH_TIMEOUT = 20
 HANG = 6 * FETCH_TIMEOUT
 """One read is several requests, and the kernel repeats those that fail."""
@@ -52,6 +55,7 @@ class Board:
 
     def __init__(self, readers: int):
         self.reads = FORK.RawArray("q", readers)
+        self.direct = FORK.RawArray("q", readers)
         self.refused = FORK.RawArray("q", readers)
         self.slowest = FORK.RawArray("d", readers)
         self.last_done = FORK.RawArray("d", readers)
@@ -88,24 +92,58 @@ def check_batch(mount: Path, corpus: Corpus, number: int) -> None:
         sys.exit(f"WRONG BYTES in {path}")
 
 
-def read(number: int, mount: Path, corpus: Corpus, board: Board, settings) -> None:
-    """Read runs of samples: in order, which prefetches, or at random within a shard."""
-    dice, parent = random.Random(f"{settings.seed}/{number}"), os.getppid()
-    board.start.wait(120)
-    index = 0
-    while not board.stop.value and os.getppid() == parent:
-        if not board.reads[number] or dice.random() < 0.01:
+def file_reader(mount: Path, corpus: Corpus, dice: random.Random, *, in_order: bool):
+    """Reads runs of samples: in order, which prefetches, or at random within a shard."""
+    index = dice.randrange(len(corpus))
+
+    def read_next() -> None:
+        nonlocal index
+        if dice.random() < 0.01:
             index = dice.randrange(len(corpus))
-        elif number % 4 < 2:
+        elif in_order:
             index = (index + 1) % len(corpus)
         else:
             index += dice.randrange(corpus.per_shard) - index % corpus.per_shard
+        check_sample(mount, corpus, index, dice.randrange(3))
+        if dice.random() < 0.02:
+            for batch in range(max(0, index // BATCH - 3), index // BATCH + 1):
+                check_batch(mount, corpus, batch)
+
+    return read_next
+
+
+def direct_reader(mount: Path, corpus: Corpus, board: Board, number: int):
+    """Reads shuffled epochs with the loader, in a process that ends when this one does."""
+    command = [PEERS_PYTHON, Path(__file__).with_name("soak_loader.py"), mount]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    loader, seen = subprocess.Popen(command, env=peers_environment({}), **pipes), set()
+
+    def read_next() -> None:
+        os.write(loader.stdin.fileno(), b"\n")
+        if isinstance(answer := pickle.load(loader.stdout), OSError):
+            raise answer
+        for index, *values in answer[0]:
+            if index in seen or values != [corpus.name(index), corpus.tokens(index).tobytes()]:
+                sys.exit(f"WRONG OR REPEATED SAMPLE {index} from the loader on {mount}")
+            seen.add(index)
+        if len(seen) == len(corpus):
+            seen.clear()
+        board.direct[number] += answer[1]
+
+    return read_next
+
+
+def read(number: int, mount: Path, corpus: Corpus, board: Board, settings) -> None:
+    dice, parent = random.Random(f"{settings.seed}/{number}"), os.getppid()
+    board.start.wait(120)
+    if number < settings.readers:
+        read_next = file_reader(mount, corpus, dice, in_order=number % 4 < 2)
+    else:
+        read_next = direct_reader(mount, corpus, board, number)
+    while not board.stop.value and os.getppid() == parent:
         began = time.monotonic()
         try:
-            check_sample(mount, corpus, index, dice.randrange(3))
-            if dice.random() < 0.02:
-                for batch in range(max(0, index // BATCH - 3), index // BATCH + 1):
-                    check_batch(mount, corpus, batch)
+            read_next()
             board.reads[number] += 1
         except OSError as error:
             if error.errno != errno.EIO or began > board.errors_allowed_until.value:
@@ -323,13 +361,13 @@ def soak(folder: Path, settings) -> list[str]:
     # With a hash in the index, a flipped byte can be noticed.
     data = corpus.write(folder / "data", hashes=["xxh64"])
     limit = sum(entry["raw_data"]["bytes"] for entry in read_index(data)) // 4
-    board, seconds = Board(settings.readers), settings.minutes * 60
+    board, seconds = Board(settings.readers + LOADERS), settings.minutes * 60
     points = [folder / "a" / "mount", folder / "b" / "mount"]
     with contextlib.ExitStack() as stack:
         # Forked before the server's threads exist.
         readers = [
             FORK.Process(target=read, args=(n, points[n % 2], corpus, board, settings), daemon=True)
-            for n in range(settings.readers)
+            for n in range(settings.readers + LOADERS)
         ]
         for reader in readers:
             reader.start()
@@ -362,6 +400,8 @@ def soak(folder: Path, settings) -> list[str]:
             reader.join(max(0, deadline - time.monotonic()))
         if any(reader.exitcode != 0 for reader in readers) or not all(board.reads):
             problems.append("not every reader read and ended well")
+        if not all(board.direct[-LOADERS:]):
+            problems.append("a loader read nothing directly")
         if not problems:
             wait_until(
                 lambda: not any(mount.status()["waiting_readers"] for mount in mounts),
@@ -371,6 +411,8 @@ def soak(folder: Path, settings) -> list[str]:
 
         print(f"{killing.count} readers were killed; the disk was full {weather.full_disks} times")
         print(f"{sum(board.reads):,} reads were right; the slowest took {max(board.slowest):.1f} s")
+        batches = sum(board.reads[-LOADERS:])
+        print(f"{batches:,} of them were a loader's batches, {sum(board.direct):,} read directly")
         print(f"{len(store.gets()):,} GETs, {sum(bool(r.fault) for r in store.gets()):,} faulted")
         print(f"{weather.outages} outages, {weather.long_outages} of them past the fetch timeout,")
         print(f"in which {sum(board.refused):,} reads got EIO")
