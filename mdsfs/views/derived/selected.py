@@ -110,19 +110,22 @@ class Selector:
     ) -> list[str]:
         """Each covers only that SOURCE's columns and its part of each list.
 
-        A SOURCE that is added later may bring new columns, and may make a list longer.
+        A SOURCE that is added later may bring new columns, a longer list, or the first `except`.
         """
         dataset, found = self._dataset, []
         whole = dataset.source_fingerprints()
         for source in sources:
             shards = dataset.groups[source]
             bounds = dataset.firsts[[shards.start, shards.stop]]
-            digests = [
-                each
-                and xxhash.xxh3_128_hexdigest(
-                    each.numbers[slice(*each.numbers.searchsorted(bounds))].data
-                )
+            listed, excepted = (
+                None if each is None else each.numbers[slice(*each.numbers.searchsorted(bounds))]
                 for each in lists
+            )
+            if excepted is not None and not len(excepted):
+                excepted = None
+            digests = [
+                None if part is None else xxhash.xxh3_128_hexdigest(part.data)
+                for part in (listed, excepted)
             ]
             schemas = (
                 schema for folder in dataset.given[source] for schema in folder.index.schemas
