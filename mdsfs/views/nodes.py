@@ -227,7 +227,7 @@ class Folder:
     children: Mapping[str, "Node"] = field(default_factory=dict)
     unlisted: Mapping[str, "Node"] = field(default_factory=dict)
     series: Series | None = None
-    on_demand: Callable[[str], "Folder | Awaitable[Folder]"] | None = None
+    on_demand: Callable[[str], "Folder | Awaitable[Folder] | None"] | None = None
     """Makes a folder that no listing shows, or raises `BadNameError`. If slow, it is async."""
     links: Links | None = None
     refresh: Callable[[], Awaitable[None]] | None = None

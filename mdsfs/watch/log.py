@@ -3,6 +3,7 @@
 import logging
 import logging.handlers
 import os
+import re
 import sys
 import time
 import traceback
@@ -23,6 +24,8 @@ SUMMARY_SECONDS = 60
 DISTINCT_LINES = 10
 """How many different lines one call site may log in a summary period. The rest are counted."""
 
+_LONG_WORD = re.compile(r"(\S{40})\S{100,}(\S{60})")
+"""A problem is cut short, and a plan's path alone could fill it, leaving no room for the cause."""
 _SYSLOG_PRIORITY = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
 
 
@@ -133,7 +136,7 @@ class Log(logging.Handler):
         level = record.levelname.lower()
         when = datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="seconds")
         if record.levelno >= logging.WARNING:
-            self._problems.append(Problem(when, level, lines[0][:500]))
+            self._problems.append(Problem(when, level, _LONG_WORD.sub(r"\1...\2", lines[0])[:500]))
         dated = f"{when} {level}: " + "\n".join(lines)
         if self._file:
             self._file.handle(logging.makeLogRecord({"msg": dated}))

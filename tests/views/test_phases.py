@@ -112,6 +112,13 @@ def test_released_source_fingerprints_never_change(mount, mdsfs, folders, tmp_pa
         "fc6c7847eb9a9dac0077a8fe27a47856",
         "231b236e80bea31872ce1bb1cb9f1689",
     ]
+    # A new SOURCE may bring a list that leaves out only samples of its own.
+    (tmp_path / "later.txt").write_text("50\n")
+    before, after = (
+        facts_of(mounted / f"select/slice=0:0.9{more}")["source_fingerprints"]
+        for more in ("", ",except=later")
+    )
+    assert before[0] == after[0] and before[1] != after[1]
 
 
 @pytest.mark.parametrize(
@@ -120,10 +127,18 @@ def test_released_source_fingerprints_never_change(mount, mdsfs, folders, tmp_pa
         ("shuffled/seed=1,until=9", "until needs share"),
         (f"shuffled/{FIRST}/then/until=50", "must be greater than 50"),
         (f"shuffled/{FIRST}/then/until=60,share=0+0+1", "figure 3 of share is for a source that"),
+        ("shuffled/seed=1,share=1+1+0+1/then", "only a plan with the key until has phases"),
     ],
 )
 def test_a_bad_phase_is_not_there_and_the_log_says_why(joined, path, reason):
     assert reason in refusal(joined, path)
+
+
+def test_the_status_has_room_for_the_cause_after_a_long_name(joined):
+    assert not (
+        joined / f"shuffled/seed=1,until=9,share={'+'.join(['0.0123456789'] * 70)}"
+    ).exists()
+    assert "share has 70 figures" in joined.status()["last_errors"][-1]["message"]
 
 
 def test_the_relay_alone_serves_phases_of_litdata(mount, tmp_path):

@@ -63,7 +63,7 @@ class PhasedPlan:
             if phase.share is None and len(sizes) > 1:
                 raise BadNameError(
                     f"there are {len(sizes)} sources here, so until needs share, with a figure for "
-                    "each: their numbers of samples would read them all equally often"
+                    "each. To read all samples equally often, give each source's number of samples"
                 )
             if len(weights) > len(sizes):
                 raise BadNameError(

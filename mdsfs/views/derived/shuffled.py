@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mdsfs.cache.space import footprint
+from mdsfs.errors import BadNameError
 from mdsfs.plans.epoch import Epoch
 from mdsfs.plans.lanes import LanePlan
 from mdsfs.plans.phased.plan import PhasedPlan
@@ -26,7 +27,13 @@ def plan_folder(context: Context, step: Step, name: str) -> Folder:
     if isinstance(plan, PhasedPlan):
         return _phased_folder(context, step, plan)
     epoch = Epoch(plan, view.firsts, view.groups, context.orders, step.fingerprint)
-    return Folder(_files(context, step, epoch, partial(_describe_epoch, view, epoch)))
+    files = _files(context, step, epoch, partial(_describe_epoch, view, epoch))
+    return Folder(files, on_demand=_refuse_phases)
+
+
+def _refuse_phases(name: str) -> None:
+    if name == "then":
+        raise BadNameError("only a plan with the key until has phases, and until changes the order")
 
 
 def _phased_folder(context: Context, step: Step, plan: PhasedPlan) -> Folder:
