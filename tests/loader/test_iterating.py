@@ -342,14 +342,14 @@ def test_memory_stays_flat(tmp_path, mount, with_torch):
     assert with_torch(growth, str(mount(source) / "shuffled/seed=1,lanes=4")) < 10_000
 
 
-def pause_and_go_on(path, folder, workers, timeout):
+def pause_and_go_on(path, folder, workers, settings):
     """Takes three batches, waits for the file `go`, and returns the rest or the error."""
     import os
     import time
 
     from mdsfs_loader import Loader
 
-    os.environ["MDSFS_LOADER_TIMEOUT"] = timeout
+    os.environ |= settings
     seen = []
     try:
         for batch in Loader(path, 5, num_workers=workers):
@@ -363,15 +363,20 @@ def pause_and_go_on(path, folder, workers, timeout):
     return seen, None
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(("workers", "direct"), [(0, "false"), (0, "true"), (2, "true")])
 @pytest.mark.parametrize("event", ["returns", "stays away", "is swapped"])
-def test_a_lost_mount_is_waited_for_and_never_mistaken(tmp_path, mount, with_torch, event, workers):
-    source = numbered(tmp_path / "data")
+def test_a_lost_mount_is_waited_for_and_never_mistaken(
+    tmp_path, faulty, mount, with_torch, event, workers, direct
+):
+    source = faulty(numbered(tmp_path / "data"))
     first = mount(source)
     timeout = "0.5" if event == "stays away" else "100"
-    call = with_torch.start(pause_and_go_on, str(first), str(tmp_path), workers, timeout)
-    wait_until((tmp_path / "paused").exists, "the loader's pause", 90)
-    first.kill()
+    settings = {"MDSFS_LOADER_TIMEOUT": timeout, "MDSFS_LOADER_DIRECT": direct}
+    # Direct reads need no mount for the shards that they have been lent, so one stays cold.
+    with source.hold("shard.00008.*"):
+        call = with_torch.start(pause_and_go_on, str(first), str(tmp_path), workers, settings)
+        wait_until((tmp_path / "paused").exists, "the loader's pause", 90)
+        first.kill()
     if event == "is swapped":  # With no workers, no read fails: the next finds the new mount.
         first.close()
         mount(numbered(tmp_path / "other", first=1000), mountpoint=first.path)
