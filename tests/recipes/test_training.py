@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
@@ -112,6 +112,16 @@ def as_rank(job, rank, world):
     main(job)  # noqa: F821
 
 
+def ending_of(call):
+    try:
+        call.result()
+    except EOFError:
+        return "killed"
+    except AssertionError as error:
+        return str(error)
+    return "finished"
+
+
 def torchrun(peers, job):
     # With files for the rendezvous and the group, nothing listens but gloo, and that on loopback.
     command = [peers.python, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -144,11 +154,10 @@ def runs(request, corpus, pythons, peers, tmp_path_factory):
         if (name, title) == ("loop", "resumed"):
             torchrun(peers, job)
         else:
-            for call in [
-                pythons[version].start(as_rank, job, rank, world) for rank in range(world)
-            ]:
-                with pytest.raises(EOFError) if kill_at else ExitStack():
-                    call.result()
+            calls = [pythons[version].start(as_rank, job, rank, world) for rank in range(world)]
+            # When one rank fails, so does the other, so show both.
+            endings = list(map(ending_of, calls))
+            assert endings == ["killed" if kill_at else "finished"] * world, "\n".join(endings)
         return [report(top / folder / f"{title}.{rank}", kill_at) for rank in range(world)]
 
     def report(stem, was_killed):
