@@ -37,6 +37,7 @@ _PROTOCOL = 1
 _ROWS_ASKED, _BATCHES_ASKED = 8192, 1024
 _MAX_FILES_BETWEEN_TRIES = 32
 _REPORT_SECONDS = 0.05
+_SHOW_USE_SECONDS = 3.0
 _ANSWER_SECONDS = 20
 """A daemon that hangs has been replaced by then."""
 _MAX_REPLY_BYTES = 256 << 10
@@ -68,7 +69,7 @@ class DirectReads:
             yield from self._files.read(batches)
             return
         queue, connection, failures = _Queue(iter(batches), self._at_once), None, 0
-        watch = MountWatch(self._folder)
+        watch, shown_at = MountWatch(self._folder), time.monotonic()
         try:
             while queue.upcoming(0):
                 try:
@@ -76,6 +77,9 @@ class DirectReads:
                     for arrays in connection.read(queue):
                         self.files_in_a_row = failures = 0
                         yield arrays
+                        if time.monotonic() > shown_at + _SHOW_USE_SECONDS:
+                            self._show_use()
+                            shown_at = time.monotonic()
                 except (OSError, ValueError) as error:
                     log.debug("Reading a batch file of %s: %s", self._folder.path, error)
                     if connection:
@@ -90,6 +94,14 @@ class DirectReads:
             watch.close()
             if connection:
                 connection.close()
+
+    def _show_use(self) -> None:
+        """Opens a file of the folder, since direct reads would leave the mount looking idle.
+
+        An automount would then expire, `mdsfs unmount` would give no warning, and the folder's
+        lists would be the first to be dropped.
+        """
+        os.close(os.open(f"{self._folder.path}/dataset.json", os.O_RDONLY))
 
     def _connect(self) -> "_Connection":
         grant = json.loads(Path(self._files.path, ".direct").read_bytes())
@@ -155,12 +167,20 @@ class _Connection:
             self._answer.close()
 
     def _report(self) -> None:
-        """The daemon prefetches by these reports. If it has gone, the current map is still good."""
-        with suppress(ConnectionError):
+        """The daemon prefetches by these reports.
+
+        It must not raise, since the caller has taken a batch from the queue and has not yet yielded
+        it. Whatever fails here, the current map is still good.
+        """
+        try:
             self._send([])
             # The daemon allows each user only so many descriptors that wait in sockets.
             if self._asked and self._readable.poll(0):
                 self._receive()
+        except (OSError, ValueError):
+            # An answer may have been lost, so the next wait for one must fail at once.
+            with suppress(OSError):
+                self._socket.shutdown(socket.SHUT_RDWR)
 
     def _ask_now(self, batches: list[Spans]) -> PieceMap | None:
         self._send(batches)

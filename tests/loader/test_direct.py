@@ -114,6 +114,68 @@ def test_batches_stay_right_through_trouble(data, mount, mdsfs, with_torch, comm
     assert direct
 
 
+@pytest.mark.parametrize("trouble", ["a report times out", "an answer loses its descriptors"])
+def test_a_failed_report_costs_no_batch_and_no_wait(data, mount, mdsfs, with_torch, trouble):
+    def run(path, trouble):
+        import socket
+
+        from mdsfs_loader import Loader, direct
+
+        direct._ROWS_ASKED, direct._REPORT_SECONDS = 400, -1
+        report, receive, waits = direct._Connection._report, direct._Connection._receive, []
+
+        def time_out(*_):
+            raise TimeoutError
+
+        def fail_once(self):
+            direct._Connection._report = report
+            if trouble == "a report times out":
+                socket.socket.send = time_out
+            else:
+                self._readable.poll()
+                direct._MAX_DESCRIPTORS = 1
+            try:
+                report(self)
+            finally:
+                socket.socket.send, direct._MAX_DESCRIPTORS = socket.SocketType.send, 253
+
+        def note_waits(self):
+            try:
+                receive(self)
+            except TimeoutError as error:
+                waits.append(error)
+                raise
+
+        direct._Connection._report, direct._Connection._receive = fail_once, note_waits
+        return [n for batch in Loader(path, 8) for n in batch["__index__"].tolist()], waits
+
+    mounted = mount(data)
+    mdsfs("warm", data, cache_dir=mounted.cache_dir)
+    assert with_torch(run, mounted / "", trouble) == (list(range(len(CORPUS))), [])
+
+
+def test_a_list_that_is_read_directly_counts_as_used(data, mount, with_torch, tmp_path):
+    def run(mounted, lists):
+        from mdsfs_loader import Loader, direct
+
+        direct._SHOW_USE_SECONDS = 0
+        batches = iter(Loader(mounted / "select/list=read", 8))
+        next(batches)
+        (mounted / "select/list=idle").stat()
+        next(batches)
+        for name in "read", "idle":
+            (lists / f"{name}.txt").unlink()
+        (mounted / "select/list=new").stat()
+        return [(mounted / f"select/list={name}/order.npy").exists() for name in ("read", "idle")]
+
+    for name in "read", "idle", "new":
+        (tmp_path / f"{name}.txt").write_text("\n".join(map(str, range(100))))
+    patch = "from mdsfs.views.derived import lists; lists.MAX_LISTS = 2"
+    mounted = mount(data, lists_dir=tmp_path, patch=patch)
+    mounted.value("id", 0).read_bytes()
+    assert with_torch(run, mounted / "", tmp_path) == [True, False]
+
+
 def test_a_cache_of_two_windows_fetches_each_shard_once(data, faulty, mount, with_torch):
     store, largest = faulty(data), max(entry["raw_data"]["bytes"] for entry in read_index(data))
     mounted = mount(store, cache_size=4 * largest + 100_000)
