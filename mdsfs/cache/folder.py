@@ -46,7 +46,8 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 _SILENT_SECONDS = 5.0
 """A live download touches its file every second, so this one's process has been stopped."""
 _PIN_SECONDS = 10.0
-"""For this long after its download, nothing evicts a pinned shard."""
+"""For this long after its download, nothing evicts a pinned shard. For this long after its last
+use, no prefetch does."""
 
 
 def shard_name(dataset: Dataset, shard: int) -> str:
@@ -62,6 +63,14 @@ def cache_failure(problem: str, error: OSError) -> MdsfsError:
         return DiskFullError(message)
     is_short_of_descriptors = error.errno in (errno.EMFILE, errno.ENFILE)
     return TryAgainError(message) if is_short_of_descriptors else CacheError(message)
+
+
+def _is_in_use(shard: os.stat_result) -> bool:
+    """A lock pins only such a shard, since a direct reader can lock any file that it was lent.
+
+    An atime of 0 marks a shard that its readers have finished with.
+    """
+    return shard.st_atime > 0 and time.time() - max(shard.st_atime, shard.st_mtime) <= _PIN_SECONDS
 
 
 class CacheFolder:
@@ -273,7 +282,9 @@ class CacheFolder:
                 if pinned:
                     may_go = time.time() - status.st_mtime > _PIN_SECONDS
                 else:
-                    may_go = status.st_atime_ns <= last_use and try_lock(file, fcntl.LOCK_EX)
+                    may_go = status.st_atime_ns <= last_use and (
+                        try_lock(file, fcntl.LOCK_EX) or not _is_in_use(status)
+                    )
                 if may_go:
                     self.remove(ledger, file, name)
                     self._counters.evictions += 1

@@ -179,6 +179,22 @@ def test_a_clients_lock_neither_keeps_a_shard_nor_hides_it(data, faulty, mount, 
     os.close(fd)
 
 
+def test_a_client_that_locks_every_shard_holds_up_no_prefetch(data, faulty, mount):
+    store, size = faulty(data), max(entry["raw_data"]["bytes"] for entry in read_index(data))
+    patch = "from mdsfs.cache import folder; folder._PIN_SECONDS = 0"
+    mounted = mount(store, cache_size=2 * size + 50_000, patch=patch)
+    descriptors = []
+    for index in 100, 80:
+        with client.admitted(warm(mounted, index)) as connection:
+            descriptors += client.answer(connection, client.request([[0, index, 1]]))[1]
+        fcntl.flock(descriptors[-1], fcntl.LOCK_SH)
+    warm(mounted, 0)
+    for index in range(1, CORPUS.per_shard):
+        warm(mounted, index)
+    wait_until(lambda: store.gets("shard.00001.*"), "the next shard to be prefetched")
+    list(map(os.close, descriptors))
+
+
 def test_an_altered_request_is_refused_or_lies_within_the_folder():
     source = SimpleNamespace(order=SimpleNamespace(lanes=3, count=100), batch_size=8)
     dice, outcomes = random.Random(0), set()

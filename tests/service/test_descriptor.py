@@ -112,11 +112,13 @@ def test_the_modes_hold_for_files_that_the_kernel_has_cached(uid, gid, groups, m
     file = value(given, 5)
     commands = [f"cat {file}", f"ls {given}", f"ls {file.parent}", f"test -r {file}"]
     commands += [f"cd {given}/values", f"cat {value(given, 10 + uid % 2 + gid % 2)}"]
+    (given / "batches/4/.direct").read_bytes()
+    commands.append(f"cat {given}/batches/4/.direct")
     script = "".join(f"{command} >/dev/null; echo $?\n" for command in commands)
     who = {"user": uid, "group": gid, "extra_groups": groups}
     done = subprocess.run(["sh", "-c", script], capture_output=True, text=True, cwd="/", **who)
     assert [status == "0" for status in done.stdout.split()] == [may] * len(commands)
-    assert may or done.stderr.count("Permission denied") == 4
+    assert may or done.stderr.count("Permission denied") == 5
 
 
 def test_nothing_can_be_written_or_run(given):
