@@ -87,7 +87,7 @@ class Operations(pyfuse3.Operations):
         )
         token = CURRENT_LOOKUP.set(lookup)
         try:
-            found = await self._find(parent_inode, name)
+            found = await self._find(parent_inode, name, ctx.pid)
         except BadNameError as error:
             log.warning("There is no %r: %s", self._path(parent_inode) + os.fsdecode(name), error)
             found = None
@@ -226,7 +226,7 @@ class Operations(pyfuse3.Operations):
         self._counters.served_bytes += size
         return data
 
-    async def _find(self, parent: int, name: bytes) -> EntryAttributes | None:
+    async def _find(self, parent: int, name: bytes, pid: int) -> EntryAttributes | None:
         slot = await self._inodes.slot_of(parent)
         series, base = slot.series, slot.number << SLOT_SHIFT
         in_bucket = parent & KIND_MASK == BUCKET_KIND
@@ -244,7 +244,9 @@ class Operations(pyfuse3.Operations):
                 inode = base | FILE_KIND | number
                 return self._attributes.file(inode, file.size_now(), revised=series.is_revised)
         if isinstance(slot.node, Folder) and (links := slot.node.links):
-            if (number := await links.find(os.fsdecode(name))) is None:
+            with self.waits.of(pid):  # No other lookup waits for a download.
+                number = await links.find(os.fsdecode(name))
+            if number is None:
                 return None
             return self._attributes.link(
                 base | FILE_KIND | number, os.fsencode(links.target(number))

@@ -5,7 +5,9 @@ import hashlib
 import json
 import os
 import random
+import shutil
 import struct
+import subprocess
 import tracemalloc
 from collections import Counter
 from pathlib import Path
@@ -19,6 +21,7 @@ from mdsfs.scan import key_sort, keys
 from mdsfs.scan.file_format import KEYS_MAGIC, ScanFile
 from mdsfs.scan.key_sort import Duplicates, entries_of, sorted_frames
 from tests.rig.corpus import Corpus
+from tests.rig.environment import wait_until
 from tests.rig.mds import write_index, write_mds, write_shard
 from tests.scan.test_file_format import write_specimen
 from tests.views.flat import scan, with_tree
@@ -255,3 +258,18 @@ def test_the_fixture_is_read_and_a_new_index_is_the_same(tmp_path):
         index = keys.KeyIndex(ScanFile.of(file, KEYS_MAGIC))
     assert [index.find("text", name.encode()) for name, _ in texts] == [0, 1, 2, 3]
     assert [index.find("n", name) for name in (b"3", b"2")] == [3, None]
+
+
+def test_a_killed_readers_lookup_ends_its_download(tmp_path, mdsfs, faulty, mount):
+    store, cache = faulty(CORPUS.write(tmp_path / "data")), tmp_path / "cache"
+    mdsfs("scan", store, key="id", cache_dir=cache)
+    shutil.rmtree(cache / "v1/shards")
+    mounted = mount(store, cache_dir=cache)
+    link = mounted / "keys/id" / CORPUS.name(250)
+    with store.hold("shard.*", halfway=True):
+        with subprocess.Popen(["readlink", link]) as reader:
+            wait_until(lambda: mounted.status()["transfers"], "the download")
+            reader.kill()
+        wait_until(lambda: not mounted.status()["transfers"], "the download to end")
+        assert mounted.status()["waiting_readers"] == 0
+    assert link.readlink().name == "0000000250.json"
