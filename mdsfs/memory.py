@@ -6,6 +6,8 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 from weakref import WeakSet
 
@@ -38,6 +40,20 @@ def trim_heap() -> None:
     """Gives the heap's free pages back to the kernel."""
     if _IS_GLIBC:
         _libc.malloc_trim(ctypes.c_size_t(0))
+
+
+def cgroup_memory_limit(root: Path = Path("/")) -> float:
+    """Gives the lowest limit on this process's cgroup and those above it, or infinity."""
+    limits = [math.inf]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 1, or 2.
+            for group in Path(f".{path}"), *Path(f".{path}").parents:
+                with suppress(OSError, ValueError):  # No limit is spelt "max".
+                    file = root / "sys/fs/cgroup" / controllers / group / name
+                    limits.append(int(file.read_text()))
+    return min(limits)
 
 
 class MemoryBudget:

@@ -1,8 +1,10 @@
 import gc
 import random
 
+import pytest
+
 from mdsfs import memory
-from mdsfs.memory import MemoryBudget, MemoryCache
+from mdsfs.memory import MemoryBudget, MemoryCache, cgroup_memory_limit
 
 
 def cache_of(usual, budget):
@@ -73,3 +75,20 @@ def test_an_entry_that_nobody_uses_goes_when_another_comes(monkeypatch):
     now = 70
     cache.put("new", b"1")
     assert kept(cache, ["used", "unused", "new"]) == ["used", "new"]
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "limit"),
+    [
+        ("0::/job/step", {"job/memory.max": "700", "job/step/memory.max": "max"}, 700),
+        ("0::/", {"memory.max": "500"}, 500),
+        ("4:memory:/job\n0::/", {"memory/job/memory.limit_in_bytes": "300"}, 300),
+        ("0::/job", {"other/memory.max": "100"}, float("inf")),
+    ],
+)
+def test_the_memory_limit_is_the_lowest_of_the_cgroups_above_us(tmp_path, groups, files, limit):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": groups}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert cgroup_memory_limit(tmp_path) == limit

@@ -137,6 +137,16 @@ def test_a_shard_stays_mapped_only_while_pushes_use_it(tmp_path):
         assert case.mapped() == expected
 
 
+def test_mappings_keep_to_a_tenth_of_a_cgroups_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(mappings, "cgroup_memory_limit", lambda: 15 * SHARD_BYTES)
+    case = Case(tmp_path, random.Random(1), shards=2)
+    for number, expected in enumerate(case.give([[(n, 0, LARGE + 1)] for n in case.paths])):
+        case.open(number)
+        case.workers.finish()
+        assert case.cached(number) == expected
+    assert len(case.mapped()) == 1
+
+
 def test_past_its_share_of_descriptors_the_relay_leaves_files_to_the_daemon(tmp_path, caplog):
     case = Case(tmp_path, random.Random(1), shards=3, max_shards=2)
     case.give_file_of(3)

@@ -11,10 +11,15 @@ import os
 import threading
 import weakref
 
+from mdsfs.memory import cgroup_memory_limit
 from mdsfs.relay.warm.piece_map import LentShard
 
 MAX_MAPPED_BYTES = 8 << 30
 """Mapped pages belong to the page cache, but they cost the relay 2 MiB of page tables a GiB."""
+_SHARE_OF_MEMORY_LIMIT = 1 / 10
+"""The OOM killer counts mapped pages against the relay, and cannot first free those that another
+cgroup has read. They must weigh less than the fifth of the limit that the daemon adds to its own
+score, or the relay would be killed in the daemon's place."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -39,6 +44,7 @@ class Mappings:
 
     def __init__(self) -> None:
         self.mapped_bytes = 0
+        self._share = cgroup_memory_limit() * _SHARE_OF_MEMORY_LIMIT
         self._lock = threading.Lock()
         self._kept: set[Mapping] = set()
         self._used: set[Mapping] = set()
@@ -51,7 +57,7 @@ class Mappings:
         with self._lock:
             mapping: Mapping | None = shard.mapping()
             if mapping is None:
-                if self.mapped_bytes + shard.size > MAX_MAPPED_BYTES:
+                if self.mapped_bytes + shard.size > min(MAX_MAPPED_BYTES, self._share):
                     return None
                 try:
                     mapping = Mapping(shard.fd, shard.size)
