@@ -1,6 +1,5 @@
 """The daemon's process, which the relay starts: see relay/protocol.py."""
 
-import ctypes
 import faulthandler
 import logging
 import os
@@ -18,21 +17,19 @@ from mdsfs.daemon.start import Start, receive_start
 from mdsfs.daemon.stopping import after_grace, until_signal
 from mdsfs.errors import MdsfsError
 from mdsfs.memory import use_one_heap
+from mdsfs.mounting.kernel_calls import die_with
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel import wire
 from mdsfs.watch.log import Log, explain
 
 log = logging.getLogger(__name__)
 
-_PR_SET_PDEATHSIG = 1
 _OOM_SCORE_STEP = 200
 """Makes the kernel pick the daemon before the relay when memory runs out."""
 
 
 def main(requests_fd: int, messages_fd: int, relay_pid: int) -> NoReturn:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != relay_pid:
-        os._exit(0)
+    die_with(relay_pid)
     use_one_heap()
     _leave_signals_to_the_relay()
     with suppress(OSError):

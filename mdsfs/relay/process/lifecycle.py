@@ -113,9 +113,8 @@ class Relay:
             self._service.notify("STOPPING=1")
             log.info("stopping, because %s", self._stop_reason)
         except Exception:
-            if (
-                not self._stop_reason
-            ):  # A signal to stop also ends a starting daemon; that is no error.
+            # A signal to stop also ends a daemon that is starting, and that is no error.
+            if not self._stop_reason:
                 raise
         finally:
             self._stop()
