@@ -161,7 +161,7 @@ def test_a_list_that_is_read_directly_counts_as_used(data, mount, with_torch, tm
         direct._SHOW_USE_SECONDS = 0
         batches = iter(Loader(mounted / "select/list=read", 8))
         next(batches)
-        (mounted / "select/list=idle").stat()
+        (mounted / "select/list=idle/order.npy").read_bytes()
         next(batches)
         for name in "read", "idle":
             (lists / f"{name}.txt").unlink()
