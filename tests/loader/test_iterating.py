@@ -305,7 +305,6 @@ def test_pin_memory_reaches_each_tensor_only_if_there_is_an_accelerator(data, wi
         from unittest.mock import patch
 
         import torch
-
         from mdsfs_loader import Loader
 
         loader = Loader(path, 1, pin_memory=True)
