@@ -166,7 +166,7 @@ def test_a_list_that_is_read_directly_counts_as_used(data, mount, with_torch, tm
         for name in "read", "idle":
             (lists / f"{name}.txt").unlink()
         (mounted / "select/list=new").stat()
-        return [(mounted / f"select/list={name}/order.npy").exists() for name in ("read", "idle")]
+        return [(mounted / f"select/list={name},seed=1").exists() for name in ("read", "idle")]
 
     for name in "read", "idle", "new":
         (tmp_path / f"{name}.txt").write_text("\n".join(map(str, range(100))))
