@@ -217,7 +217,7 @@ class _Buffers:
         self._word, words = np.dtype(f"u{width}"), lengths[short] // width
         literal_targets = _ranges(targets[short] // width, words)
         content = pieces.content
-        unaligned = np.ndarray(len(content) - width + 1, self._word, content, strides=(1,))
+        unaligned: NDArray[Any] = np.ndarray(len(content) - width + 1, self._word, content, 0, (1,))
         self._literal = unaligned[(starts - targets)[short].repeat(words) + literal_targets * width]
         self._literal_targets = literal_targets
         literal_edges = _bounds(words)[groups[short].searchsorted(each_group)]
