@@ -88,6 +88,25 @@ def test_gcs_asks_for_the_generation_that_it_was_told_of(serve):
     assert "Authorization" not in server.requests[1].headers
 
 
+def test_gcs_can_be_split_and_resumed_though_it_does_not_offer_ranges(serve):
+    def answer(request):
+        if "alt" not in query(request):
+            return as_json(OBJECT)
+        if request.headers["Range"] == "bytes=1-2":
+            return 206, {"Content-Range": "bytes 1-2/4"}, b"at"
+        return 200, {}, b"data"
+
+    store = gcs_at(serve(answer), token="anon")
+    # The last answer ignores its range, as a proxy might.
+    for span, ranged, content in (
+        (None, True, b"data"),
+        (range(1, 3), True, b"at"),
+        (range(2, 3), False, b"t"),
+    ):
+        with store.get("file", Precondition(), span) as download:
+            assert (download.ranged, b"".join(download.chunks)) == (ranged, content)
+
+
 def test_gcs_lists_every_page(serve, monkeypatch):
     pages = {
         None: {"prefixes": ["data/b/"], "nextPageToken": "+/="},

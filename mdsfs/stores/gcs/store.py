@@ -80,7 +80,9 @@ class GcsStore(WebStore):
         store._parameters = {**self._parameters, "generation": generation}
         try:
             with WebStore.get(store, name, Precondition(), span) as download:
-                yield replace(download, info=info)
+                # This endpoint honours Range, but does not offer that with Accept-Ranges.
+                ranged = download.ranged or (span is None and bool(info.size))
+                yield replace(download, info=info, ranged=ranged)
         except MissingError:
             raise changed_error(file.url) from None
 
