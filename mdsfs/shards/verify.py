@@ -15,6 +15,14 @@ from mdsfs.shards.fetch.wanted import LoadContext, OpenDataset, WantedShard, nam
 from mdsfs.shards.provider import Shards
 
 
+class BadValuesError(MalformedError):
+    """The shard is sound, apart from the values of these samples."""
+
+    def __init__(self, message: str, samples: list[int]) -> None:
+        super().__init__(message)
+        self.samples = samples
+
+
 def verifier(opened: OpenDataset, shards: Shards) -> Callable[[int], Awaitable[None]]:
     """Returns a function that checks one shard, and caches nothing that it downloads.
 
@@ -33,11 +41,13 @@ async def _verify(context: LoadContext, shards: Shards, number: int) -> None:
             table = await keep_trying(wanted, partial(run_download, wanted, _check_every_form))
         except MdsfsError as error:
             raise naming_shard(dataset, number, error) from error
-    for name, column in table.columns.items():
-        if (bad := np.flatnonzero(column.file_sizes == MALFORMED)).size:
-            raise MalformedError(
+    rows = {name: np.flatnonzero(c.file_sizes == MALFORMED) for name, c in table.columns.items()}
+    for name, bad in rows.items():
+        if bad.size:
+            raise BadValuesError(
                 f"{bad.size:,} of its values in column {name!r} do not follow their encoding, "
-                f"the first in sample {dataset.firsts[number] + bad[0]}"
+                f"the first in sample {dataset.firsts[number] + bad[0]}",
+                (dataset.firsts[number] + np.unique(np.concatenate([*rows.values()]))).tolist(),
             )
 
 

@@ -116,6 +116,30 @@ def test_verify_names_every_bad_shard_even_if_a_good_copy_is_cached(mdsfs, tmp_p
     assert "14 of 16 shards failed" in done.stderr
 
 
+def test_verify_lists_the_samples_of_a_missing_shard_and_a_run_goes_on(mdsfs, mount, tmp_path):
+    data, lists = Corpus(4, 3, 50).write(tmp_path / "data"), tmp_path / "lists"
+    lists.mkdir()
+    assert "wrote 0 samples" in mdsfs("verify", data, bad_list=lists / "none.txt").stdout
+    (data / "shard.00002.mds.zstd").unlink()
+    done = mdsfs("verify", data, bad_list=lists / "bad.txt", check=False)
+    assert done.returncode == 1
+    assert "samples 6 to 8" in done.stderr and "select/except=bad" in done.stderr
+    served = mount(data, lists_dir=lists)
+    stated = f"# fingerprint {served.describe()['fingerprint']}"
+    assert (lists / "bad.txt").read_text().splitlines() == [stated, "6", "7", "8"]
+    rows = sorted((served / "select/except=bad/rows/000000").iterdir())
+    kept = [served / f"rows/000000/{n:010d}.json" for n in (0, 1, 2, 3, 4, 5, 9, 10, 11)]
+    assert [row.read_bytes() for row in rows] == [row.read_bytes() for row in kept]
+    assert ".txt" in mdsfs("verify", data, bad_list=lists / "bad.npy", check=False).stderr
+
+
+def test_verify_lists_only_the_samples_whose_values_are_malformed(mdsfs, tmp_path):
+    samples = [{"x": b"\4\11 not an array" if n == 4 else np.arange(3)} for n in range(6)]
+    data = write_mds(tmp_path / "data", {"x": "ndarray:int64"}, samples, per_shard=3)
+    assert mdsfs("verify", data, bad_list=tmp_path / "bad.txt", check=False).returncode == 1
+    assert (tmp_path / "bad.txt").read_text().splitlines()[1:] == ["4"]
+
+
 def test_verify_gives_up_on_a_store_that_is_down(mdsfs, tmp_path, faulty):
     store = faulty(Corpus(100, 1, 5).write(tmp_path / "data"))
     store.inject("503", times=math.inf)
