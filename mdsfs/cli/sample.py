@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import MalformedError
+from mdsfs.formats.encodings.arrays import BFLOAT16, dtype_named
 from mdsfs.formats.encodings.optional import NULL, PRESENT, Optional
 from mdsfs.formats.model import Encoding
 from mdsfs.shards.shard import OpenShard
@@ -32,7 +33,8 @@ class Value:
 
     def array(self) -> NDArray[Any]:
         array: NDArray[Any] = np.load(io.BytesIO(self.encoding.render(self.stored)))
-        return array
+        # A .npy file cannot name bfloat16, so np.load gives items of two bytes with no type.
+        return array.view(dtype_named(BFLOAT16)) if array.dtype.kind == "V" else array
 
     def as_text(self) -> tuple[str, str]:
         """Returns a description and the content. Only arrays and raw bytes are shortened."""

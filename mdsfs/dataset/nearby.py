@@ -1,11 +1,14 @@
 """Explains a missing index, by looking for datasets in the folders below the source."""
 
+import shlex
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 from mdsfs.errors import MissingError, StoreError
 from mdsfs.mounts import FSTYPE, mount_on
+from mdsfs.stores.base import BaseStore
+from mdsfs.stores.file_names import is_json_lines, is_parquet
 from mdsfs.stores.model import Precondition, Store
 
 _FOLDERS_AT_EACH_DEPTH = 20
@@ -23,6 +26,8 @@ def explain_missing_index(
     parent, _, last = store.url.rpartition("/")
     if last.lower().endswith(".json"):
         return MissingError(f"{cause}. If that is an index, give {parent} and --index-name {last}.")
+    if is_json_lines(last):
+        return MissingError(how_to_convert(store.url))
     index = store.local_path(index_name)
     if index and (mount := mount_on(index.parent.resolve())) and mount.fstype == FSTYPE:
         return MissingError(
@@ -37,6 +42,7 @@ def explain_missing_index(
         return MissingError(f"{cause}. Give a folder, or a URL such as s3://bucket/corpus.")
     except StoreError:
         return cause
+    searched = [("", store)]
     for depth in range(1, _MAX_DEPTH + 1):
         if found := [repr(path) for path, below in folders if _has(below, index_name, deadline)]:
             names = ", ".join(found[:_NAMES_SHOWN]) + " and more" * (len(found) > _NAMES_SHOWN)
@@ -44,11 +50,39 @@ def explain_missing_index(
                 f"There is no {index_name} in {store.url}, but there are datasets below it: "
                 f"{names}. Give one of them, or '{store.url}{'/*' * depth}' for all."
             )
+        searched += folders
         folders = _one_deeper(folders, deadline)
+    for path, folder in searched:
+        files = _files(folder, deadline)
+        if path and any(map(is_parquet, files)):
+            return MissingError(
+                f"There is no {index_name} in {store.url}, but there are Parquet files below it, "
+                f"such as in {path!r}. Give that folder, or a pattern such as "
+                f"'{store.url}{'/*' * (path.count('/') + 1)}/*.parquet'."
+            )
+        # Folders of every kind have a JSON file or two, such as a configuration.
+        if any(is_json_lines(name) and not name.lower().endswith(".json") for name in files):
+            return MissingError(
+                f"There is no {index_name} in {store.url}. {how_to_convert(store.url)}"
+            )
     return MissingError(
         f"There is no {index_name} in {store.url}. Give the folder that holds it, "
         "or --index-name if it has another name."
     )
+
+
+def how_to_convert(url: str) -> str:
+    return (
+        "JSON Lines cannot be mounted as they are: make a dataset of them with "
+        f"`mdsfs convert {shlex.quote(url)} OUTPUT`, and mount that."
+    )
+
+
+def _files(store: Store, deadline: float) -> list[str]:
+    if time.monotonic() < deadline and isinstance(store, BaseStore):
+        with suppress(StoreError):
+            return list(store.listing().files)
+    return []
 
 
 def _below(path: str, store: Store) -> list[_Folder]:

@@ -9,25 +9,27 @@ from pathlib import Path
 from mdsfs.errors import DamagedError, DatasetError, DeniedError, MissingError, UsageError
 from mdsfs.formats.index import parse_index
 from mdsfs.formats.model import Index
-from mdsfs.formats.probes import ProbeNeededError
+from mdsfs.formats.probes import OpenFile, ProbeNeededError, add_probe
 from mdsfs.options import PASSWORD_VARIABLE, Options
 from mdsfs.stores.model import Precondition, Store
 
 _MAX_KEY_FILE_BYTES = 64 << 10
 
 
-def parse_source_index(url: str, data: bytes, options: Options) -> Index:
-    """Raises `ProbeNeededError` if `data` needs what `run_probe` returns. Saved bytes never do."""
+def parse_source_index(url: str, data: bytes, options: Options, can_probe: bool = False) -> Index:
+    """With `can_probe`, raises `ProbeNeededError` if `data` needs what `run_probe` returns."""
     try:
         return parse_index(data, options.column_dtype, partial(_secrets, options))
+    except ProbeNeededError as needed:
+        if can_probe or needed.fallback is None:
+            raise
+        return parse_source_index(url, add_probe(data, needed.fallback), options)
     except DatasetError as error:
         raise DatasetError(f"{url}/{options.index_name}: {error}") from error
 
 
-def run_probe(
-    needed: ProbeNeededError, store: Store, not_after: int, reached: Callable[[int], None]
-) -> bytes:
-    """Reads part of the first shard that is readable, and returns what the format learns there."""
+def file_opener(store: Store, wanted: Precondition, reached: Callable[[int], None]) -> OpenFile:
+    """Lets a format read from a store, and reports the bytes received so far to `reached`."""
     received = 0
 
     def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -38,9 +40,17 @@ def run_probe(
 
     @contextmanager
     def open_file(name: str, span: range | None) -> Iterator[Iterator[bytes]]:
-        with store.get(name, Precondition(not_after), span) as download:
+        with store.get(name, wanted, span) as download:
             yield counted(download.chunks)
 
+    return open_file
+
+
+def run_probe(
+    needed: ProbeNeededError, store: Store, not_after: int, reached: Callable[[int], None]
+) -> bytes:
+    """Reads part of the first shard that is readable, and returns what the format learns there."""
+    open_file = file_opener(store, Precondition(not_after), reached)
     failures = []
     for name, probe in needed.probes:
         try:
@@ -49,6 +59,8 @@ def run_probe(
             failures.append(f"{name!r}: {error}")
         except DatasetError as error:
             raise DatasetError(f"{store.url}: {error}") from error
+    if needed.fallback is not None:
+        return needed.fallback
     raise DatasetError(f"{store.url}: a shard is needed to {needed}, but {failures[0]}")
 
 

@@ -1,21 +1,32 @@
-"""Applies --column-dtype to a parsed index: bytes become arrays or JSON, and arrays are widened.
+"""Applies --column-dtype to a parsed index: bytes and JSON become arrays, and arrays are widened.
 
 Formats that are converted from tables or text apply `NAME=json` themselves, before this.
 """
 
+import json
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from mdsfs.errors import UsageError
+from mdsfs.errors import MalformedError, UsageError
 from mdsfs.formats.conversion import build_sized_shard, converted, read_whole, rows_of
-from mdsfs.formats.encodings.arrays import Array, BareArray, ShapedArray, Widened, can_widen, widen
+from mdsfs.formats.encodings.arrays import (
+    BFLOAT16,
+    Array,
+    BareArray,
+    ShapedArray,
+    Widened,
+    can_widen,
+    dtype_named,
+    widen,
+)
 from mdsfs.formats.encodings.numbers import NUMBER_DTYPES
-from mdsfs.formats.encodings.optional import Optional
+from mdsfs.formats.encodings.optional import NULL, PRESENT, Optional, unfit
 from mdsfs.formats.encodings.plain import Json, RawBytes, Unknown
 from mdsfs.formats.framing import Framing, SizedFraming
 from mdsfs.formats.model import Incoming, Index, ShardEntry, Unpacked
@@ -23,7 +34,10 @@ from mdsfs.formats.model import Incoming, Index, ShardEntry, Unpacked
 log = logging.getLogger(__name__)
 
 JSON = "json"
-_CHOICES = (*NUMBER_DTYPES, "bool", "complex64", "complex128", JSON)
+_CHOICES = (*NUMBER_DTYPES, BFLOAT16, "bool", "complex64", "complex128", JSON)
+
+_JSON_TYPES: Mapping[str, set[type]] = {"i": {int}, "u": {int}, "f": {int, float}, "b": {bool}}
+"""The elements of a JSON list that an array of each kind of dtype takes."""
 
 _Change = Callable[[bytes], bytes]
 
@@ -61,7 +75,7 @@ def apply_dtypes(index: Index, dtypes: Mapping[str, str]) -> Index:
 
 
 def _apply_to_schema(schema: Any, dtypes: Mapping[str, str]) -> tuple[Framing, dict[int, _Change]]:
-    """Returns the new schema, and how to change the values of each column that is widened."""
+    """Returns the new schema, and how to change the values of each column that needs it."""
     assert isinstance(schema, Framing)
     names = [column.name for column in schema.columns]
     encodings = list(schema.encodings)
@@ -88,14 +102,17 @@ def _declare(column: str, stored: RawBytes, declared: str) -> tuple[RawBytes, _C
         if stored.extension == "json" and stored.dtype is None:
             return stored, None
     else:
-        dtype = np.dtype(declared).newbyteorder("<")
+        dtype = dtype_named(declared)
         if stored.extension == "bin":
             return _bytes_as_array(column, stored, dtype), None
+        if stored.extension == "json" and stored.dtype is None and dtype.kind in _JSON_TYPES:
+            return Optional(BareArray(stored.name, dtype)), partial(_json_as_array, stored, dtype)
         # The option applies to all sources, and some may have this dtype already.
         if stored.dtype is not None and stored.dtype == dtype:
             return stored, None
         if isinstance(stored, Array) and (stored.dtype is None or can_widen(stored.dtype, dtype)):
             if isinstance(stored, ShapedArray):
+                stored = stored.with_bfloat16() if declared == BFLOAT16 else stored
                 return Widened(stored, dtype), partial(widen, stored, dtype)
             return BareArray(stored.name, dtype, stored.shape), partial(widen, stored, dtype)
     if declared != JSON and stored.is_array:
@@ -113,6 +130,42 @@ def _bytes_as_array(column: str, stored: RawBytes, dtype: np.dtype[Any]) -> Bare
     if size % dtype.itemsize:
         raise UsageError(f"--column-dtype: the {size} bytes of {column!r} are not whole {dtype}s")
     return BareArray(stored.name, dtype, (size // dtype.itemsize,))
+
+
+def _json_as_array(encoding: RawBytes, dtype: np.dtype[Any], stored: bytes) -> bytes:
+    """Returns what `Optional` stores for a JSON list, if `dtype` holds each element exactly."""
+    try:
+        values = _parse_json(encoding.render(stored))
+    except (MalformedError, ValueError, RecursionError):
+        return unfit("is not valid JSON")
+    if values is None:
+        return NULL
+    types = _JSON_TYPES[dtype.kind]
+    if not isinstance(values, list) or not types.issuperset(map(type, values)):
+        return unfit(f"is not a flat list of {dtype}")
+    misfit = unfit(f"has a number that {dtype} cannot hold exactly")
+    if values and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if min(values) < limits.min or max(values) > limits.max:
+            return misfit
+    try:
+        with np.errstate(over="ignore"):
+            array = np.array(values, dtype)
+    except OverflowError:
+        return misfit
+    # NaN is the one value that is not equal to itself.
+    pairs = zip(values, array.tolist(), strict=True) if dtype.kind == "f" else ()
+    if any(given != kept and given == given for given, kept in pairs):
+        return misfit
+    return PRESENT + array.tobytes()
+
+
+def _parse_json(text: bytes) -> Any:
+    """msgspec is several times as fast, but it refuses the NaN that Python's writers allow."""
+    try:
+        return msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        return json.loads(text)
 
 
 def _unpack(changes: Mapping[int, _Change], entry: ShardEntry, incoming: Incoming) -> Unpacked:

@@ -43,7 +43,8 @@ def parse_index(
     if len(data) > MAX_INDEX_BYTES:
         raise DatasetError(f"the index is over the limit of {MAX_INDEX_BYTES >> 30} GiB")
     dtypes = check_dtypes(column_dtypes)
-    settings = Settings(frozenset(name for name in dtypes if dtypes[name] == JSON), secrets)
+    json_columns = frozenset(name for name in dtypes if dtypes[name] == JSON)
+    settings = Settings(json_columns, frozenset(dtypes), secrets)
     index = apply_dtypes(_parse(data.removeprefix(BOM_UTF8), settings), dtypes)
     _check_encodings_agree(index)
     if not index.conversions:

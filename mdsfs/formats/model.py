@@ -174,6 +174,8 @@ class Settings:
 
     json_columns: frozenset[str]
     """The columns that --column-dtype asks for as JSON."""
+    named_columns: frozenset[str]
+    """All the columns that --column-dtype names."""
     secrets: Callable[[], tuple[bytes, str]]
     """Returns the content of the key file and the password. Only an encrypted dataset calls it."""
 

@@ -1,4 +1,4 @@
-"""Learns from one shard what an index leaves out: Parquet's columns, or if a password is right.
+"""Learns from one shard what an index leaves out, such as Parquet's columns.
 
 A parser that lacks such a fact raises `ProbeNeededError`. Its caller reads a shard, and `add_probe`
 writes the result into the index's bytes. Those bytes then open the dataset again with no store.
@@ -18,10 +18,14 @@ PROBED_SHARDS = 3
 
 
 class ProbeNeededError(Exception):
-    def __init__(self, purpose: str, probes: Sequence[tuple[str, Probe]]) -> None:
+    def __init__(
+        self, purpose: str, probes: Sequence[tuple[str, Probe]], fallback: bytes | None = None
+    ) -> None:
         super().__init__(purpose)
         self.probes = probes
         """Each file's name and its probe, in the order in which to try them."""
+        self.fallback = fallback
+        """The result to assume if no file can be read, or if an earlier release saved the index."""
 
 
 def add_probe(index: bytes, result: bytes) -> bytes:

@@ -43,21 +43,25 @@ def open_source(source: str, options: Options) -> list[Store]:
     location = locate_source(source)
     if "*" in location.host or (location.archive and "*" in location.archive.url):
         raise UsageError(f"{location.url!r}: * matches folders, not buckets, hosts or ZIP files")
-    parts = location.parts
-    first_star = next((n for n, part in enumerate(parts) if "*" in part), len(parts))
-    if source.strip().lower().startswith("dbfs:") and not Path("/", *parts[:1]).is_dir():
+    if source.strip().lower().startswith("dbfs:") and not Path("/", *location.parts[:1]).is_dir():
         raise UsageError(
             f"a dbfs:/ source is read as {location.url!r}, which exists only on Databricks: "
             "elsewhere, give the s3://, gs:// or abfss:// URL of the storage behind it"
         )
-    stores: list[Store] = [open_folder(replace(location, parts=parts[:first_star]), options)]
+    if not (stores := matching_folders(location, options)):
+        raise MissingError(f"no folder matches {location.url!r}: a * stands for one folder's name")
+    return list(stores)
+
+
+def matching_folders(location: Location, options: Options) -> list[BaseStore]:
+    parts = location.parts
+    first_star = next((n for n, part in enumerate(parts) if "*" in part), len(parts))
+    stores = [open_folder(replace(location, parts=parts[:first_star]), options)]
     for part in parts[first_star:]:
         if "*" in part:
-            stores = _matching_folders(stores, part, options)
+            stores = _matching_below(stores, part, options)
         else:
             stores = [store.below(part) for store in stores]
-    if not stores:
-        raise MissingError(f"no folder matches {location.url!r}: a * stands for one folder's name")
     return stores
 
 
@@ -159,12 +163,16 @@ def _how_to_install(scheme: str) -> str:
     return f"{scheme}:// needs the extra mdsfs[{extra}]: run {command}"
 
 
-def _matching_folders(stores: list[Store], part: str, options: Options) -> list[Store]:
-    # Only "*" is special, as "[" and "?" occur in names. As in a shell, it skips hidden folders.
+def name_pattern(part: str) -> re.Pattern[str]:
+    """Only "*" is special, as "[" and "?" occur in names. As in a shell, it skips hidden names."""
     hidden = "" if part.startswith(".") else r"(?!\.)"
-    pattern = re.compile(hidden + ".*".join(map(re.escape, re.split(r"\*+", part))), re.DOTALL)
+    return re.compile(hidden + ".*".join(map(re.escape, re.split(r"\*+", part))), re.DOTALL)
 
-    def below(store: Store) -> list[Store]:
+
+def _matching_below(stores: list[BaseStore], part: str, options: Options) -> list[BaseStore]:
+    pattern = name_pattern(part)
+
+    def below(store: BaseStore) -> list[BaseStore]:
         try:
             return [store.below(name) for name in store.folders() if pattern.fullmatch(name)]
         except MissingError:

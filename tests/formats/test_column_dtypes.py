@@ -1,8 +1,10 @@
 """--column-dtype makes one column of tokens that sources store in different ways."""
 
+import io
 import json
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import safetensors.numpy
 
@@ -120,3 +122,82 @@ def test_json_is_for_bytes_but_never_for_a_pickle(tmp_path):
     assert read_folder(tmp_path, {"a": "json"})[0]["a"].json == b'{"k": 1}'
     with pytest.raises(UsageError, match="never loads a pickle"):
         read_folder(tmp_path, {"b": "json"})
+
+
+def test_tokens_stored_as_json_become_arrays_and_can_be_packed(tmp_path, mount, mdsfs):
+    folder = write_mds(tmp_path / "data", {"ids": "json"}, [{"ids": ids} for ids in [*IDS, []]])
+    options = {"column_dtype": "ids=uint16", "cache_dir": tmp_path / "cache"}
+    mdsfs("scan", folder, **options)
+    served = mount(folder, **options)
+    assert_npy(content(served.sample("ids", 0)), np.array(IDS[0], np.uint16))
+    assert_views_agree(served)
+    packed = served / f"packed/length=6/samples/ids/000000/{0:010d}.npy"
+    assert_npy(content(packed), np.array(IDS, np.uint16).ravel())
+    plain = mount(folder, cache_dir=tmp_path / "cache")
+    assert json.loads(content(plain.sample("ids", 0, "json"))) == IDS[0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fitting", "misfits"),
+    [
+        ("uint16", [0, 65535], [[65536], [-1], [1.0], [True], [None], [[1]], ["1"], 1, "", None]),
+        ("uint64", [2**64 - 1], [[2**64], [10**400]]),
+        ("float32", [0.5, 3, float("nan"), float("inf")], [[0.1], [2**24 + 1], [1e39], [10**400]]),
+        ("bool", [True, False], [[1]]),
+    ],
+)
+def test_a_json_value_that_does_not_fit_its_dtype_has_no_file(tmp_path, dtype, fitting, misfits):
+    write_mds(tmp_path, {"x": "json"}, [{"x": x} for x in (fitting, *misfits)])
+    first, *others = (row["x"].file for row in read_folder(tmp_path, {"x": dtype}))
+    assert_npy(first, np.array(fitting, dtype))
+    assert others == [None] * len(misfits)
+
+
+def test_bfloat16_is_named_in_every_view_and_reaches_torch(tmp_path, mount, mdsfs, peers):
+    values = np.array([[1.5, -2.0], [2.0**100, 0.0]], np.float32)
+    bits = (values.view(np.uint32) >> 16).astype(np.uint16)
+    columns = {"raw": "bytes", "shaped": "ndarray:uint16", "fixed": "ndarray:int16:2,2"}
+    sample = {"raw": bits.tobytes(), "shaped": bits, "fixed": bits.view(np.int16)}
+    folder = write_mds(tmp_path / "data", columns, [sample] * 2)
+    flags = [f"--column-dtype={name}=BFloat16" for name in columns]
+    mdsfs("scan", folder, *flags, cache_dir=tmp_path / "cache")
+    shown = mdsfs("show", folder, *flags, sample=0).stdout
+    assert "bfloat16 array" in shown and "1.5" in shown
+    served = mount(folder, *flags, cache_dir=tmp_path / "cache")
+    assert {facts["dtype"] for facts in served.describe()["columns"].values()} == {"bfloat16"}
+    assert_views_agree(served)
+    untyped = np.load(served.sample("shaped", 0))
+    assert untyped.dtype == "V2" and untyped.view(np.uint16).tolist() == bits.tolist()
+    expected = {"raw": values.ravel().tolist(), "shaped": values.tolist(), "fixed": values.tolist()}
+    assert row_of(served, 1) == expected
+    table = pyarrow.parquet.read_table(io.BytesIO(content(served / "parquet/000000.parquet")))
+    assert table["fixed"].to_pylist() == [values.tolist()] * 2
+    refused = mdsfs("convert", served / "", tmp_path / "copy", check=False)
+    assert refused.returncode and "MDS has no bfloat16" in refused.stderr
+    code = """
+        import json, os, sys, torch, safetensors.torch
+        from mdsfs_loader import Loader
+
+        file = safetensors.torch.load_file(f"{sys.argv[1]}/batches/2/000000/{0:010d}.safetensors")
+        assert file["fixed"].dtype == file["raw"].dtype == torch.bfloat16
+        found = []
+        for os.environ["MDSFS_LOADER_DIRECT"] in "false", "true":
+            (batch,) = Loader(sys.argv[1], 2)
+            last = {name: batch[name][1] for name in ("raw", "shaped", "fixed")}
+            assert {tensor.dtype for tensor in last.values()} == {torch.bfloat16}
+            found.append({name: tensor.tolist() for name, tensor in last.items()})
+        print(json.dumps(found))
+    """
+    assert peers.json(code, served / "") == [expected] * 2
+
+
+def test_a_litdata_tensor_of_bfloat16_needs_the_option(tmp_path):
+    tensor = chunk(pytree(u32(10, 2, 1, 2, order=">") + b"\xc0\x3f\0\xc0"))
+    folder = write_litdata(tmp_path / "data", 0, ["tensor"], tensor, 1)
+    assert read_folder(folder)[0]["value"].file is None
+    assert read_folder(folder, {"value": "bfloat16"})[0]["value"].json == b"[[1.5,-2.0]]"
+
+
+def test_floats_are_never_rounded_to_bfloat16():
+    with pytest.raises(UsageError, match="bfloat16 cannot hold every float32"):
+        parse_index(text_of(shard(columns=[("x", "ndarray:float32", None)])), {"x": "bfloat16"})

@@ -60,6 +60,23 @@ def test_every_type(tmp_path, type, given, shown, first_file):
     assert first_file in (None, read_folder(tmp_path)[0]["x"].file)
 
 
+def test_extension_types_are_read_at_any_depth(tmp_path):
+    uuids, shown = pa.array([bytes(16)], pa.uuid()), "A" * 22 + "=="
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(6).reshape(1, 2, 3))
+    struct = pa.StructArray.from_arrays([uuids, tensors], ["id", "tensor"])
+    columns = {
+        "tensor": tensors,
+        "struct": struct,
+        "list": pa.ListArray.from_arrays([0, 1], struct),
+        "map": pa.MapArray.from_arrays([0, 1], ["k"], uuids),
+    }
+    write_parquet(tmp_path, pa.table(columns))
+    flat = list(range(6))
+    expected = {"tensor": flat, "struct.id": shown, "struct.tensor": flat}
+    expected |= {"list": [{"id": shown, "tensor": flat}], "map": [["k", shown]]}
+    assert rows_of(tmp_path) == rows_of(tmp_path, tensor="json") == [expected]
+
+
 def documents(first, count):
     rows = range(first, first + count)
     return pa.table(

@@ -21,6 +21,7 @@ from mdsfs.convert.retries import Retries
 from mdsfs.errors import DeniedError, MissingError, UsageError
 from mdsfs.options import INDEX_NAME, Options
 from mdsfs.stores.base import BaseStore, Listing
+from mdsfs.stores.file_names import is_json_lines, is_parquet
 from mdsfs.stores.model import FileInfo, Precondition
 from mdsfs.stores.sources import open_file, open_folder
 from mdsfs.stores.urls import Location, locate
@@ -28,8 +29,6 @@ from mdsfs.watch.wording import counted
 
 log = logging.getLogger(__name__)
 
-_PARQUET = (".parquet", ".parq", ".pq")
-_JSON_LINES = re.compile(r".*\.(jsonl?|ndjson|jsonlines)(\.(gz|zstd?))?", re.IGNORECASE | re.DOTALL)
 _WILDCARD = re.compile(r"[*?[]")
 _NAMES_SHOWN = 3
 _STATS_QUEUED = 1000
@@ -61,7 +60,7 @@ def find_inputs(text: str, output: str, options: Options, *, whole_files: bool) 
     files = finder.described(found)
     if whole_files:
         return [WholeFiles(location.url, files, options.max_downloads)]
-    return [_parquet(f) if f.name.lower().endswith(_PARQUET) else JsonLines(f) for f in files]
+    return [_parquet(f) if is_parquet(f.name) else JsonLines(f) for f in files]
 
 
 class _Finder:
@@ -130,7 +129,7 @@ def _with_records(found: Sequence[_Found], url: str) -> list[_Found]:
     """Spark and Hadoop begin the names of their own files and folders with an underscore."""
     kept, others = [], []
     for one in found:
-        known = one.name.lower().endswith(_PARQUET) or _JSON_LINES.fullmatch(one.name)
+        known = is_parquet(one.name) or is_json_lines(one.name)
         if known and "/_" not in f"/{one.path}" and one.name != INDEX_NAME:
             kept.append(one)
         else:

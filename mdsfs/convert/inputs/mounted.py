@@ -63,6 +63,11 @@ class Mounted:
         columns = {n: c for n, c in self._columns.items() if n in (reading.columns or ())}
         columns = columns or self._columns
         encodings = {name: column.encoding for name, column in columns.items()}
+        if names := [n for n in columns if encodings[n].startswith("ndarray:bfloat16")]:
+            raise DatasetError(
+                f"MDS has no bfloat16: mount the dataset without --column-dtype for {names[0]!r}, "
+                "so that its bits are copied as they are stored"
+            )
         samples = range(span.start // self._sample_bytes, span.stop // self._sample_bytes)
         step = max(reading.block_bytes // self._sample_bytes, 1)
         step -= step % self._batch_size if step > self._batch_size else 0

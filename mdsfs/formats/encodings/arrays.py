@@ -6,6 +6,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import msgspec
@@ -26,6 +27,8 @@ from mdsfs.memory import MemoryCache
 
 ArrayHeader = tuple[np.dtype[Any], tuple[int, ...], int]
 """An array's dtype, its shape, and the length of the stored header before its elements."""
+
+BFLOAT16 = "bfloat16"
 
 _FIRST_READ = 64
 """Enough for nearly every stored header, so that one read is usually all that it takes."""
@@ -85,6 +88,10 @@ class ShapedArray(Array):
     @abstractmethod
     def parse_prefix(self, prefix: bytes) -> tuple[np.dtype[Any], str, int]:
         """Returns the dtype, the `struct` format of one dimension (such as `<I`), and the rank."""
+
+    def with_bfloat16(self) -> "ShapedArray":
+        """Returns this encoding as it is once --column-dtype has asked for bfloat16."""
+        return self
 
     def parse_header(self, read: Read, start: int, size: int) -> ArrayHeader:
         head = read(start, size if size < _FIRST_READ else _FIRST_READ)
@@ -200,8 +207,21 @@ class MixedArrays(RawBytes):
             self.file_size = first.file_size
 
 
+def dtype_named(name: str) -> np.dtype[Any]:
+    """numpy lacks bfloat16. ml_dtypes adds it, with the kind `V`, so a `.npy` file says `<V2`."""
+    if name == BFLOAT16:
+        import_module("ml_dtypes")
+    dtype: np.dtype[Any] = np.dtype(name)
+    return dtype if name == BFLOAT16 else dtype.newbyteorder("<")
+
+
 def can_widen(dtype: np.dtype[Any], wider: np.dtype[Any]) -> bool:
-    """Whether `wider` holds every value of `dtype`. Integers never become floats."""
+    """Whether `wider` holds every value of `dtype`. Integers never become floats.
+
+    But a writer that lacks bfloat16 stores its bits as 16-bit integers, so those count as bfloat16.
+    """
+    if wider.name == BFLOAT16:
+        return dtype.name in (BFLOAT16, "uint16", "int16")
     same_kind = dtype.kind == wider.kind or (dtype.kind, wider.kind) == ("u", "i")
     return same_kind and bool(np.can_cast(dtype, wider))
 
@@ -215,7 +235,7 @@ def widen(encoding: Array, wider: np.dtype[Any], stored: bytes) -> bytes:
         # Left as it is, its size could happen to be right for the wider dtype. One byte never is.
         return b"\0"
     dtype, _, skip = encoding.parse_header(read, 0, len(stored))
-    if dtype == wider or not can_widen(dtype, wider):
+    if dtype == wider or wider.name == BFLOAT16 or not can_widen(dtype, wider):
         return stored
     return stored[:skip] + np.frombuffer(stored, dtype, offset=skip).astype(wider).tobytes()
 
@@ -227,6 +247,8 @@ def reader_of(stored: bytes) -> Read:
 def array_to_json(array: NDArray[Any]) -> bytes:
     if not array.size and math.prod(array.shape[: array.shape.index(0)]) > _MAX_EMPTY_LISTS:
         raise MalformedError(f"an empty array of shape {array.shape} is too long as JSON")
+    if array.dtype.kind == "V":
+        array = array.astype(np.float32)  # It holds every bfloat16 exactly.
     if array.dtype.kind == "c":
         if array.ndim == 64:
             raise MalformedError("it has no axis to spare for the real and imaginary parts")

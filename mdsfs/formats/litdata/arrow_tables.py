@@ -9,17 +9,17 @@ import struct
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from mdsfs.errors import DamagedError, DatasetError
 from mdsfs.formats.conversion import Row, build_sized_shard, collect, rows_of
 from mdsfs.formats.encodings.plain import dump_json
 from mdsfs.formats.framing import SizedFraming
-from mdsfs.formats.litdata.data_spec import Path, column_name
+from mdsfs.formats.litdata.data_spec import Path, Tree, column_name
 from mdsfs.formats.litdata.encodings import litdata_encoding
+from mdsfs.formats.litdata.lists import ARROW_MAGIC, json_writer
 from mdsfs.formats.model import Unpacked
-
-ARROW_MAGIC = b"LDARW01\0"
 
 # How litdata stores a value of each encoding in a chunk of pytrees.
 _SERIALIZERS: Mapping[str, Callable[[Any], bytes]] = {
@@ -56,45 +56,61 @@ def import_arrow() -> Any:
 
 
 class RecordUnpacker:
-    """`fields` has the `leaves` of the first sample, then the fields of later samples alone."""
+    """`fields` has the `leaves` of the first sample, then the fields of later samples alone.
+
+    Each of `whole_lists` is one field, in place of its leaves. `types` is None for a dataset that
+    cannot hold tables, and that comes here only for its lists.
+    """
 
     def __init__(
-        self, leaves: Sequence[Field], types: Mapping[str, Any], json_columns: Container[str]
+        self,
+        leaves: Sequence[Field],
+        types: Mapping[str, Any] | None,
+        json_columns: Container[str],
+        whole_lists: Mapping[Path, Tree],
     ) -> None:
-        nullable = dict(_nullability(types, (), inherited=False))
-        self.fields = list(leaves)
-        self.conversions: dict[str, str] = {}
+        self.may_hold_tables = types is not None
+        nullable = dict(_nullability(types or {}, (), inherited=False))
+        self.conversions = dict.fromkeys(map(column_name, whole_lists), "json")
         self._changes: dict[int, Callable[[bytes], bytes]] = {}
         encodings = [litdata_encoding(leaf.serializer) for leaf in leaves]
         self._pytrees = SizedFraming([column_name(leaf.path) for leaf in leaves], encodings)
+        # Each field has a function that makes its value from the leaves of a pytree.
+        makers: dict[Field, Callable[[Row], bytes]] = {}
         for number, leaf in enumerate(leaves):
-            name = column_name(leaf.path)
-            if leaf.serializer == "json":
+            above = (leaf.path[:depth] for depth in range(len(leaf.path)))
+            if (path := next((path for path in above if path in whole_lists), None)) is not None:
+                if (whole := Field(path, "json")) not in makers:
+                    makers[whole] = json_writer(whole_lists[path], encodings)
                 continue
-            if leaf.serializer == "pickle" or not nullable.get(leaf.path):
-                if name not in json_columns:
-                    continue
-                self.conversions[name] = "json"
-            self.fields[number] = Field(leaf.path, "json")
-            # A real pickle stays as it is, and the `json` encoding refuses it.
-            if leaf.serializer != "pickle":
-                self._changes[number] = encodings[number].to_json
+            name, is_pickle = column_name(leaf.path), leaf.serializer == "pickle"
+            has_nulls = nullable.get(leaf.path) and not is_pickle
+            is_asked = name in json_columns and self.may_hold_tables
+            if leaf.serializer != "json" and (has_nulls or is_asked):
+                if not has_nulls:
+                    self.conversions[name] = "json"
+                # A real pickle stays as it is, and the `json` encoding refuses it.
+                if not is_pickle:
+                    self._changes[number] = encodings[number].to_json
+                leaf = Field(leaf.path, "json")
+            makers[leaf] = itemgetter(number)
         taken = {leaf.path[: depth + 1] for leaf in leaves for depth in range(len(leaf.path))}
         late = [path for path, can in nullable.items() if can and path not in taken]
-        self.fields += [Field(path, "json") for path in late]
-        self._late_values = [b"null"] * len(late)
+        makers |= {Field(path, "json"): lambda _: b"null" for path in late}
+        self.fields, self._makers = list(makers), list(makers.values())
+        self._keeps_pytrees = not (self._changes or late or whole_lists)
 
     def from_table(self, chunk: bytes, samples: int, progress: Callable[[], None]) -> Unpacked:
         return build_sized_shard(samples, partial(self._table_rows, chunk), progress)
 
     def from_pytrees(self, shard: Unpacked, samples: int, progress: Callable[[], None]) -> Unpacked:
-        if not self._changes and not self._late_values:
+        if self._keeps_pytrees:
             return shard
         raw = collect(shard[1])
 
         def rows() -> Iterator[Row]:
             for values in rows_of(raw, samples, self._pytrees, self._changes):
-                yield values and [*values, *self._late_values]
+                yield values and [make(values) for make in self._makers]
 
         return build_sized_shard(samples, rows, progress)
 
@@ -121,7 +137,13 @@ class RecordUnpacker:
 
 
 def _serialize_field(field: Field, rows: list[Any]) -> list[bytes]:
-    for key in field.path:
+    for depth, key in enumerate(field.path):
+        if list in map(type, rows):
+            name = column_name(field.path[:depth])
+            raise DamagedError(
+                f"its table has {name!r} as a list, but the index names the items of that list: "
+                f"give --column-dtype {name!r}=json"
+            )
         rows = [row.get(key) if isinstance(row, dict) else None for row in rows]
     try:
         return list(map(_SERIALIZERS[field.serializer], rows))

@@ -10,7 +10,13 @@ import numpy as np
 
 from mdsfs.errors import MalformedError
 from mdsfs.formats.block import Block
-from mdsfs.formats.encodings.arrays import ArrayHeader, BareArray, ShapedArray
+from mdsfs.formats.encodings.arrays import (
+    BFLOAT16,
+    ArrayHeader,
+    BareArray,
+    ShapedArray,
+    dtype_named,
+)
 from mdsfs.formats.encodings.images import ImageList, Pixels
 from mdsfs.formats.encodings.npy import MAX_RANK
 from mdsfs.formats.encodings.numbers import Number
@@ -27,8 +33,9 @@ def _by_id(codes: str) -> Dtypes:
 
 _NUMPY = _by_id("i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16 b1")
 _OLD_LINUX_NUMPY = _by_id("- " * 12 + "c8 c16 - b1")
-# Most of torch's dtypes have two names, and so two ids. Id 10 is bfloat16, which numpy lacks.
+# Most of torch's dtypes have two names, and so two ids.
 _TORCH = _by_id("f4 f4 f8 f8 c8 c8 c16 c16 f2 f2 - u1 i1 i2 i2 i4 i4 i8 i8 b1 u2")
+_TORCH_BFLOAT16 = 10
 
 
 class _Tensor(ShapedArray):
@@ -43,9 +50,17 @@ class _Tensor(ShapedArray):
         self._dtypes = dtypes
         self._big_endian = big_endian
 
+    def with_bfloat16(self) -> ShapedArray:
+        if self._dtypes is not _TORCH:
+            return self
+        dtypes = {**_TORCH, _TORCH_BFLOAT16: dtype_named(BFLOAT16)}
+        return _Tensor(self.name, dtypes, big_endian=self._big_endian)
+
     def parse_prefix(self, prefix: bytes) -> tuple[np.dtype[Any], str, int]:
         word = ">I" if self._big_endian and not prefix[0] else "<I"
         number, rank = struct.unpack(word + "I", prefix)
+        if number == _TORCH_BFLOAT16 and number not in self._dtypes:
+            raise MalformedError("it is bfloat16, which needs --column-dtype NAME=bfloat16")
         if number not in self._dtypes:
             raise MalformedError(f"its dtype id, {number}, is not one that .npy can hold")
         if rank > MAX_RANK:

@@ -1,7 +1,7 @@
 """Reads the index of a LitData dataset."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,10 +17,10 @@ from mdsfs.formats.conversion import converted
 from mdsfs.formats.encodings.arrays import BareArray
 from mdsfs.formats.framing import Framing, SizedFraming, header_size
 from mdsfs.formats.index_builder import Form, IndexBuilder, check_shard_count
-from mdsfs.formats.litdata import arrow_tables, encryption, parquet
+from mdsfs.formats.litdata import arrow_tables, encryption, lists, parquet
 from mdsfs.formats.litdata.arrow_tables import Field
 from mdsfs.formats.litdata.chunks import unpack_plain
-from mdsfs.formats.litdata.data_spec import column_name, leaf_paths
+from mdsfs.formats.litdata.data_spec import Path, Tree, column_name, read_data_spec
 from mdsfs.formats.litdata.encodings import litdata_encoding
 from mdsfs.formats.litdata.tokens import TokenFraming
 from mdsfs.formats.litdata.unpacker import Unpacker, may_have_text_ints
@@ -44,6 +44,7 @@ class _Document(msgspec.Struct):
     config: Raw = Raw(b"null")
     keys: Raw = Raw(b"null")
     mdsfs_probe: bytes | None = None
+    mdsfs_footers: int | None = None
 
 
 class _Config(msgspec.Struct):
@@ -71,14 +72,11 @@ def parse_litdata(data: bytes, settings: Settings) -> Index:
     if config.item_loader == _PARQUET:
         return _parquet_index(document, settings)
 
-    fields, is_bare = _leaves(config, chunks)
+    fields, found_lists, is_bare = _leaves(config, chunks)
     config.compression = codec_of(config.compression, chunks[0].filename if chunks else "")
-    decryptor, records = _decryptor(config, document, settings), None
-    if not is_bare and arrow_tables.may_hold_tables(fields, config.types):
-        if config.ipc_compression:
-            arrow_tables.import_arrow()
-        records = arrow_tables.RecordUnpacker(fields, config.types, settings.json_columns)
-        fields = records.fields
+    decryptor = _decryptor(config, document, settings)
+    records = None if is_bare else _records(fields, found_lists, config, document, settings)
+    fields = records.fields if records else fields
     schema = _schema(fields, is_bare, before_0_2_17=config.encryption is UNSET)
     text_ints = config.encryption is UNSET and may_have_text_ints(schema)
 
@@ -94,6 +92,39 @@ def parse_litdata(data: bytes, settings: Settings) -> Index:
         _token_counts(chunks) if is_bare and isinstance(schema.encodings[0], BareArray) else None
     )
     return replace(index, conversions=records.conversions if records else {}, token_counts=counts)
+
+
+def _records(
+    leaves: Sequence[Field],
+    found_lists: Mapping[Path, Tree],
+    config: _Config,
+    document: _Document,
+    settings: Settings,
+) -> arrow_tables.RecordUnpacker | None:
+    """Returns what rewrites the samples, if a chunk may be a table or a list is one column."""
+    whole = {p: tree for p, tree in found_lists.items() if column_name(p) in settings.named_columns}
+    if not arrow_tables.may_hold_tables(leaves, config.types):
+        # Before 0.2.17, the name of a serializer did not always tell how a leaf is stored.
+        if not whole or config.encryption is UNSET:
+            return None
+        return arrow_tables.RecordUnpacker(leaves, None, (), whole)
+    if config.ipc_compression:
+        arrow_tables.import_arrow()
+    # A sample that is itself a list is never in a table. An encrypted chunk's end tells nothing.
+    if found_lists.keys() - {()} and document.chunks and not config.encryption:
+        if document.mdsfs_probe is None:
+            files = [file for file, _ in _shards_to_probe(document.chunks)]
+            probes = [(file.name, partial(lists.probe_layout, file)) for file in files]
+            raise ProbeNeededError("learn how it stores lists", probes, fallback=lists.PYTREES)
+        if document.mdsfs_probe == lists.TABLES:
+            whole = dict(found_lists)
+    records = arrow_tables.RecordUnpacker(leaves, config.types, settings.json_columns, whole)
+    # An earlier release cached null for an item of a table's list, if that item was asked for as
+    # JSON. This gives such shards another name, so that they are converted again.
+    for name in (column_name(path) for path in found_lists.keys() - whole.keys()):
+        if any(asked.startswith(f"{name}.") for asked in records.conversions):
+            records.conversions[name] = "items"
+    return records
 
 
 def _plain_index(chunks: Sequence[_Chunk], schema: Framing, config: _Config) -> Index:
@@ -149,7 +180,8 @@ def _parquet_index(document: _Document, settings: Settings) -> Index:
         raise ProbeNeededError("learn its columns", probes)
     shards = parquet.ParquetShards(document.mdsfs_probe, settings.json_columns)
     index = _with_unpack(_estimated_index(document.chunks, shards.schema, None), shards.unpack)
-    return replace(index, conversions=shards.kinds)
+    format = "parquet" if document.mdsfs_footers else index.format
+    return replace(index, format=format, conversions=shards.kinds)
 
 
 def _decryptor(
@@ -182,8 +214,10 @@ def _token_counts(chunks: Sequence[_Chunk]) -> Ints | None:
     return np.array(counts, np.int64) if counted else None
 
 
-def _leaves(config: _Config, chunks: Sequence[_Chunk]) -> tuple[Sequence[Field], bool]:
-    """Returns a sample's leaves, and whether it is one bare array with no size before it."""
+def _leaves(
+    config: _Config, chunks: Sequence[_Chunk]
+) -> tuple[Sequence[Field], Mapping[Path, Tree], bool]:
+    """Returns a sample's leaves and lists, and whether it is one array with no size before it."""
     if config.item_loader not in (None, _PYTREES, _TOKENS):
         raise DatasetError(
             f"this LitData dataset needs the loader {config.item_loader!r:.80}; "
@@ -195,18 +229,18 @@ def _leaves(config: _Config, chunks: Sequence[_Chunk]) -> tuple[Sequence[Field],
     if serializers and (
         config.item_loader == _TOKENS or (is_lone and serializers[0].startswith("no_header_tensor"))
     ):
-        return [Field(("tokens",), serializers[0])], True
+        return [Field(("tokens",), serializers[0])], {}, True
     if config.item_loader == _TOKENS or serializers is None or config.data_spec is None:
         raise DatasetError("the index's config lacks its data_format or its data_spec")
     check_column_count(len(serializers))
-    paths = leaf_paths(config.data_spec)
+    paths, found_lists = read_data_spec(config.data_spec)
     if len(paths) != len(serializers):
         raise DatasetError(
             f"the index's data_spec has {len(paths)} leaves, but its data_format {len(serializers)}"
         )
     # The first releases did so for a tensor of any rank, and counted its first axis in `dim`.
     is_bare = is_lone and serializers == ["tensor"] and any(chunk.dim for chunk in chunks)
-    return list(map(Field, paths, serializers)), is_bare
+    return list(map(Field, paths, serializers)), found_lists, is_bare
 
 
 def _schema(fields: Sequence[Field], is_bare: bool, *, before_0_2_17: bool) -> Framing:

@@ -1,16 +1,18 @@
-"""Converts the Parquet files that `litdata.index_parquet_dataset` lists. Each file is a shard.
+"""Converts Parquet files, each of which is a shard.
 
-The index does not name the columns, so they come from the footer of one file. Each leaf of a
-struct is a column, and has one of these kinds:
+An index by `litdata.index_parquet_dataset` does not name the columns, so they come from the footer
+of one file. Each leaf of a struct is a column, and has one of these kinds:
 
     bool, int8 … float64    a number
     string, binary          text or bytes; dates, times and decimals are text too
     list<D>, list<D>[N]     an array of the dtype D, of any length or of N elements
-    json                    anything else, and a column that has nulls in that one file
+    list<D>[N,M,…]          a tensor of a fixed shape, in files that have no index
+    json                    anything else, and a column that has nulls according to a footer
 """
 
+import math
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -31,8 +33,11 @@ from mdsfs.formats.litdata.arrow_tables import import_arrow
 from mdsfs.formats.model import Incoming, ShardEntry, StoredFile, Unpacked, bounds_of
 from mdsfs.formats.probes import OpenFile
 
+Columns = tuple[tuple[str, str], ...]
+"""The name and the kind of each column."""
+
 _DTYPES = ("bool", *NUMBER_DTYPES)
-_LIST = re.compile(rf"list<({'|'.join(_DTYPES)})>(?:\[(\d{{1,9}})\])?")
+_LIST = re.compile(rf"list<({'|'.join(_DTYPES)})>(?:\[(\d{{1,9}}(?:,\d{{1,9}})*)\])?")
 _MAGIC = b"PAR1"
 _USUAL_FOOTER_BYTES = 64 << 10
 _MAX_FOOTER_BYTES = 256 << 20
@@ -41,7 +46,12 @@ _MAX_BATCH_ROWS = 4096
 
 
 def probe_columns(file: StoredFile, open_file: OpenFile) -> bytes:
-    """Reads a file's footer, and returns the name and the kind of each column as JSON."""
+    """Returns a file's `Columns` as JSON. Tensors are flat, as litdata's reader gives them."""
+    return msgspec.json.encode([(name, _flat(k)) for name, k in read_footer(file, open_file)[1]])
+
+
+def read_footer(file: StoredFile, open_file: OpenFile) -> tuple[int, Columns]:
+    """Returns a file's number of rows, and its columns."""
     size = file.size or 0
 
     def tail(length: int) -> bytes:
@@ -51,13 +61,16 @@ def probe_columns(file: StoredFile, open_file: OpenFile) -> bytes:
     footer = tail(_USUAL_FOOTER_BYTES) if size else b""
     length = int.from_bytes(footer[-8:-4], "little") + 8
     if not footer.endswith(_MAGIC) or length > min(size, _MAX_FOOTER_BYTES):
-        raise DamagedError("it does not end as a Parquet file of the size in the index does")
+        raise DamagedError(f"it does not end as a Parquet file of {size:,} bytes does")
     with _arrow_errors():
         parquet = _open(_MAGIC + (footer if length <= len(footer) else tail(length)))
         with_nulls = _columns_with_nulls(parquet.metadata)
-        leaves = _leaves(import_arrow().RecordBatch.from_pylist([], parquet.schema_arrow))
-        kinds = [(name, _kind(values.type)) for name, values in leaves]
-    return msgspec.json.encode([(name, "json" if name in with_nulls else k) for name, k in kinds])
+        empty = [
+            (field.name, import_arrow().nulls(0, field.type)) for field in parquet.schema_arrow
+        ]
+        kinds = [(name, _kind(values.type)) for name, values in _leaves(empty)]
+    columns = tuple((name, "json" if name in with_nulls else kind) for name, kind in kinds)
+    return parquet.metadata.num_rows, columns
 
 
 class ParquetShards:
@@ -79,7 +92,7 @@ class ParquetShards:
                 fitting = _BATCH_BYTES * facts.num_rows // max(1, facts.total_byte_size)
                 rows = min(max(1, fitting), _MAX_BATCH_ROWS)
                 for batch in parquet.iter_batches(rows, [group], use_threads=False):
-                    leaves = dict(_leaves(batch))
+                    leaves = dict(_leaves(zip(batch.schema.names, batch.columns, strict=True)))
                     if odd := leaves.keys() ^ self.kinds.keys():
                         raise DamagedError(f"only some of the files have the column {min(odd)!r}")
                     columns = [_store(name, leaves[name], k) for name, k in self.kinds.items()]
@@ -108,14 +121,14 @@ def _columns_with_nulls(metadata: Any) -> set[str]:
     return {c.path_in_schema for c in columns if c.is_stats_set and c.statistics.null_count}
 
 
-def _leaves(batch: Any) -> Iterator[tuple[str, Any]]:
-    for name, values in zip(batch.schema.names, batch.columns, strict=True):
+def _leaves(columns: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    for name, values in columns:
         yield from _leaves_of(name, values)
 
 
 def _leaves_of(name: str, values: Any) -> Iterator[tuple[str, Any]]:
     arrow = import_arrow()
-    if isinstance(values.type, arrow.BaseExtensionType):
+    if isinstance(values.type, arrow.BaseExtensionType) and not _tensor_shape(values.type):
         yield from _leaves_of(name, values.storage)
     elif arrow.types.is_dictionary(values.type):
         yield from _leaves_of(name, values.dictionary_decode())
@@ -126,8 +139,27 @@ def _leaves_of(name: str, values: Any) -> Iterator[tuple[str, Any]]:
         yield name, values
 
 
+def _tensor_shape(type: Any) -> list[int] | None:
+    """Returns the shape of a tensor of numbers whose elements are stored in the usual order."""
+    if not isinstance(type, import_arrow().FixedShapeTensorType) or not _dtype(type.value_type):
+        return None
+    in_order = type.permutation in (None, list(range(len(type.shape))))
+    return list(type.shape) if in_order and all(type.shape) else None
+
+
+def _flat(kind: str) -> str:
+    match = _LIST.fullmatch(kind)
+    return f"list<{match[1]}>[{math.prod(_shape(match[2]))}]" if match and match[2] else kind
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split(",")))
+
+
 def _kind(type: Any) -> str:
     types = import_arrow().types
+    if shape := _tensor_shape(type):
+        return f"list<{_dtype(type.value_type)}>[{','.join(map(str, shape))}]"
     if dtype := _dtype(type):
         return dtype
     if str(type).endswith(("string", "string_view")) or _is_written_as_text(type):
@@ -167,16 +199,18 @@ def _encoding(kind: str) -> RawBytes:
     if not (match := _LIST.fullmatch(kind)):
         raise DatasetError(f"a Parquet column has the unknown kind {kind!r:.80}")
     dtype = np.dtype(match[1]).newbyteorder("<")
-    return Optional(BareArray(kind, dtype, (int(match[2]),) if match[2] else None))
+    return Optional(BareArray(kind, dtype, _shape(match[2]) if match[2] else None))
 
 
 def _store(name: str, values: Any, kind: str) -> list[bytes]:
     """Returns the stored form of each value of one column."""
+    found = _kind(values.type)
+    values = values.storage if _tensor_shape(values.type) else values
     if kind == "json":
         return list(map(dump_json, values.cast(_json_type(values.type)).to_pylist()))
     if values.null_count == len(values):
         return [NULL] * len(values)
-    if (found := _kind(values.type)) != kind:
+    if kind not in (found, _flat(found)):
         raise DamagedError(
             f"its column {name!r} is {found}, but {kind} in the dataset's first file"
         )

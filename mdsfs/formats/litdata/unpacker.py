@@ -7,9 +7,10 @@ from functools import partial
 
 from mdsfs.formats.conversion import build_sized_shard, collect, rows_of
 from mdsfs.formats.encodings.numbers import parse_int
-from mdsfs.formats.litdata.arrow_tables import ARROW_MAGIC, RecordUnpacker
+from mdsfs.formats.litdata.arrow_tables import RecordUnpacker
 from mdsfs.formats.litdata.chunks import ByteStream, decompressed_stream, unpack_samples
 from mdsfs.formats.litdata.encryption import Decryptor
+from mdsfs.formats.litdata.lists import ARROW_MAGIC
 from mdsfs.formats.model import Incoming, Schema, ShardEntry, Unpacked
 
 _TEXT_INT = re.compile(rb"-?\d+|True|False")
@@ -26,7 +27,7 @@ class Unpacker:
         stream = decompressed_stream(incoming.chunks)
         if self.decryptor and self.decryptor.level == "chunk":
             stream = ByteStream(iter([self.decryptor.decrypt(collect(stream.rest()))]))
-        if self.records:
+        if self.records and self.records.may_hold_tables:
             # litdata does not encrypt the samples of a table, even when it is asked to.
             if (chunk := collect(stream.rest())).endswith(ARROW_MAGIC):
                 return self.records.from_table(chunk, samples, progress)

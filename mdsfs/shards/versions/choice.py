@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import trio
@@ -15,7 +16,8 @@ from mdsfs.cache.saved_sources import (
     saved_source_path,
 )
 from mdsfs.dataset.joined import MAX_SOURCES, Dataset
-from mdsfs.dataset.nearby import explain_missing_index
+from mdsfs.dataset.nearby import explain_missing_index, how_to_convert
+from mdsfs.dataset.parquet_files import find_parquet_files
 from mdsfs.dataset.parsing import parse_source_index, run_probe
 from mdsfs.dataset.source import (
     Source,
@@ -29,6 +31,7 @@ from mdsfs.formats.model import Index
 from mdsfs.formats.probes import ProbeNeededError, add_probe
 from mdsfs.options import INDEX_NAME, Options
 from mdsfs.shards.retry import in_thread, retry_in_thread
+from mdsfs.stores.file_names import is_json_lines
 from mdsfs.stores.model import FileInfo, Store
 from mdsfs.stores.sources import open_source
 from mdsfs.stores.urls import public_name
@@ -79,17 +82,28 @@ class _Reader:
             probe = await in_thread(lambda: open_source(source.replace("*", "_"), self._options))
             if probe[0].local_path(self._options.index_name) is None:
                 return self._read_saved(saved_name, probe[0].endpoint)
-        stores = await retry_in_thread(
-            lambda reached: open_source(source, self._options), self._options, self._counters
-        )
+        try:
+            stores = await retry_in_thread(
+                lambda reached: open_source(source, self._options), self._options, self._counters
+            )
+        except MissingError:
+            if parquet := await self._read_parquet(source):
+                return [parquet]
+            if is_json_lines(name):
+                raise MissingError(how_to_convert(name)) from None
+            raise
         self._folders += len(stores)
         if self._folders > MAX_SOURCES:
             raise DatasetError(f"The sources match more than {MAX_SOURCES:,} folders, the limit.")
         outcomes = await self._read_all(stores)
         found = [outcome for outcome in outcomes if not isinstance(outcome, MissingError)]
         if not found:
+            if parquet := await self._read_parquet(source):
+                return [parquet]
             if "*" in name or not isinstance(outcomes[0], MissingError):
-                raise MissingError(f"No folder that matches {name} holds an {index_name}.")
+                raise MissingError(
+                    f"No folder that matches {name} holds an {index_name} or a Parquet file."
+                )
             explain = partial(explain_missing_index, stores[0], index_name, outcomes[0], seconds=4)
             with trio.move_on_after(5):
                 raise await in_thread(explain)
@@ -99,6 +113,34 @@ class _Reader:
                 log.warning("Passing over %r, which holds no %s.", store.url, index_name)
         self.saved.append(SavedSource(saved_name, stores[0].endpoint, [kept for _, kept in found]))
         return [one for one, _ in found]
+
+    async def _read_parquet(self, source: str) -> Source | None:
+        """Reads a SOURCE that has no index. Returns None if it has no Parquet files either."""
+        options, name = self._options, public_name(source)
+        if options.index_name != INDEX_NAME:
+            return None
+        found = await retry_in_thread(
+            lambda reached: find_parquet_files(source, options), options, self._counters
+        )
+        if found is None:
+            return None
+        # The import is here so that it does not slow the start of an MDS mount.
+        from mdsfs.shards.versions.footers import index_from_footers
+
+        earlier = await in_thread(partial(self._saved_index, name, found.store.endpoint))
+        data, info, version = await index_from_footers(found, earlier, options, self._counters)
+        parse = partial(self._parse_source, found.store, version, info, settling_time(info), data)
+        read, kept = await in_thread(parse)
+        self.saved.append(SavedSource(name, found.store.endpoint, [kept]))
+        return read
+
+    def _saved_index(self, name: str, endpoint: str) -> bytes:
+        """The first index that the cache has of a SOURCE, or nothing."""
+        with suppress(OSError, zstandard.ZstdError):
+            saved = read_saved_source(saved_source_path(self._options.cache_dir, name, endpoint))
+            if saved and saved.folders:
+                return saved.folders[0].unpack_index()
+        return b""
 
     async def _read_all(
         self, stores: Sequence[Store]
@@ -149,7 +191,7 @@ class _Reader:
     def _parse_source(
         self, store: Store, version: str, info: FileInfo, settled: float, data: bytes
     ) -> tuple[Source, SavedFolder]:
-        index, modified = self._parse(store.url, data), info.modified or 0
+        index, modified = self._parse(store.url, data, can_probe=True), info.modified or 0
         is_local = store.local_path(self._options.index_name) is not None
         in_place = is_local and not self._options.copy_local
         source = Source(
@@ -167,8 +209,8 @@ class _Reader:
             store.url, version, modified, len(index.samples), pack_index(data)
         )
 
-    def _parse(self, url: str, data: bytes) -> Index:
-        index = parse_source_index(url, data, self._options)
+    def _parse(self, url: str, data: bytes, can_probe: bool = False) -> Index:
+        index = parse_source_index(url, data, self._options, can_probe)
         self._shards += len(index.samples)
         if self._shards > MAX_SHARDS:
             raise DatasetError(f"The sources have more than {MAX_SHARDS:,} shards, the limit.")

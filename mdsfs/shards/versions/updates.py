@@ -8,8 +8,9 @@ from functools import partial
 import trio
 
 from mdsfs.dataset.joined import Dataset
+from mdsfs.dataset.parquet_files import find_parquet_files
 from mdsfs.dataset.source import Source
-from mdsfs.errors import MdsfsError, MissingError
+from mdsfs.errors import ChangedError, MdsfsError, MissingError
 from mdsfs.options import Options
 from mdsfs.shards.retry import in_thread
 from mdsfs.stores.model import Precondition, Store
@@ -21,7 +22,8 @@ _MAX_REQUESTS = 16
 async def has_newer_version(sources: Sequence[str], dataset: Dataset, options: Options) -> bool:
     """Whether mounting again would give another fingerprint. False if the store does not say.
 
-    It lists the folders of a `*`, and sends a HEAD for at most 16 indexes, chosen at random.
+    It lists the folders of a `*`, and sends a HEAD for at most 16 indexes or Parquet files,
+    chosen at random.
     """
     if not options.offline:
         with suppress(MdsfsError), trio.move_on_after(options.fetch_timeout):
@@ -31,12 +33,30 @@ async def has_newer_version(sources: Sequence[str], dataset: Dataset, options: O
 
 def _check(sources: Sequence[str], dataset: Dataset, options: Options) -> bool:
     # The stores are opened afresh, since some kinds stay with the version that they first saw.
-    stores = [store for source in sources for store in open_source(source, options)]
-    mounted = {source.url: source for source in dataset.sources}
+    stores, mounted = list[Store](), dict[str, Source]()
+    for source, folders in zip(sources, dataset.given, strict=True):
+        if folders[0].index.format != "parquet":
+            stores += open_source(source, options)
+            mounted |= {folder.url: folder for folder in folders}
+        elif _parquet_differs(source, folders[0], options):
+            return True
     if mounted.keys() - {store.url for store in stores}:
         return True
     chosen = random.sample(stores, min(len(stores), _MAX_REQUESTS))
     return any(_differs(store, mounted.get(store.url), options.index_name) for store in chosen)
+
+
+def _parquet_differs(source: str, mounted: Source, options: Options) -> bool:
+    if (found := find_parquet_files(source, options)) is None:
+        return False
+    if (names := list(found.files)) != mounted.index.names():
+        return True
+    try:
+        for name in random.sample(names, min(len(names), _MAX_REQUESTS)):
+            found.store.stat(name, Precondition(mounted.not_after))
+    except ChangedError:
+        return True
+    return False
 
 
 def _differs(store: Store, mounted: Source | None, index_name: str) -> bool:

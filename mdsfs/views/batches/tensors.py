@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from mdsfs.formats.encodings.arrays import BFLOAT16
 from mdsfs.views.dataset_view import DatasetView
 
 INDEX = "__index__"
@@ -75,6 +76,8 @@ def type_name(dtype: np.dtype[Any]) -> str | None:
     """Returns the dtype's name in safetensors, or None if safetensors lacks it."""
     if dtype.kind == "b":
         return "BOOL"
+    if dtype.name == BFLOAT16:
+        return "BF16"
     known = dtype.kind in _KINDS and dtype.itemsize <= 8
     return f"{_KINDS[dtype.kind]}{8 * dtype.itemsize}" if known else None
 

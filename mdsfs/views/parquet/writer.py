@@ -46,8 +46,8 @@ def _element_dtype(column: ParquetColumn) -> np.dtype[Any]:
     dtype: np.dtype[Any] = np.empty(
         0, np.float64 if column.dtype is None else column.dtype
     ).real.dtype
-    # Several readers do not know Parquet's float16.
-    return np.dtype(np.float32) if dtype == np.float16 else dtype
+    # Several readers do not know Parquet's float16, and Parquet has no bfloat16.
+    return np.dtype(np.float32) if dtype.name in ("float16", "bfloat16") else dtype
 
 
 def _inner_axes(column: ParquetColumn) -> tuple[int, ...]:

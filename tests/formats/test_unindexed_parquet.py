@@ -1,0 +1,182 @@
+"""Parquet files with no index mount from their footers."""
+
+import json
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import trio
+
+from mdsfs.errors import DatasetError, MissingError
+from mdsfs.formats.index import parse_index
+from mdsfs.formats.litdata.footers import Footer, read_footers
+from mdsfs.options import Options
+from mdsfs.shards.versions.choice import read_dataset
+from mdsfs.shards.versions.updates import has_newer_version
+from tests.formats.mounted import assert_eio, assert_npy, assert_views_agree, content, row_of
+from tests.rig.environment import wait_until
+from tests.stores.sites import SITES
+
+
+def write(path, first=0, count=2, **columns):
+    rows = range(first, first + count)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ids = pa.array([[n] * (n + 1) for n in rows], pa.list_(pa.uint16()))
+    pq.write_table(pa.table(columns or {"n": pa.array(rows, pa.int64()), "ids": ids}), path)
+    return path
+
+
+def opened(source, **options):
+    return trio.run(read_dataset, [str(source)], Options(**options))
+
+
+def test_footers_are_read_in_parallel_and_only_once(tmp_path, mount, mdsfs, faulty):
+    data, cache = tmp_path / "data", tmp_path / "cache"
+    for number in range(4):
+        write(data / f"part-{number}.parquet", 2 * number)
+    store = faulty(data)
+    source = store / "part-*.parquet"
+    with ThreadPoolExecutor() as pool, store.hold("*.parquet"):
+        scan = pool.submit(mdsfs, "scan", source, cache_dir=cache)
+        wait_until(lambda: len(store.gets("*.parquet")) == 4, "four footers at once")
+    scan.result()
+    store.requests.clear()
+
+    served = mount(source, cache_dir=cache)
+    assert served.describe()["format"] == "parquet"
+    assert [row_of(served, n) for n in range(8)] == [
+        {"n": n, "ids": [n] * (n + 1)} for n in range(8)
+    ]
+    assert_views_agree(served)
+    assert len(np.load(served / f"packed/length=3/samples/ids/000000/{0:010d}.npy")) == 3
+    offline = mount(source, cache_dir=cache, offline=True)
+    assert offline.describe()["fingerprint"] == served.describe()["fingerprint"]
+    assert row_of(offline, 7)["n"] == 7
+    assert not store.gets("*.parquet")
+
+    write(data / "part-4.parquet", 8)
+    served.kill_daemon()
+    assert served.describe()["num_samples"] == 8
+    longer = mount(source, cache_dir=cache)
+    assert [row_of(longer, n)["n"] for n in range(10)] == list(range(10))
+    assert {get.name for get in store.gets("*.parquet")} == {"part-4.parquet"}
+
+
+def test_a_file_that_is_replaced_is_never_served_under_the_old_version(tmp_path, mount):
+    write(tmp_path / "data/a.parquet")
+    served = mount(tmp_path / "data", prefetch_shards=0)
+    time.sleep(0.1)  # So that the file's time is later than the mount's.
+    write(tmp_path / "data/a.parquet", 1, 3)
+    served.kill_daemon()
+    assert_eio(served.sample("ids", 0))
+    again = mount(tmp_path / "data", cache_dir=served.cache_dir)
+    assert [row_of(again, n)["n"] for n in range(again.describe()["num_samples"])] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("kind", ["hub", "http-plain", "zip-local"])
+def test_other_stores_with_a_restart_and_offline(kind, tmp_path, mount):
+    files = {
+        f"data/train-{n}.parquet": write(tmp_path / "file", 2 * n).read_bytes() for n in (0, 1)
+    }
+    (tmp_path / "site").mkdir()
+    with SITES[kind](tmp_path / "site") as site:
+        site.put(files | {"data/test-0.parquet": b"never read"})
+        source = site.source.format("data/train-*.parquet")
+        served = mount(source, prefetch_shards=0, **site.options)
+        assert row_of(served, 0)["n"] == 0
+        served.kill_daemon()
+        assert row_of(served, 3)["n"] == 3
+        assert row_of(mount(source, offline=True, cache_dir=served.cache_dir), 3)["n"] == 3
+
+
+@pytest.mark.parametrize(
+    ("source", "names"),
+    [
+        ("", ["a.parquet", "b.PARQUET"]),
+        ("a.parquet", ["a.parquet"]),
+        ("a*", ["a.parquet"]),
+        ("spark.parquet/", ["part-0.parquet"]),
+        ("*.parquet", ["a.parquet", "spark.parquet/part-0.parquet"]),
+        ("lang=*", ["lang=de/0.parquet", "lang=en/0.parquet"]),
+        ("*/0.parquet", ["lang=de/0.parquet", "lang=en/0.parquet"]),
+    ],
+)
+def test_which_files_a_source_stands_for(tmp_path, source, names):
+    for name in "a", ".hidden", "_spark", "spark.parquet/part-0", "lang=en/0", "lang=de/0":
+        write(tmp_path / f"{name}.parquet")
+    write(tmp_path / "b.PARQUET")
+    (tmp_path / "README.md").touch()
+    assert opened(f"{tmp_path}/{source}").sources[0].index.names() == names
+
+
+def test_a_column_with_a_null_or_another_type_in_any_file_is_json(tmp_path, mount):
+    tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(6).reshape(1, 2, 3))
+    write(tmp_path / "0.parquet", text=["a"], ids=pa.array([[1]], pa.list_(pa.int32())), t=tensor)
+    write(tmp_path / "1.parquet", text=[])
+    write(tmp_path / "2.parquet", t=tensor, ids=[[2, 3]], text=pa.array([None], pa.string()))
+    served = mount(tmp_path, column_dtype="ids=uint16")
+    assert [json.loads(content(served.sample("text", n, "json"))) for n in (0, 1)] == ["a", None]
+    assert_npy(content(served.sample("ids", 1)), np.array([2, 3], np.uint16))
+    assert_npy(content(served.sample("t", 1)), np.arange(6).reshape(2, 3))
+
+
+def test_files_that_do_not_belong_together_are_named(tmp_path, caplog):
+    write(tmp_path / "train-0.parquet")
+    write(tmp_path / "test-0.parquet")
+    assert opened(tmp_path).num_samples == 4 and "several splits (test, train)" in caplog.text
+    write(tmp_path / "z.parquet", n=[1])
+    with pytest.raises(
+        DatasetError, match=r"'test-0.parquet' and 'z.parquet' has the column 'ids'"
+    ):
+        opened(tmp_path)
+    os.truncate(tmp_path / "z.parquet", 50)
+    with pytest.raises(DatasetError, match=r"z.parquet': it does not end as a Parquet file"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "source", "advice"),
+    [
+        ("a.jsonl.gz", "", "mdsfs convert"),
+        ("a.jsonl", "a.jsonl", "mdsfs convert"),
+        ("a.jsonl", "*.jsonl", "mdsfs convert"),
+        ("data/a.jsonl", "", "mdsfs convert"),
+        ("data/en/a.parquet", "", r"/\*/\*/\*.parquet"),
+        ("config.json", "", "Give the folder that holds it"),
+    ],
+)
+def test_a_source_with_neither_says_what_to_do(tmp_path, file, source, advice):
+    write(tmp_path / file)
+    with pytest.raises(MissingError, match=advice):
+        opened(tmp_path / source)
+
+
+def test_a_new_or_changed_file_is_noticed_as_a_newer_version(tmp_path):
+    write(tmp_path / "a.parquet")
+    dataset = opened(tmp_path)
+
+    def is_newer():
+        return trio.run(has_newer_version, [str(tmp_path)], dataset, Options())
+
+    assert not is_newer()
+    write(tmp_path / "b.parquet")
+    assert is_newer()
+    (tmp_path / "b.parquet").unlink()
+    time.sleep(0.1)
+    write(tmp_path / "a.parquet")
+    assert is_newer()
+
+
+def test_the_stored_index_of_version_1_opens():
+    data = (Path(__file__).parent / "stored/footers-1.json").read_bytes()
+    index = parse_index(data, {})
+    assert (index.format, index.names()) == ("parquet", ["a.parquet", "b/c.parquet"])
+    assert index.samples.tolist() == [2, 3]
+    assert index.conversions == {"text": "json", "t": "list<float32>[2,3]"}
+    columns = ("text", "string"), ("t", "list<float32>[2,3]")
+    assert read_footers(data)["a.parquet"] == Footer('900-"tag"', 900, 2, columns)
