@@ -240,6 +240,16 @@ def test_inputs_in_a_store_that_breaks_downloads_are_read_whole(tmp_path, conver
         assert read(tmp_path / str(n)) == ROWS * 3
 
 
+def test_objects_that_mark_folders_in_s3_are_not_files(convert, moto, out):
+    bucket = moto.new_bucket()
+    objects = {"raw": b"", "raw/": b"", "raw/a": b"", "raw/a/x": b"1", "raw/empty": b""}
+    for key, content in objects.items():
+        moto.client.put_object(Bucket=bucket, Key=key, Body=content)
+    options = Options(endpoint_url=moto.endpoint)
+    convert(f"s3://{bucket}/raw", out, whole_files=True, options=options)
+    assert read(out) == [{"path": "a/x", "data": b"1"}, {"path": "empty", "data": b""}]
+
+
 def test_a_folder_of_a_mount_keeps_its_order_and_encodings(tmp_path, convert, mdsfs, mount, out):
     columns = {"ids": "ndarray:uint16", "grid": "ndarray:float32:2,2", "n": "int", "x": "float32"}
     columns |= {"photo": "jpeg", "meta": "json", "text": "str", "a.b": "ndarray:int8"}

@@ -72,9 +72,10 @@ class _Finder:
     def single_file(self, location: Location) -> _Found | None:
         try:
             store, name = open_file(location, self._options)
-            return _Found(
-                name, store, name, self._retries(partial(store.stat, name, Precondition()))
-            )
+            info = self._retries(partial(store.stat, name, Precondition()))
+            # Azure, and some tools for S3, mark a folder with an empty object of the same name.
+            is_marker = info.size == 0 and any(self._matches(store.below(name), "", ()))
+            return None if is_marker else _Found(name, store, name, info)
         except DeniedError as error:
             # S3 denies a missing key to some users, and a folder is a missing key.
             self._refusal = error
