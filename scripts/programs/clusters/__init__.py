@@ -1,0 +1,1 @@
+"""What scripts/cluster-check runs: Slurm, Kubernetes, an older kernel and HDFS, all real."""
