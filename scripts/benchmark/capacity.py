@@ -1,6 +1,13 @@
 """Sums on paper, from the measured cost of a sample: what a mount can feed, and what nodes ask."""
 
-from scripts.benchmark.sheet import COLD_EPOCH, PLAN_FILES, WARM_EPOCH, Sheet, find_rows
+from scripts.benchmark.sheet import (
+    COLD_EPOCH,
+    LOADED_DOCUMENTS,
+    PLAN_FILES,
+    WARM_EPOCH,
+    Sheet,
+    find_rows,
+)
 from scripts.benchmark.tables import markdown, number
 
 GPUS = 8
@@ -9,6 +16,7 @@ FLOPS = 400e12
 MODELS = {"125 million": 125e6, "1 billion": 1e9, "7 billion": 7e9}
 WINDOW = 8
 _WAYS = (
+    ("The loader, warm disk cache", "loader", LOADED_DOCUMENTS),
     ("Batches, warm disk cache", "batches", WARM_EPOCH),
     ("Batches, cold store", "cold", COLD_EPOCH),
     ("A file a sample, warm disk cache", "order", PLAN_FILES),

@@ -7,10 +7,10 @@ from pathlib import Path
 import matplotlib.figure
 
 from scripts.benchmark.sheet import (
-    COLD_EPOCH,
-    FIRST_SAMPLE,
+    LOADED_DOCUMENTS,
+    LOADED_IMAGES,
+    LOADED_ROWS,
     PLAN_FILES,
-    WARM_EPOCH,
     Row,
     Sheet,
     find_rows,
@@ -18,17 +18,16 @@ from scripts.benchmark.sheet import (
 from scripts.benchmark.tables import number
 
 PANELS = (
-    ("batches", WARM_EPOCH),
-    ("cold", COLD_EPOCH),
+    ("loader", LOADED_DOCUMENTS),
+    ("loader", LOADED_ROWS.format(8)),
+    ("loader", LOADED_IMAGES),
     ("order", PLAN_FILES),
-    ("start", FIRST_SAMPLE),
 )
 OURS, PEER, LIMIT = "#1f6fc5", "#8b949e", "#d5d9de"
 
 
 def _draw(axes, rows: list[Row]) -> None:
-    is_time = rows[0].unit == "s"
-    rows = sorted(rows, key=lambda row: statistics.median(row.values), reverse=is_time)
+    rows = sorted(rows, key=lambda row: statistics.median(row.values))
     longest = max(value for row in rows for value in row.values)
     for place, row in enumerate(rows):
         median, low, high = statistics.median(row.values), min(row.values), max(row.values)
@@ -38,14 +37,14 @@ def _draw(axes, rows: list[Row]) -> None:
         axes.text(high + longest / 50, place, number(median), va="center")
     axes.set_yticks(range(len(rows)), [row.name for row in rows])
     axes.set(xlim=(0, longest * 1.25), xticks=[])
-    axes.set_xlabel("seconds; less is better" if is_time else "samples a second; more is better")
+    axes.set_xlabel("samples a second")
 
 
 def main(results: Path, chart: Path) -> None:
     sheets = [Sheet.load(path) for path in results.glob("*.json")]
     matplotlib.rcParams.update({"font.size": 9, "svg.hashsalt": "mdsfs"})
     figure = matplotlib.figure.Figure(figsize=(11, 5.2), layout="constrained")
-    figure.suptitle("One reader that sums every sample. Bars are medians, lines the spread.")
+    figure.suptitle("One rank on a warm cache. Bars are medians, lines the spread.")
     for part, (section, table) in zip(figure.subfigures(2, 2).flat, PANELS, strict=True):
         part.suptitle(table, fontweight="bold")
         axes = part.subplots()

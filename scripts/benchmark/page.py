@@ -4,7 +4,7 @@ import re
 import textwrap
 from pathlib import Path
 
-from scripts.benchmark import capacity, tables
+from scripts.benchmark import capacity, comparison, tables
 from scripts.benchmark.runs import time_command
 from scripts.benchmark.sheet import Sheet
 from tests.rig.environment import ROOT
@@ -38,29 +38,12 @@ def _conditions(sheets: list[Sheet], sections) -> str:
     return "\n".join(textwrap.fill(f"- {line}", 100, subsequent_indent="  ") for line in lines)
 
 
-def _faster_peers(sheets: list[Sheet]) -> str:
-    lines = []
-    for rows in (sheet.rows for sheet in sheets):
-        for table, readers in dict.fromkeys((row.table, row.readers) for row in rows):
-            group = [row for row in rows if (row.table, row.readers) == (table, readers)]
-            ours = [row for row in group if row.is_ours]
-            faster = [
-                f"{peer.name} {tables.number(ratio)}×"
-                for peer in group
-                if not (peer.is_ours or peer.is_limit)
-                and (ratio := peer.median("rate") / ours[0].median("rate")) > 1
-            ]
-            if faster:
-                lines.append([table, str(readers or ""), "; ".join(faster)])
-    return tables.markdown(["Work", "Readers", "Faster than mdsfs"], lines)
-
-
 def _report(sheets: list[Sheet], conditions: str) -> str:
     parts = [
         "# Every run",
         conditions,
-        "## Where a peer is faster\n\nEach figure is the peer's median speed over ours.",
-        _faster_peers(sheets),
+        "## Targets\n\nEach is met or missed by the median of the rounds.",
+        tables.targets(sheets),
         *(f"## `{sheet.section}`\n\n{sheet.title}\n\n{tables.runs(sheet)}" for sheet in sheets),
         capacity.node(sheets),
         capacity.cluster(sheets),
@@ -72,7 +55,7 @@ def write(sheets: list[Sheet], sections, results: Path, folder: Path) -> str:
     """Write the page and its chart into `folder`, and say so."""
     if not sheets:
         return "No results are kept yet."
-    blocks = {"conditions": _conditions(sheets, sections), "targets": tables.targets(sheets)}
+    blocks = {"conditions": _conditions(sheets, sections), "peers": comparison.table(sheets)}
     report = results / "report.md"
     report.write_text(_report(sheets, blocks["conditions"]))
     page, chart = folder / PAGE.name, folder / "performance.svg"

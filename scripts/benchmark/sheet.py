@@ -9,10 +9,12 @@ from pathlib import Path
 from scripts.benchmark.runs import Run
 
 # The tables that the chart and the sums draw on.
-WARM_EPOCH = "Shuffled epoch, warm disk cache"
-COLD_EPOCH = "Shuffled epoch, cold store"
+LOADED_DOCUMENTS = "Documents, batches of 256"
+LOADED_IMAGES = "Images as bytes, batches of 64"
+LOADED_ROWS = "Packed rows, batches of {}"
+WARM_EPOCH = "Batch files, warm disk cache"
+COLD_EPOCH = "Batch files, cold store"
 PLAN_FILES = "Files in a plan's order, warm disk cache"
-FIRST_SAMPLE = "To the first sample of a shuffled epoch, cold store"
 OUR_LOADER = "mdsfs loader"
 
 _RELATIONS = {

@@ -46,7 +46,7 @@ def _from_memory(bench, sheet, readers):
     sheet.table(WARM_EPOCH, "samples", runs, readers)
     if again:
         second = {"mdsfs batches": again, "litdata raw": runs["litdata raw"]}
-        sheet.table("Shuffled epoch, warm page cache", "samples", second, readers)
+        sheet.table("Batch files, warm page cache", "samples", second, readers)
     ratios = speed_ratios(runs["mdsfs batches"], runs["litdata raw"])
     if readers == 1:
         sheet.figure("Shuffled batches, rate against litdata raw", ratios, "×", "≥", 1.75)
@@ -69,4 +69,4 @@ def _from_disk(bench, sheet):
         return bench.read("litdata_epoch", bench.data.sums(), source=raw)
 
     runs = bench.alternate({"mdsfs batches": ours, "litdata raw": litdata})
-    sheet.table("Shuffled epoch, from the disk", "samples", runs, 1)
+    sheet.table("Batch files, from the disk", "samples", runs, 1)

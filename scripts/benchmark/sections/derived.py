@@ -164,7 +164,7 @@ def _packed_batches(bench, sheet):
     theirs = partial(bench.read, "litdata_blocks", their_sums, source=blocks, length=LENGTH)
     runs = bench.alternate(contenders | {"litdata TokensLoader": theirs})
     shutil.rmtree(cache / "v1/scans")  # The other sections share this cache, and have no scan.
-    sheet.table(f"Shuffled rows of {LENGTH:,} tokens, warm disk cache", "samples", runs, 1)
+    sheet.table("Packed rows in batch files, warm disk cache", "samples", runs, 1)
     for name in contenders:
         ratios = speed_ratios(runs[name], runs["litdata TokensLoader"])
         title = f"Packed {name.removeprefix('mdsfs, ')}, rate against TokensLoader"

@@ -78,9 +78,10 @@ def measure(bench, sheet):
     )
     small, _, large, plans = runs.values()
     peer = _streaming(bench, many)
-    runs = {name: each for name, each in runs.items() if name.startswith("mdsfs")}
     sheet.table(
-        "Opening an index", "s", runs | {f"mosaicml StreamingDataset, {many:,} shards": [peer]}
+        f"Opening an index of {many:,} shards",
+        "s",
+        {"mdsfs": large, "mdsfs, a tenth of them": small, "mosaicml StreamingDataset": [peer]},
     )
 
     peaks = [run.daemon_memory for run in large]

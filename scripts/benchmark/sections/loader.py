@@ -13,7 +13,13 @@ from scripts.benchmark import servers
 from scripts.benchmark.bench import page_in, plan
 from scripts.benchmark.runs import Run
 from scripts.benchmark.sections.derived import LENGTH, PACKED, packed_sums
-from scripts.benchmark.sheet import OUR_LOADER, speed_ratios
+from scripts.benchmark.sheet import (
+    LOADED_DOCUMENTS,
+    LOADED_IMAGES,
+    LOADED_ROWS,
+    OUR_LOADER,
+    speed_ratios,
+)
 from tests.rig.environment import free_port
 
 COLD_SHARDS = 40
@@ -40,9 +46,9 @@ class Work:
     needs_workers: bool = False
 
 
-DOCUMENTS = Work("Documents, batches of 256", "Documents", 256, {1: 1.75, 2: 1.25}, True)
-ROWS = [Work(f"Packed rows, batches of {n}", "PackedRows", n, {1: 1.1, 2: 0.8}) for n in (8, 64)]
-IMAGES = Work("Images as bytes, batches of 64", "Images", 64, {1: 1.5, 2: 1.1}, True)
+DOCUMENTS = Work(LOADED_DOCUMENTS, "Documents", 256, {1: 1.75, 2: 1.25}, True)
+ROWS = [Work(LOADED_ROWS.format(n), "PackedRows", n, {1: 1.1, 2: 0.8}) for n in (8, 64)]
+IMAGES = Work(LOADED_IMAGES, "Images", 64, {1: 1.5, 2: 1.1}, True)
 JPEGS = Work("JPEGs decoded in two workers", "Jpegs", 64, {1: 1.0}, needs_workers=True)
 COLD = Work(f"A cold epoch, {servers.LIMITED}", "Documents", 256, {1: 1.5, 2: 1.1})
 

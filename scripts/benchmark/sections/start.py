@@ -9,7 +9,7 @@ from pathlib import Path
 
 from scripts.benchmark.bench import plan
 from scripts.benchmark.runs import check_sums, cpu_seconds, memory_mib, time_command
-from scripts.benchmark.sheet import FIRST_SAMPLE, time_ratios
+from scripts.benchmark.sheet import time_ratios
 from tests.rig.command import MDSFS
 from tests.rig.environment import environment_with
 from tests.rig.peers import PEERS_PYTHON
@@ -81,7 +81,7 @@ def measure(bench, sheet):
     runs = bench.alternate(
         {"mdsfs": ours, "litdata zstd": litdata, WITH_TORCH: lambda: ours("import torch" + _OURS)}
     )
-    sheet.table(FIRST_SAMPLE, "s", runs)
+    sheet.table("To the first shuffled sample, cold store", "s", runs)
     ratios = time_ratios(runs["mdsfs"], runs["litdata zstd"])
     sheet.figure("First sample, time against litdata", ratios, "×", "≤", 1)
     ratios = time_ratios(runs[WITH_TORCH], runs["litdata zstd"])
