@@ -62,12 +62,9 @@ def test_the_readme_goes_from_text_to_packed_batches(tmp_path, peers):
     for name in "docs", "scripts":
         (tmp_path / name).symlink_to(ROOT / name)
     block = next(block for block in code_blocks("README.md", "sh") if "mdsfs convert" in block)
-    commands = [line for line in block.splitlines() if not line.startswith("pip ")]
     environment = environment_with({"PATH": f"{MDSFS.parent}:/usr/bin:/bin"})
     try:
-        subprocess.run(
-            ["sh", "-ec", "\n".join(commands)], cwd=tmp_path, env=environment, check=True
-        )
+        subprocess.run(["sh", "-ec", block], cwd=tmp_path, env=environment, check=True)
         printed = peers.run(code_blocks("README.md", "python")[0], cwd=tmp_path)
     finally:
         unmount_lazily(tmp_path / "build/mount")

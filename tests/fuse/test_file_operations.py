@@ -141,5 +141,5 @@ def test_the_manuals_examples_run(m, page):
     # The README begins with the loader's example, which tests/acceptance runs.
     for block in code_blocks(page, "python")[page == "README.md" :]:
         names = {}
-        exec(block.replace("/mnt/data", str(m)), names)
+        exec(block.replace("/mnt/data", str(m)).replace("build/mount", str(m)), names)
         assert np.array_equal(names["tokens"], truth(names["i"])["input_ids"])
