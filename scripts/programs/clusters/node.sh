@@ -17,7 +17,6 @@ fresh overlay root -o "lowerdir=$tree,upperdir=upper,workdir=work"
 cd root
 bind "$checkout" checkout -o ro
 bind "$tools" tools -o ro
-bind "$tools/cluster/venv" opt/mdsfs
 bind "$tools/cluster/layers" var/lib/containers
 # Caches and containerd's snapshots want a real filesystem, not an overlay.
 for folder in tmp srv var/cache/mdsfs var/lib/containerd var/lib/kubelet; do
@@ -60,7 +59,6 @@ ip link set lo up
 # Pods reach the node here. Slurm also resolves no name on a machine that has only 127.0.0.1.
 ip address add 10.99.0.1/32 dev lo
 
-[[ -x /opt/mdsfs/bin/pip ]] || python3 -m venv /opt/mdsfs
-/opt/mdsfs/bin/pip install --quiet --no-index --find-links /tools/cluster/wheels ".[hdfs]"
+/opt/mdsfs/bin/pip install --quiet --no-index --no-build-isolation --no-deps --force-reinstall .
 ln -s /opt/mdsfs/bin/mdsfs /usr/local/bin/
 exec tini -- /opt/mdsfs/bin/python -m "scripts.programs.clusters.$part"

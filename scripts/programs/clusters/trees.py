@@ -1,5 +1,6 @@
 """What a node needs from the network: Debian trees and wheels. Each is made once, and kept."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -27,7 +28,9 @@ def prepare(part: str) -> Path:
         _make_base_image()
     if part == "kernel":
         debian_root("cluster-kernel", "--variant=extract", "--include=linux-image-amd64")
-    return debian_root("cluster-node", *(f"--include={line}" for line in _NODE_PACKAGES))
+    node = debian_root("cluster-node", *(f"--include={line}" for line in _NODE_PACKAGES))
+    _install_dependencies(node)
+    return node
 
 
 def _fetch_wheels() -> None:
@@ -46,6 +49,21 @@ def _fetch_wheels() -> None:
     ):
         pip = [sys.executable, "-m", "pip", "-qq", *arguments]
         subprocess.run(pip, env=USERS_ENVIRONMENT, check=True)
+    stamp.write_text(wanted)
+
+
+def _install_dependencies(node: Path) -> None:
+    """Fills the node's /opt/mdsfs, so that each run has only the checkout itself to install."""
+    stamp, wanted = node / "opt/mdsfs/requirements", (KEPT / "wheels/requirements").read_text()
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    shutil.rmtree(node / "wheels", ignore_errors=True)
+    shutil.copytree(KEPT / "wheels", node / "wheels", copy_function=os.link)
+    script = """python3 -m venv --clear /opt/mdsfs
+        /opt/mdsfs/bin/pip install --quiet --no-index --find-links /wheels mdsfs[hdfs] hatchling"""
+    subprocess.run(
+        ["chroot", node, "sh", "-ec", script], env={"PATH": "/usr/sbin:/usr/bin"}, check=True
+    )
     stamp.write_text(wanted)
 
 
