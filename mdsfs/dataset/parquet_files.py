@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 
-from mdsfs.errors import DatasetError, DeniedError, MissingError
+from mdsfs.errors import DatasetError, DeniedError, MissingError, UsageError
 from mdsfs.options import Options
 from mdsfs.stores.base import BaseStore
 from mdsfs.stores.file_names import is_parquet
@@ -33,14 +33,20 @@ def find_parquet_files(source: str, options: Options) -> ParquetFiles | None:
     root = None
     found: dict[tuple[str, ...], FileInfo | None] = {}
     for folders, pattern in (location, "*"), *((location.parent, p) for p in location.parts[-1:]):
-        # A store that has no listing raises one of these. The caller explains what is missing.
-        with suppress(MissingError, DeniedError):
+        # A store that has no listing raises one of these, and so does the Hub for the parent of a
+        # dataset's top folder. The caller explains what is missing.
+        with suppress(MissingError, DeniedError, UsageError):
             stores = matching_folders(folders, options)
             if more := _files_in(stores, pattern, options):
                 plain = takewhile(lambda part: "*" not in part, folders.parts)
                 root, found = stores[0].at("/".join(plain)), found | more
     if root is None:
         return None
+    if "**" in location.parts:
+        raise UsageError(
+            f"{location.url!r}: ** would leave out the files at other depths. "
+            "Write one * for each level of folders, and one SOURCE for each depth"
+        )
     files = {"/".join(parts[len(root.location.parts) :]): info for parts, info in found.items()}
     return ParquetFiles(root, {name: files[name] for name in sorted(files, key=os.fsencode)})
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import trio
 
-from mdsfs.errors import DatasetError, MissingError
+from mdsfs.errors import DatasetError, MissingError, UsageError
 from mdsfs.formats.index import parse_index
 from mdsfs.formats.litdata.footers import Footer, read_footers
 from mdsfs.options import Options
@@ -92,6 +92,25 @@ def test_other_stores_with_a_restart_and_offline(kind, tmp_path, mount):
         served.kill_daemon()
         assert row_of(served, 3)["n"] == 3
         assert row_of(mount(source, offline=True, cache_dir=served.cache_dir), 3)["n"] == 3
+
+
+def test_the_top_of_a_dataset_on_the_hub_is_a_source(tmp_path):
+    content = write(tmp_path / "file").read_bytes()
+    (tmp_path / "site").mkdir()
+    with SITES["hub"](tmp_path / "site") as site:
+        top = site.source.format("")
+        site.put({"README.md": b"text", "data/a.parquet": content})
+        with pytest.raises(MissingError, match=r"corpus/\*/\*.parquet"):
+            opened(top, **site.options)
+        site.put({"b.parquet": content})
+        assert opened(top, **site.options).sources[0].index.names() == ["b.parquet"]
+
+
+def test_two_stars_are_refused_since_they_would_match_one_depth_only(tmp_path):
+    write(tmp_path / "a/0.parquet")
+    write(tmp_path / "a/b/0.parquet")
+    with pytest.raises(UsageError, match="one SOURCE for each depth"):
+        opened(tmp_path / "**/*.parquet")
 
 
 @pytest.mark.parametrize(
