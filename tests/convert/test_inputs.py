@@ -216,6 +216,16 @@ def test_parquet_keeps_its_values_and_the_dtypes_of_its_lists(tmp_path, convert,
     assert read(tmp_path / "mapped")[2] == {"ids": [2, 2, 7]}
 
 
+def test_a_parquet_tensor_keeps_its_dtype_and_its_shape_unless_permuted(tmp_path, convert, out):
+    values = np.arange(12, dtype=np.float32).reshape(2, 2, 3)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray
+    table = pa.table({"plain": tensors(values), "permuted": tensors(values.transpose(0, 2, 1))})
+    pq.write_table(table, tmp_path / "in.parquet")
+    convert(tmp_path / "in.parquet", out)
+    assert set(encodings(out).values()) == {"ndarray:float32"}
+    assert read(out) == [{"plain": x.tolist(), "permuted": x.ravel().tolist()} for x in values]
+
+
 def test_files_and_their_zip_give_the_same_samples_in_order_of_name(tmp_path, convert):
     contents = {f"d{n % 3}/é {n}.bin": bytes([n]) * (n * 37 % 900) for n in range(100)}
     with zipfile.ZipFile(tmp_path / "in.ZIP", "w", zipfile.ZIP_DEFLATED) as archive:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from mdsfs.convert.inputs.model import Advance, Block, Reading, Record, RecordError
 from mdsfs.errors import DatasetError
+from mdsfs.formats.litdata.parquet import tensor_shape
 
 if TYPE_CHECKING:
     from mdsfs.convert.inputs.stored_file import InputFile
@@ -107,6 +109,10 @@ def _values(column: Any, for_map: bool) -> Sequence[Any]:
         test(kind) for test in (types.is_decimal, types.is_date, types.is_time, types.is_timestamp)
     ):
         column = column.cast(pa.string())
+    if isinstance(kind, pa.FixedShapeTensorType):
+        rows, shape = _values(column.storage, for_map=False), tensor_shape(kind) or -1
+        # pyarrow's arrays are read-only, and --map may want to change one.
+        return [row.reshape(shape).copy() if isinstance(row, np.ndarray) else row for row in rows]
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
     if is_list and not for_map:
         element = kind.value_type

@@ -128,7 +128,7 @@ def _leaves(columns: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
 
 def _leaves_of(name: str, values: Any) -> Iterator[tuple[str, Any]]:
     arrow = import_arrow()
-    if isinstance(values.type, arrow.BaseExtensionType) and not _tensor_shape(values.type):
+    if isinstance(values.type, arrow.BaseExtensionType) and not tensor_shape(values.type):
         yield from _leaves_of(name, values.storage)
     elif arrow.types.is_dictionary(values.type):
         yield from _leaves_of(name, values.dictionary_decode())
@@ -139,7 +139,7 @@ def _leaves_of(name: str, values: Any) -> Iterator[tuple[str, Any]]:
         yield name, values
 
 
-def _tensor_shape(type: Any) -> list[int] | None:
+def tensor_shape(type: Any) -> list[int] | None:
     """Returns the shape of a tensor of numbers whose elements are stored in the usual order."""
     if not isinstance(type, import_arrow().FixedShapeTensorType) or not _dtype(type.value_type):
         return None
@@ -158,7 +158,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def _kind(type: Any) -> str:
     types = import_arrow().types
-    if shape := _tensor_shape(type):
+    if shape := tensor_shape(type):
         return f"list<{_dtype(type.value_type)}>[{','.join(map(str, shape))}]"
     if dtype := _dtype(type):
         return dtype
@@ -205,7 +205,7 @@ def _encoding(kind: str) -> RawBytes:
 def _store(name: str, values: Any, kind: str) -> list[bytes]:
     """Returns the stored form of each value of one column."""
     found = _kind(values.type)
-    values = values.storage if _tensor_shape(values.type) else values
+    values = values.storage if tensor_shape(values.type) else values
     if kind == "json":
         return list(map(dump_json, values.cast(_json_type(values.type)).to_pylist()))
     if values.null_count == len(values):
