@@ -1,6 +1,7 @@
 """What runs under QEMU: the steps of the systemd check that need a whole kernel, and the loader."""
 
 import os
+import re
 
 from scripts.programs.clusters.node import (
     WORK,
@@ -23,6 +24,11 @@ class GuestCheck(Check):
         for index in (0, 15, 39):
             self.reads(OLD, index)
         return f"Linux {os.uname().release}"
+
+    def the_kernel_counted_that_kill(self) -> None:
+        """The relay also ends a daemon that only stands still for lack of memory."""
+        events = self.run(f"cat '/sys/fs/cgroup{self.unit('ControlGroup')}/memory.events'")
+        assert re.search(r"^oom_kill [1-9]", events, re.MULTILINE), events
 
     def an_idle_timeout_clears_an_automount_whose_relay_was_killed(self) -> None:
         self.run("sed -i s/_netdev/_netdev,x-systemd.idle-timeout=30/ /etc/fstab")
@@ -61,6 +67,7 @@ if __name__ == "__main__":
             check.the_service_serves_samples,
             check.a_reader_outlives_kill_9_of_the_daemon,
             check.a_reader_outlives_a_daemon_that_is_killed_for_lack_of_memory,
+            check.the_kernel_counted_that_kill,
             check.an_automount_mounts_at_the_first_read,
             check.an_idle_timeout_clears_an_automount_whose_relay_was_killed,
             check.the_loader_reads_directly_and_by_batch_files_and_outlives_a_daemon,

@@ -68,5 +68,6 @@ def run_steps(steps: Iterable[Callable[[], str | None]]) -> None:
     for step in steps:
         began = time.monotonic()
         remark = step() or "ok"
+        assert not remark.startswith("NOT RUN"), remark  # As the systemd check's steps may say.
         seconds = time.monotonic() - began
         print(f"  {step.__name__.replace('_', ' ')}: {remark} ({seconds:.0f} s)", flush=True)

@@ -93,10 +93,10 @@ class Check:
         self.unbroken = self.finishes(training)
         assert training.batches()[-1]["direct"]
 
-    def interrupt(self, name: str, command: str, state: str) -> list[str]:
+    def interrupt(self, name: str, command: str, state: str, recipe: str = RECIPE) -> list[str]:
         """Runs a command on a job, resumes the job, and gives the signals that its trainer got."""
         training = Training(name)
-        job = submit(training)
+        job = submit(training, recipe=recipe)
         training.wait_until_paused()
         run(command.format(job))
         assert outcome(job) == state
@@ -114,6 +114,11 @@ class Check:
     def a_job_that_reaches_its_time_limit_resumes_exactly(self) -> None:
         limit = "scontrol update JobId={} TimeLimit=1"
         assert "SIGTERM" in self.interrupt("timed-out", limit, "TIMEOUT")
+
+    def a_job_that_asks_for_a_warning_before_its_time_limit_resumes_exactly(self) -> None:
+        recipe = RECIPE.replace("#SBATCH", "#SBATCH --signal=USR1@3600\n#SBATCH")
+        limit = "scontrol update JobId={} TimeLimit=60"
+        assert self.interrupt("forewarned", limit, "COMPLETED", recipe) == ["SIGUSR1"]
 
     def kill(self, name: str, recipe: str) -> list[str]:
         """Gives the mounts that the node could see while the job ran."""
@@ -171,6 +176,7 @@ if __name__ == "__main__":
             check.a_cancelled_job_resumes_exactly,
             check.a_job_that_is_warned_with_usr1_resumes_exactly,
             check.a_job_that_reaches_its_time_limit_resumes_exactly,
+            check.a_job_that_asks_for_a_warning_before_its_time_limit_resumes_exactly,
             check.sigkill_leaves_nothing,
             check.the_epilog_clears_the_shared_mount_of_a_killed_job,
             check.two_jobs_share_a_cache_and_fetch_each_shard_once,
