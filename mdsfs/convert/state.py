@@ -190,12 +190,18 @@ class State:
         if len(names) + len(_shard_names(self.index)) > MAX_SHARDS:
             raise DatasetError(f"there would be over {MAX_SHARDS:,} shards: raise --shard-size")
         with tempfile.TemporaryFile() as records, ThreadPoolExecutor(self._folder.at_once) as reads:
-            if not self._copy_earlier_records(records):
+            recorded: set[str] = set()
+            if self._copy_earlier_records(records):
+                # A run that ended just before it wrote the index has left our records there too.
+                earlier = ScanFile.of(records, beside_index.MAGIC).records(with_frames=False)
+                recorded = {record.notes.entry for record in earlier}
+            else:
                 records.write(beside_index.opening(schema))
             for start in range(0, len(names), 64):
                 for receipt, record in reads.map(self.read_receipt, names[start : start + 64]):
                     entries.append(receipt.entry)
-                    records.write(record)
+                    if receipt.entry["raw_data"]["hashes"][beside_index.HASH] not in recorded:
+                        records.write(record)
             self._check_owner()
             unused = self._shards_without(entries)
             if self.check_finished():

@@ -249,6 +249,21 @@ def test_append_replaces_only_the_index_and_happens_once(
     }
 
 
+def test_an_append_that_fails_at_the_index_is_resumed_to_the_same_bytes(
+    tmp_path, source, convert, out, monkeypatch
+):
+    more = write(tmp_path / "more.jsonl", records(50, seed=1))
+    for folder in out, tmp_path / "whole":
+        convert(source, folder)
+    convert(more, tmp_path / "whole", append=True)
+    with monkeypatch.context() as patch, pytest.raises(DeniedError):
+        failing_after(patch, 4)  # The manifest, a shard, its receipt and index.mdsfs-scan.
+        convert(more, out, append=True)
+    assert read(out) == ROWS
+    convert(more, out, append=True)
+    assert files(out) == files(tmp_path / "whole")
+
+
 def test_append_takes_the_encodings_of_another_writer(tmp_path, convert, out):
     old, new = [{"n": 1, "ids": [2]}], [{"n": 3, "ids": [4, 5]}]
     write_mds(out, {"n": "uint8", "ids": "ndarray:int32"}, old, hashes=["xxh3_64"])
