@@ -13,6 +13,7 @@ import pytest
 
 from mdsfs.errors import DamagedError, DatasetError
 from mdsfs.formats import conversion
+from mdsfs.formats.encodings.plain import dump_json
 from tests.formats.mounted import assert_eio, assert_npy, assert_views_agree, content, row_of
 from tests.formats.oracle import read_folder
 from tests.formats.releases.samples import NUMBERS
@@ -58,6 +59,10 @@ def test_every_type(tmp_path, type, given, shown, first_file):
     write_parquet(tmp_path, pa.table({"x": pa.array(given, type)}))
     assert rows_of(tmp_path) == rows_of(tmp_path, x="json") == [{"x": x} for x in shown or given]
     assert first_file in (None, read_folder(tmp_path)[0]["x"].file)
+
+
+def test_a_float16_from_an_older_pyarrow_is_a_number_in_json():
+    assert dump_json([np.float16(1.5), b"a"]) == b'[1.5,"YQ=="]'
 
 
 def test_extension_types_are_read_at_any_depth(tmp_path):

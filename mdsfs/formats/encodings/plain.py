@@ -18,7 +18,13 @@ UNDECIDED = -1
 AS_STORED = Outline(0, b"")
 RENDERED = Outline(0, None)
 
-_encode = json.JSONEncoder(separators=(",", ":"), default=lambda b: b64encode(b).decode()).encode
+
+def _json_form(value: Any) -> object:
+    """Older releases of pyarrow give a float16 as numpy's scalar, which base64 would accept."""
+    return value.item() if isinstance(value, np.floating) else b64encode(value).decode()
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=_json_form).encode
 
 
 def dump_json(value: object) -> bytes:
