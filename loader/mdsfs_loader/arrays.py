@@ -27,7 +27,7 @@ FILE_DTYPES: dict[str | None, np.dtype[Any]] = {
     "BF16": BFLOAT16,
     "BOOL": np.dtype("?"),
     "C64": np.dtype("<c8"),
-    None: np.dtype("<c16"),  # The one dtype of a column that safetensors has no name for.
+    None: np.dtype("<c16"),  # An older mount writes null, as safetensors has no name for it.
 }
 
 

@@ -177,6 +177,14 @@ def test_arrays_of_several_dtypes_stay_bytes_and_are_named(tmp_path):
     np.testing.assert_array_equal(load(alone)["x"], arrays[2], strict=True)
 
 
+def test_complex128_stays_bytes_since_safetensors_lacks_it(tmp_path):
+    stored = np.array([1 + 2j, 3j]).tobytes()
+    source = write_mds(tmp_path / "data", {"x": "bytes"}, [{"x": stored}] * 2)
+    (batch,) = contents(source, tmp_path / "cache", 2, column_dtype={"x": "complex128"})
+    assert json.loads(header_of(batch)[1]["__metadata__"]["x.dtypes"]) == ["complex128"] * 2
+    assert [value.tobytes() for value in values(load(batch), "x")] == [stored] * 2
+
+
 @pytest.mark.parametrize("name", ["size=5,shapes=true", " Shapes=True, size=5"])
 def test_shapes_are_the_only_addition_to_a_batch(varied, tmp_path, name):
     plain, shaped = (contents(varied, tmp_path, n, "seed=3,lanes=2") for n in (5, name))

@@ -60,7 +60,10 @@ class BatchBuilder:
         view, rows = self._view, self._located.rows[shard]
         self._values[shard] = view.value_files(shard, table, rows, self._names)
         for name, dtypes in self._dtypes.items():
-            dtypes[self._located.places[shard]] = view.array_dtypes(shard, table, rows, name)
+            fixed = view.columns[name].encoding.dtype
+            dtypes[self._located.places[shard]] = (
+                view.array_dtypes(shard, table, rows, name) if fixed is None else ord(fixed.char)
+            )
         for name, groups in self._shapes.items():
             for places, shapes in view.array_shapes(shard, table, rows, name):
                 groups.append((self._located.places[shard][places], shapes))

@@ -31,7 +31,7 @@ class BatchColumn:
     column: str
     tensor: str
     dtype: np.dtype[Any] | None
-    """None if each value has a dtype of its own."""
+    """None if each value has a dtype of its own, or one that safetensors lacks."""
     row_shape: tuple[int, ...] | None
     """None for a flat tensor with offsets."""
     present: NDArray[np.bool_] | None
@@ -57,6 +57,8 @@ def batch_columns(view: DatasetView, shapes: bool) -> list[BatchColumn]:
         dtype, shape = encoding.dtype, encoding.shape
         if dtype is None and not encoding.is_array:
             dtype, shape = BYTES, None if encoding.value_size is None else (encoding.value_size,)
+        elif dtype is not None and type_name(dtype) is None:
+            dtype = None
         if present is not None or dtype is None:
             shape = None
         suffixes = ["", *[OFFSETS] * (shape is None), *[PRESENT] * (present is not None)]

@@ -26,7 +26,7 @@ from mdsfs.views.pieces import LENGTH, LITERAL, SOURCE, START, FilePieces, Piece
 _LENGTHS, _DOCUMENTS = "lengths", "documents"
 _SPAN_DTYPES: dict[str, np.dtype[Any]] = {_LENGTHS: np.dtype("<i4"), _DOCUMENTS: np.dtype("<i8")}
 _PACKED_SHARDS_BYTES = 32 << 20
-_DECLARE = "for tokens that are bytes or arrays of no fixed dtype, mount with --column-dtype"
+_DECLARE = "for tokens that are bytes, JSON or arrays of no fixed dtype, mount with --column-dtype"
 
 
 class Packer:
