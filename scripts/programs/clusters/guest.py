@@ -1,9 +1,9 @@
 """What runs under QEMU: the steps of the systemd check that need a whole kernel, and the loader."""
 
 import os
-import re
 
 from scripts.programs.clusters.node import (
+    ADDRESS,
     WORK,
     mount_points,
     run,
@@ -13,8 +13,13 @@ from scripts.programs.clusters.node import (
 )
 from scripts.programs.clusters.training import PYTHON, Training, start_store
 from scripts.programs.container import Machine
-from scripts.programs.systemd_check import OLD, Check
+from scripts.programs.systemd_check import OLD, UNIT, Check
 from tests.rig.faulty import FaultyStore
+
+FILL_MEMORY = """held = []
+while "oom_kill 0" in open("memory.events").read().splitlines():
+    held.append(b"x" * (256 << 10))
+"""
 
 
 class GuestCheck(Check):
@@ -25,21 +30,36 @@ class GuestCheck(Check):
             self.reads(OLD, index)
         return f"Linux {os.uname().release}"
 
-    def the_kernel_counted_that_kill(self) -> None:
-        """The relay also ends a daemon that only stands still for lack of memory."""
-        events = self.run(f"cat '/sys/fs/cgroup{self.unit('ControlGroup')}/memory.events'")
-        assert re.search(r"^oom_kill [1-9]", events, re.MULTILINE), events
+    def a_reader_outlives_the_units_out_of_memory_kill(self) -> None:
+        """Another process fills the unit's memory, and the kernel must choose the daemon.
+
+        Setting a limit below what the unit uses would not do: Linux 6.1 then may kill twice.
+        """
+        cgroup = f"/sys/fs/cgroup{self.unit('ControlGroup')}"
+        limit = f"systemctl set-property --runtime {UNIT} MemorySwapMax=0 MemoryMax="
+        self.node.write("/srv/fill.py", FILL_MEMORY)
+        with self.under_a_reader():
+            before = self.status()
+            self.run(f"{limit}{int(self.unit('MemoryCurrent')) + (8 << 20)}")
+            self.run(f"cd {cgroup}; echo $$ >cgroup.procs; exec python3 /srv/fill.py", check=False)
+            self.run(f"{limit}infinity")
+            after = self.status()
+        assert (after["pid"], after["restarts"]) == (before["pid"], before["restarts"] + 1)
+        assert self.unit("NRestarts") == "0"
 
     def an_idle_timeout_clears_an_automount_whose_relay_was_killed(self) -> None:
-        self.run("sed -i s/_netdev/_netdev,x-systemd.idle-timeout=30/ /etc/fstab")
+        self.run("sed -i s/_netdev/_netdev,x-systemd.idle-timeout=15/ /etc/fstab")
         self.run("systemctl daemon-reload; systemctl start mnt-fstab.automount")
         self.run(f"kill -9 {self.status('/mnt/fstab')['pid']}")
-        assert "not connected" in self.run("stat -f /mnt/fstab", check=False)
+        # A request that comes while the relay is still dying is aborted. Later ones are refused.
+        said = self.run("! stat -f /mnt/fstab && ! stat -f /mnt/fstab")
+        assert "not connected" in said, said
         wait_for(lambda: "/mnt/fstab" not in mount_points(), "the idle timeout")
         self.reads(OLD, 9, "/mnt/fstab")
         self.run("systemctl stop mnt-fstab.mount mnt-fstab.automount")
 
     def the_loader_reads_directly_and_by_batch_files_and_outlives_a_daemon(self) -> None:
+        run(f"ip address add {ADDRESS}/32 dev lo")
         store, point = start_store(), WORK / "corpus"
         (WORK / "python").write_text(PYTHON)
         mount = f"mkdir {point}; mdsfs mount {store.url}/corpus {point} --allow-other"
@@ -49,6 +69,8 @@ class GuestCheck(Check):
             training = Training(f"direct-{direct}")
             train = f"MDSFS_LOADER_DIRECT={direct} sh {WORK}/python train.py {point}"
             trainer = self.node.start(f"cd {training.folder}; {train}", "alice")
+            wait_for(lambda t=training, p=trainer: t.batches() or p.poll(), "the trainer")
+            assert trainer.poll() is None, trainer.communicate()[0]
             training.wait_until_paused()
             run(f"kill -9 {self.status(str(point))['daemon_pid']}")
             training.allow()
@@ -66,8 +88,7 @@ if __name__ == "__main__":
         [
             check.the_service_serves_samples,
             check.a_reader_outlives_kill_9_of_the_daemon,
-            check.a_reader_outlives_a_daemon_that_is_killed_for_lack_of_memory,
-            check.the_kernel_counted_that_kill,
+            check.a_reader_outlives_the_units_out_of_memory_kill,
             check.an_automount_mounts_at_the_first_read,
             check.an_idle_timeout_clears_an_automount_whose_relay_was_killed,
             check.the_loader_reads_directly_and_by_batch_files_and_outlives_a_daemon,

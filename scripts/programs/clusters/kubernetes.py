@@ -130,8 +130,10 @@ def outlives_kills(training: Training) -> None:
     kill("daemon_pid")
     training.advance()
     assert status(the_mount())["restarts"] == 1
+    assert "is gone: waiting" not in run("kubectl logs job/train --container train")
     kill("pid")
     training.advance()
+    assert "is gone: waiting" in run("kubectl logs job/train --container train")
     wait_for(lambda: run(f"mdsfs status {the_mount()}", check=False), "the new container")
     assert status(the_mount())["restarts"] == 0
 
