@@ -21,15 +21,6 @@ PART_SECONDS = 3600
 
 
 @contextlib.contextmanager
-def alone(name: str) -> Iterator[None]:
-    """Waits for any other run that holds this name. Different parts can run side by side."""
-    trees.KEPT.mkdir(parents=True, exist_ok=True)
-    with open(trees.KEPT / f"{name}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-
-
-@contextlib.contextmanager
 def own_cgroups() -> Iterator[list[Path]]:
     """A new cgroup below ours in each version 1 hierarchy. The node can see no others."""
     lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
@@ -55,11 +46,10 @@ def own_cgroups() -> Iterator[list[Path]]:
 
 
 def run_part(part: str) -> bool:
-    with alone("trees"):
-        tree = trees.prepare(part)
+    tree = trees.prepare(part)
     scratch = Path(tempfile.mkdtemp(prefix=f"mdsfs-{part}-", dir="/var/tmp"))
     unshare = ["unshare", "--mount", "--pid", "--net", "--ipc", "--uts", "--cgroup", "--kill-child"]
-    with alone(part), own_cgroups() as cgroups:
+    with own_cgroups() as cgroups:
         done = subprocess.run(
             [*unshare, Path(__file__).with_name("node.sh"), tree, scratch, ROOT, TOOLS, part],
             env={"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8"},
@@ -83,13 +73,16 @@ def main() -> None:
     if {"slurm", "kubernetes"} & set(parts) and not Path("/sys/fs/cgroup/freezer/tasks").exists():
         parser.error("slurm and kubernetes are set up for a host with cgroup version 1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    failed = False
-    for part in parts:
-        began = time.monotonic()
-        passed = run_part(part)
-        failed |= not passed
-        verdict = "passed" if passed else "FAILED"
-        print(f"{part} {verdict} in {time.monotonic() - began:.0f} s\n", flush=True)
+    trees.KEPT.mkdir(parents=True, exist_ok=True)
+    with open(trees.KEPT / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another run could rebuild the tree under our node.
+        failed = False
+        for part in parts:
+            began = time.monotonic()
+            passed = run_part(part)
+            failed |= not passed
+            verdict = "passed" if passed else "FAILED"
+            print(f"{part} {verdict} in {time.monotonic() - began:.0f} s\n", flush=True)
     sys.exit(failed)
 
 

@@ -33,15 +33,17 @@ class GuestCheck(Check):
     def a_reader_outlives_the_units_out_of_memory_kill(self) -> None:
         """Another process fills the unit's memory, and the kernel must choose the daemon.
 
-        Setting a limit below what the unit uses would not do: Linux 6.1 then may kill twice.
+        Linux 6.1 may kill again before the daemon's memory is free. The filler's score makes it
+        the second choice, ahead of the relay.
         """
         cgroup = f"/sys/fs/cgroup{self.unit('ControlGroup')}"
         limit = f"systemctl set-property --runtime {UNIT} MemorySwapMax=0 MemoryMax="
+        enter = "echo 100 >/proc/self/oom_score_adj; echo $$ >cgroup.procs"
         self.node.write("/srv/fill.py", FILL_MEMORY)
         with self.under_a_reader():
             before = self.status()
             self.run(f"{limit}{int(self.unit('MemoryCurrent')) + (8 << 20)}")
-            self.run(f"cd {cgroup}; echo $$ >cgroup.procs; exec python3 /srv/fill.py", check=False)
+            self.run(f"cd {cgroup}; {enter}; exec python3 /srv/fill.py", check=False)
             self.run(f"{limit}infinity")
             after = self.status()
         assert (after["pid"], after["restarts"]) == (before["pid"], before["restarts"] + 1)

@@ -15,7 +15,8 @@ NEEDLESS_FOLDERS = "wheels usr/lib/jvm usr/share/doc usr/share/locale usr/share/
 SHARED = ("checkout", "tools")
 """The guest reads these over 9p. That is too slow for the rest, which is copied to a disk."""
 CLOCK = ("-icount", "shift=0")
-"""While the guest works, its clock counts instructions. So a busy host trips none of its timers."""
+"""While the guest works, its clock counts instructions. So a busy host trips none of its timers,
+and the times that it prints for its steps are far shorter than the real ones."""
 INIT = f"""#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mkdir -p /dev /new
@@ -33,7 +34,7 @@ After=basic.target
 [Service]
 WorkingDirectory=/checkout
 ExecStart=/opt/mdsfs/bin/python -u -m scripts.programs.clusters.guest
-ExecStopPost=/bin/sh -c 'test $$EXIT_STATUS = 0 || journalctl -n 30 _TRANSPORT=journal _TRANSPORT=stdout | cat'
+ExecStopPost=/bin/sh -c 'test $$EXIT_STATUS = 0 || journalctl -n 30 -t mdsfs -t systemd | cat'
 ExecStopPost=/bin/echo guest: ${SERVICE_RESULT}
 ExecStopPost=/usr/bin/busybox poweroff -f
 StandardOutput=tty

@@ -163,7 +163,7 @@ class Check:
         states = run("squeue --noheader --states all --name wrap --format %T")
         assert states.split() == ["COMPLETED"] * 8
         scanned = as_alice("mdsfs stats s3://bucket/corpus --scan-file ~/corpus.scan --json")
-        assert str(CORPUS.lengths.sum()) in scanned, scanned
+        assert json.loads(scanned)["scanned"] and str(CORPUS.lengths.sum()) in scanned, scanned
         assert json.loads(as_alice("mdsfs info ~/converted --json"))["num_samples"] == 20_000
 
 
