@@ -3,10 +3,12 @@
 That needs no socket, works wherever the mount can be seen, and the kernel tells who is asking.
 """
 
+import ctypes
 import errno
-import fcntl
 import os
 from pathlib import Path
+
+from mdsfs.mounting import kernel_calls
 
 _ANSWER_BYTES = 4096
 RESTART, PROBLEM = (2 << 30 | _ANSWER_BYTES << 16 | ord("m") << 8 | code for code in (0xD1, 0xD2))
@@ -16,17 +18,18 @@ _RESULT = bytes(16)
 
 def ask(path: Path, command: int) -> str | None:
     """Gives the relay's answer, or None for a mount of a release that had no relay."""
-    answer = bytearray(_ANSWER_BYTES)
+    answer = ctypes.create_string_buffer(_ANSWER_BYTES)
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        fcntl.ioctl(fd, command, answer)
+        # With over 1,024 bytes, `fcntl.ioctl` holds the GIL, so no thread could keep a deadline.
+        kernel_calls.call("ioctl", fd, command, ctypes.addressof(answer))
     except OSError as error:
         if error.errno in (errno.ENOTTY, errno.ENOSYS):
             return None
         raise
     finally:
         os.close(fd)
-    return answer.rstrip(b"\0").decode(errors="replace")
+    return answer.value.decode(errors="replace")
 
 
 def reply_body(text: str) -> bytes:

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from mdsfs.errors import MdsfsError
-from mdsfs.mounting import mountpoint
 from mdsfs.mounting.lock import MountLock, runtime_file
 from tests.rig.command import MDSFS, arguments
 from tests.rig.corpus import Corpus
@@ -88,15 +88,45 @@ def test_a_dead_mount_is_named_and_cleared(mdsfs, mount, corpus, data, point):
     assert not is_mounted(point)
 
 
-def test_a_relay_that_stands_still_does_not_hang_the_status(mount, data, monkeypatch):
+STATUS_OF_A_STOPPED_RELAY = """
+import os, signal, sys
+from pathlib import Path
+from mdsfs.errors import MdsfsError
+from mdsfs.mounting import mountpoint
+
+path, relay, moment = Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+
+def stop(now):
+    if now == moment:
+        os.kill(relay, signal.SIGSTOP)
+        threads = list(Path(f"/proc/{relay}/task").glob("*/stat"))
+        while not all(") T " in thread.read_text() for thread in threads):
+            pass
+
+def open_and_stop(*arguments, real=os.open):
+    fd = real(*arguments)
+    stop("after the open")
+    return fd
+
+os.open, mountpoint.ANSWER_SECONDS = open_and_stop, 1
+stop("at once")
+try:
+    mountpoint.read_status(path)
+except MdsfsError as error:
+    print(error, flush=True)
+os._exit(0)
+"""
+
+
+@pytest.mark.parametrize("moment", ["at once", "after the open"])
+def test_a_relay_that_stands_still_does_not_hang_the_status(moment, mount, data):
     mounted = mount(data)
-    monkeypatch.setattr(mountpoint, "ANSWER_SECONDS", 0.2)
-    mounted.process.send_signal(signal.SIGSTOP)
+    command = [sys.executable, "-c", STATUS_OF_A_STOPPED_RELAY, mounted.path, str(mounted.pid)]
     try:
-        with pytest.raises(MdsfsError, match="has not answered"):
-            mountpoint.read_status(mounted.path)
+        done = subprocess.run([*command, moment], capture_output=True, text=True, timeout=30)
     finally:
         mounted.process.send_signal(signal.SIGCONT)
+    assert "has not answered" in done.stdout, done.stderr
 
 
 def test_ranks_that_mount_at_once_get_one_mount(data, point):
