@@ -167,7 +167,7 @@ def gathered(monkeypatch):
 
 def test_many_readers_of_large_batches_have_each_made_once(tmp_path, monkeypatch, gathered):
     monkeypatch.setattr(maker, "EXTENT", 1 << 14)
-    monkeypatch.setattr("mdsfs.views.reader.MAX_GAP", 0)
+    monkeypatch.setattr("mdsfs.shards.spans.MAX_GAP", 0)
     monkeypatch.setattr(layouts, "_USUAL_BYTES", 1 << 12)
     monkeypatch.setattr(layouts, "_LARGE_BYTES", 1 << 10)
     corpus = Corpus(shards=4, per_shard=160, mean_tokens=400)

@@ -13,7 +13,7 @@ from safetensors.numpy import load
 from mdsfs.cache.space import footprint
 from tests.formats.specimens import chunk, litdata_index
 from tests.plans import reference, reference_phases
-from tests.relay.test_warm_reads import read_afresh, served_by_the_relay
+from tests.relay.probes import WATCHED_DAEMON, read_afresh, served_by_the_relay
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.mds import read_index, write_mds
@@ -157,7 +157,7 @@ def test_the_relay_alone_serves_phases_of_litdata(mount, tmp_path):
             }
             index["chunks"].append(entry | {"filename": f"chunk-0-{k}.bin"})
         (tmp_path / name / "index.json").write_text(json.dumps(index))
-    mounted = mount(tmp_path / "a", tmp_path / "b")
+    mounted = mount(tmp_path / "a", tmp_path / "b", patch=WATCHED_DAEMON)
     folder = mounted / "shuffled/seed=3,share=1,until=41/then/share=1+2,until=160"
     truth = reference_phases.order([[13, 21, 1, 9], [6, 17]], 3, [([1], 41), ([1, 2], 160)])
     paths = [at(folder, "batches/4", number, "safetensors") for number in range(40)]
