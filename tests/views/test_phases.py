@@ -183,6 +183,18 @@ def test_32_phases_with_long_names_outlive_the_daemon(mount, folders):
     assert caught.value.errno == errno.ENOENT and "at most 32 phases" in mounted.log
 
 
+NOTES_POSITIONS = """
+from pathlib import Path
+from mdsfs.prefetch.lanes import LanePrefetcher
+
+def reading(self, plan, positions, real=LanePrefetcher.reading, folder=Path.cwd()):
+    real(self, plan, positions)
+    (folder / f"heard-{positions.start}").touch()
+
+LanePrefetcher.reading = reading
+"""
+
+
 def test_two_windows_fetch_each_shard_once_a_pass_and_none_waits_at_a_phase(
     mount, faulty, tmp_path
 ):
@@ -193,7 +205,7 @@ def test_two_windows_fetch_each_shard_once_a_pass_and_none_waits_at_a_phase(
         faulty(tmp_path / "data"),
     )
     largest = max(footprint(shard["raw_data"]["bytes"]) for shard in read_index(folders[0]))
-    mounted = mount(store / "0", store / "1", cache_size=2 * 2 * 2 * largest)
+    mounted = mount(store / "0", store / "1", cache_size=2 * 2 * 2 * largest, patch=NOTES_POSITIONS)
     folder = mounted / "shuffled/seed=5,window=2,share=3+1,until=512/then/share=5+7,until=2048"
     order = np.load(folder / "order.npy")
 
@@ -203,6 +215,9 @@ def test_two_windows_fetch_each_shard_once_a_pass_and_none_waits_at_a_phase(
             assert batch["__index__"].tolist() == order[8 * number :][:8].tolist()
             truth = [corpus.tokens(i % 512) for i in batch["__index__"].tolist()]
             assert np.array_equal(batch["input_ids"], np.concatenate(truth))
+            # These windows are so small that a reader could pass two between the relay's reports.
+            if number % 4 == 3:
+                wait_until((mounted.path.parent / f"heard-{8 * number}").exists, "the report")
 
     def fetched():
         return Counter(get.name for get in store.gets())
