@@ -35,6 +35,7 @@ _SPELLINGS = dict.fromkeys(("", "true", "yes", "on", "1"), True) | dict.fromkeys
 )
 _PROTOCOL = 1
 _ROWS_ASKED, _BATCHES_ASKED = 8192, 1024
+_FIRST_MAP_DIVISOR = 9
 _MAX_FILES_BETWEEN_TRIES = 32
 _REPORT_SECONDS = 0.05
 _SHOW_USE_SECONDS = 3.0
@@ -117,11 +118,11 @@ class _Queue(deque[Spans]):
     def __init__(self, batches: Iterator[Spans], at_once: int) -> None:
         super().__init__()
         self._batches = batches
-        self._at_once = at_once
+        self.at_once = at_once
 
     def upcoming(self, skip: int) -> list[Spans]:
-        self.extend(islice(self._batches, max(skip + self._at_once - len(self), 0)))
-        return list(islice(self, skip, skip + self._at_once))
+        self.extend(islice(self._batches, max(skip + self.at_once - len(self), 0)))
+        return list(islice(self, skip, skip + self.at_once))
 
 
 class _Connection:
@@ -148,9 +149,12 @@ class _Connection:
     def read(self, queue: _Queue) -> Iterator[Arrays]:
         """Takes batches from the queue and yields them, until one has no cached shard."""
         report_at = 0.0
-        while current := self._take_answer() or self._ask_now(queue.upcoming(0)):
+        # The loop waits for the first map, so that is small. Each later one is made while the one
+        # before it is read, which leaves time for three times as many batches.
+        first = -(-queue.at_once // _FIRST_MAP_DIVISOR)
+        while current := self._take_answer() or self._ask_now(queue.upcoming(0)[:first]):
             with closing(current):
-                self._send(queue.upcoming(current.batches))
+                self._send(queue.upcoming(current.batches)[: max(first, 3 * current.batches)])
                 for arrays in current.read():
                     queue.popleft()
                     self._reached += 1
