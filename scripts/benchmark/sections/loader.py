@@ -109,7 +109,9 @@ def _compare(bench, sheet, work, ranks, ours, litdata, streaming, forms=None):
         dict(zip(names, (_lasting(each, seconds) for each in (ours, litdata)), strict=True))
     )
     runs["mdsfs loader through files"] = [_lasting(partial(ours, direct=False), seconds)()]
-    setting, _, run = _at_its_best(streaming, allowed(_WORKERS), seconds)
+    # Without workers, its cold epoch takes minutes.
+    settings = {"2 workers": _WORKERS["2 workers"]} if work is COLD else allowed(_WORKERS)
+    setting, _, run = _at_its_best(streaming, settings, seconds)
     runs[f"mosaicml-streaming, {setting}"] = [run]
     sheet.table(work.title, "samples", runs, ranks)
 
