@@ -48,6 +48,9 @@ _SILENT_SECONDS = 5.0
 _PIN_SECONDS = 10.0
 """For this long after its download, nothing evicts a pinned shard. For this long after its last
 use, no prefetch does."""
+_COUNT_SPACING = 50
+"""A count is trusted for this many times as long as it took. So a small cache is counted nearly
+every time, and a huge one 2% of the time at most."""
 
 
 def shard_name(dataset: Dataset, shard: int) -> str:
@@ -270,9 +273,11 @@ class CacheFolder:
         return bool(self._oldest_first or self.downloads)
 
     def _evict_listed(self, ledger: Ledger, keep: Container[str] | None, *, pinned: bool) -> bool:
+        kept: list[tuple[int, str]] = []
         while queue := self._finished or self._oldest_first:
             last_use, name = queue.popleft()
             if keep is not None and name in keep:
+                kept.append((last_use, name))
                 continue
             with (
                 suppress(FileNotFoundError),
@@ -288,6 +293,8 @@ class CacheFolder:
                 if may_go:
                     self.remove(ledger, file, name)
                     self._counters.evictions += 1
+                    # Their claims may end before the next count, so they stay in their places.
+                    self._oldest_first.extendleft(reversed(kept))
                     return True
         return False
 
@@ -319,8 +326,7 @@ class CacheFolder:
                     downloads.append(entry.name)
         self._oldest_first, self.downloads = deque(sorted(shards)), downloads
         ledger.add(used - ledger.used)
-        # A small cache is counted nearly every time, and a huge one 2% of the time at most.
-        self._count_expires = began + 50 * (time.monotonic() - began)
+        self._count_expires = began + _COUNT_SPACING * (time.monotonic() - began)
 
     def _keep_membership(self) -> None:
         if self._membership is None or os.fstat(self._membership).st_nlink == 0:

@@ -1,5 +1,6 @@
 """Claims and eviction against a simple model, in seeded orders of reads, reports and releases."""
 
+import math
 import random
 
 import pytest
@@ -39,11 +40,13 @@ def even(tmp_path_factory):
     return Data(Corpus(SHARDS, 1_000, 100), tmp_path_factory.mktemp("even"))
 
 
+@pytest.mark.parametrize("spacing", [0, math.inf], ids=["counted often", "counted seldom"])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_prefetch_evicts_the_oldest_shard_that_nobody_claims(
-    seed, even, faulty, client, cache_dir
+    seed, spacing, even, faulty, client, cache_dir, monkeypatch
 ):
     """The model is a list of the cached shards, the next to be evicted first."""
+    monkeypatch.setattr("mdsfs.cache.folder._COUNT_SPACING", spacing)
     dice, model, claims = random.Random(seed), [], dict.fromkeys(OWNERS, ())
     reader = client(faulty(even.folder), cache_size=even.room_for(FITS))
     shards = reader.shards
