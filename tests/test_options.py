@@ -5,10 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from mdsfs.errors import UsageError
-from mdsfs.options import (
-    DECLARED,
-    Options,
+from mdsfs.cli.settings import (
     Setting,
     from_environment,
     from_lists,
@@ -16,6 +13,8 @@ from mdsfs.options import (
     resolve,
     shell_syntax,
 )
+from mdsfs.errors import UsageError
+from mdsfs.options import DECLARED, Options
 from tests.rig.mds import write_mds
 
 

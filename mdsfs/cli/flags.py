@@ -9,18 +9,16 @@ from typing import Any
 
 import click
 
-from mdsfs.errors import UsageError
-from mdsfs.options import (
-    DECLARED,
-    Options,
+from mdsfs.cli.settings import (
     Setting,
-    flag_of,
     from_environment,
     from_lists,
     misspelt_variables,
     resolve,
     shell_syntax,
 )
+from mdsfs.errors import UsageError
+from mdsfs.options import DECLARED, Options, flag_of
 from mdsfs.watch.log import Log
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ from pathlib import Path
 import click
 
 from mdsfs.cli.flags import command, command_log, load_options, with_options
+from mdsfs.cli.settings import from_lists
 from mdsfs.default_folders import default_log_files
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.mounting import mountpoint
@@ -19,7 +20,7 @@ from mdsfs.mounting.descriptor import take_descriptor
 from mdsfs.mounting.lock import MountLock, mount_pin
 from mdsfs.mounting.sharing import keep_after_jobs
 from mdsfs.mounts import Mount
-from mdsfs.options import DECLARED, INDEX_NAME, Options, from_lists
+from mdsfs.options import DECLARED, INDEX_NAME, Options
 from mdsfs.relay.protocol import IGNORED_SIGNALS
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.wording import printable
