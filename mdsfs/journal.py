@@ -6,7 +6,7 @@ from typing import Protocol
 
 
 class Journal(Protocol):
-    """Writes are cheap, thread-safe and synchronous. A later release reads what this one wrote."""
+    """Writes are cheap, thread-safe and synchronous."""
 
     def items(self) -> Mapping[str, bytes]: ...
 

@@ -3,7 +3,7 @@
     u64 bytes in use | u64 budget | u64 xxh3 of those two | u64 waiting since | u64 last asked
 
 The last two are times by CLOCK_MONOTONIC, of the download that has waited longest for room.
-Release 0.1.0 neither writes nor reads them.
+They may be absent.
 """
 
 import os

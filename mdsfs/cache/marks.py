@@ -4,7 +4,7 @@ Shards can be replaced under an untouched index. Online, a HEAD request tells wh
 --offline would serve old and new shards side by side. So a download marks each shard of its source
 that was cached before the downloaded one was uploaded. The mark stays until a HEAD confirms it.
 
-The mark is the file's last byte. Release 0.1.0 knows only the execute bit, so that is set too.
+The mark is the file's last byte. In a cache that release 0.1.0 wrote, it is the execute bit.
 """
 
 import os
@@ -43,14 +43,16 @@ class UnconfirmedMarks:
                 if name not in self._confirmed:
                     path = self._folder.shard_path(name)
                     with suppress(FileNotFoundError), open_private(path, os.O_RDWR) as file:
-                        _set_mark(file, CONFIRMED, UNCONFIRMED, 0o700)
+                        _set_mark(file, UNCONFIRMED)
 
     def mark_confirmed(self, name: str, file: AutoClosingFile | None = None) -> None:
         """The store has just shown that this is the current version. A new file has no mark."""
         with self._lock:
             self._confirmed.add(name)
             if file is not None:
-                _set_mark(file, UNCONFIRMED, CONFIRMED, 0o600)
+                if os.fstat(file.fileno()).st_mode & stat.S_IXUSR:
+                    os.fchmod(file.fileno(), 0o600)
+                _set_mark(file, CONFIRMED)
 
     @cached_property
     def _newest_first(self) -> dict[str, list[tuple[int, str]]]:
@@ -67,12 +69,10 @@ def _read_mark(file: AutoClosingFile) -> bytes:
     return os.pread(file.fileno(), 1, max(0, os.fstat(file.fileno()).st_size - 1))
 
 
-def _set_mark(file: AutoClosingFile, old: bytes, new: bytes, mode: int) -> None:
+def _set_mark(file: AutoClosingFile, mark: bytes) -> None:
     """Keeps the mtime, by which those who have the file open tell that its shard is unaltered."""
     fd = file.fileno()
     status = os.fstat(fd)
-    if stat.S_IMODE(status.st_mode) != mode:
-        os.fchmod(fd, mode)
-    if _read_mark(file) == old:
-        os.pwrite(fd, new, status.st_size - 1)
+    if (found := _read_mark(file)).isspace() and found != mark:
+        os.pwrite(fd, mark, status.st_size - 1)
         os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))

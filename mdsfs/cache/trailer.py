@@ -13,7 +13,7 @@ import msgspec
 from mdsfs.errors import CacheError
 
 TRAILER_SIZE = 1024
-# Both marks are white space to JSON, so release 0.1.0, whose files end in a space, reads them.
+# Both marks are white space to JSON. The files of release 0.1.0 end in a space.
 CONFIRMED = b"\n"
 UNCONFIRMED = b"\t"
 

@@ -20,7 +20,7 @@ from mdsfs.mounting.descriptor import take_descriptor
 from mdsfs.mounting.lock import MountLock, mount_pin
 from mdsfs.mounting.sharing import keep_after_jobs
 from mdsfs.mounts import Mount
-from mdsfs.options import DECLARED, INDEX_NAME, Options
+from mdsfs.options import DECLARED, Options
 from mdsfs.relay.protocol import IGNORED_SIGNALS
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.wording import printable
@@ -159,15 +159,11 @@ def _check_same(mount: Mount, sources: Sequence[str], options: Options) -> None:
     remedy = "run `mdsfs unmount` on it, or choose another"
     if status["sources"] != [public_name(source) for source in sources]:
         raise MdsfsError(f"{busy}; {remedy}")
-    if (
-        "endpoints" in status
-        and not options.offline
-        and status["endpoints"] != endpoints_of(sources, options)
-    ):
+    if not options.offline and status["endpoints"] != endpoints_of(sources, options):
         theirs = ", ".join(status["endpoints"]) or "the store's default one"
         raise MdsfsError(f"{busy} from another endpoint, {theirs}; {remedy}")
-    if (index_name := status.get("index_name", INDEX_NAME)) != options.index_name:
-        raise MdsfsError(f"{busy} by another index, {index_name}; {remedy}")
+    if status["index_name"] != options.index_name:
+        raise MdsfsError(f"{busy} by another index, {status['index_name']}; {remedy}")
     if options.expect_fingerprint not in (None, status["fingerprint"]):
         raise MdsfsError(
             f"{path} serves the version with fingerprint {status['fingerprint']}, not "

@@ -42,8 +42,7 @@ def _rows(found: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         f"mdsfs {found['version']}, pid {found['pid']}, "
         f"up {timedelta(seconds=int(found['uptime_seconds']))}, {recent['busy']:.0%} busy",
     )
-    if "restarts" in found:
-        yield "restarts", f"{found['restarts']:,}; the daemon is now pid {found['daemon_pid']}"
+    yield "restarts", f"{found['restarts']:,}; the daemon is now pid {found['daemon_pid']}"
     yield (
         "read rate",
         f"{recent['opens_per_second']:,.0f} files/s, "

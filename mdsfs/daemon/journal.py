@@ -2,7 +2,7 @@
 
     record:  length of the key (u32) | length of the value (i64; -1 deletes) | key | value
 
-A record that a crash cut short is passed over. Later releases read this format too.
+A record that a crash cut short is passed over.
 """
 
 import os

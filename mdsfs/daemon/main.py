@@ -70,8 +70,6 @@ def _leave_signals_to_the_relay() -> None:
     # Not SIG_IGN, which programs that we start would inherit.
     for signum in (signal.SIGINT, signal.SIGHUP):
         signal.signal(signum, lambda *_: None)
-    for signum in protocol.IGNORED_SIGNALS:  # A relay of an earlier release has not done this.
-        signal.signal(signum, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 

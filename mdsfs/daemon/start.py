@@ -40,7 +40,7 @@ class Start:
     counts: memoryview
     kept: Mapping[str, FileIO]
     read_only: ReadOnlyMount | None
-    for_job: bool = False
+    for_job: bool
     """`mdsfs run` made the mount, so a signal that comes to us is meant for its command."""
 
 
@@ -55,13 +55,12 @@ def receive_start(messages: socket.socket) -> Start:
         )
     fields = json.loads(message.payload())
     counts, *kept = message.files
-    known = {name: value for name, value in fields.items() if name in Start.__annotations__}
-    known |= {
+    fields |= {
         "options": msgspec.convert(fields["options"], Options, dec_hook=lambda kind, it: kind(it)),
         "log_file": fields["log_file"] and Path(fields["log_file"]),
         "problems": msgspec.convert(fields["problems"], list[Problem]),
-        "read_only": ReadOnlyMount.inherit(*mount) if (mount := fields.get("read_only")) else None,
+        "read_only": ReadOnlyMount.inherit(*mount) if (mount := fields["read_only"]) else None,
         "counts": memoryview(mmap.mmap(counts.fileno(), 0, prot=mmap.PROT_READ)).cast("Q"),
         "kept": dict(zip(fields["kept"], kept, strict=True)),
     }
-    return Start(**known)
+    return Start(**fields)

@@ -11,8 +11,8 @@ import trio
 from mdsfs.fuse.inodes import Inodes, Slot
 from mdsfs.relay import protocol
 
-_ANSWER_SECONDS = 3.0
-"""An older relay never says which files are open."""
+_ASK_AGAIN_SECONDS = 1.0
+"""The relay drops a message that does not fit into the socket."""
 
 
 class OpenSlots:
@@ -23,15 +23,14 @@ class OpenSlots:
         self._ids = count()
         self._waiting: dict[int, trio.MemorySendChannel[set[int]]] = {}
 
-    async def ask(self) -> set[int] | None:
-        """Returns None if the relay does not answer."""
+    async def ask(self) -> set[int]:
         number = next(self._ids)
-        self._waiting[number], answers = trio.open_memory_channel[set[int]](1)
+        self._waiting[number], answers = trio.open_memory_channel[set[int]](math.inf)
         try:
-            protocol.send(self._relay, "handles", {"id": number})
-            with trio.move_on_after(_ANSWER_SECONDS):
-                return await answers.receive()
-            return None
+            while True:
+                protocol.send(self._relay, "handles", {"id": number})
+                with trio.move_on_after(_ASK_AGAIN_SECONDS):
+                    return await answers.receive()
         finally:
             del self._waiting[number]
 
@@ -55,8 +54,7 @@ class KernelLookup:
         open_slots = await self._open_slots.ask()
 
         def last_use(slot: Slot) -> float:
-            # If the relay does not say, any folder that the kernel remembers may have open files.
-            if open_slots is None or slot.number in open_slots:
+            if slot.number in open_slots:
                 return math.inf
             return max([slot.used, *map(last_use, slot.children.values())])
 

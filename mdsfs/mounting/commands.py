@@ -17,7 +17,7 @@ _RESULT = bytes(16)
 
 
 def ask(path: Path, command: int) -> str | None:
-    """Gives the relay's answer, or None for a mount of a release that had no relay."""
+    """Gives the relay's answer, or None if the mount is another program's."""
     answer = ctypes.create_string_buffer(_ANSWER_BYTES)
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:

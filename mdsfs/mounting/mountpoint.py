@@ -83,11 +83,6 @@ def restart_daemon(path: Path) -> None:
     with _explaining(path):
         _ask(path, lambda: os.statvfs(path))
         problem = commands.ask(path, commands.RESTART)
-    if problem is None:
-        raise MdsfsError(
-            f"{path} was mounted by a release that cannot restart; "
-            "unmount it between jobs, and mount it again"
-        )
     if problem:
         raise MdsfsError(problem)
 

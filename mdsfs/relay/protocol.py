@@ -22,9 +22,9 @@ travels as a memfd: a large datagram needs contiguous kernel memory, which a bus
                     drop       a piece map and shards that are no longer to be used
                     handles    asks which files are open
 
-A relay runs for weeks, and may start the daemon of a later release. Both sides ignore messages and
-fields that they do not know. Any other change needs a new VERSION, and a daemon must either go on
-speaking the older ones or refuse to start.
+A relay runs for weeks, and may start the daemon of a later release. A daemon refuses to start under
+a relay with another VERSION, so raise it for any change to these messages, to the fields of `start`
+or to the journal. That check relies on the message header, the field `protocol` and FAILURE.
 """
 
 import ctypes
@@ -41,7 +41,7 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 
 STACKS_SIGNAL = signal.SIGRTMIN
 """Makes a daemon log its threads' stacks."""
@@ -60,10 +60,7 @@ MAX_DATAGRAM = 256 << 10
 _MAX_DESCRIPTORS = 253
 
 OPENS, SERVED_BYTES, HITS, FAILED_REQUESTS, BUSY_NS, COPYING_NS = range(6)
-"""Places in the array of 64-bit counts that the relay writes and the daemon reads.
-
-A count that an older relay does not know stays at 0.
-"""
+"""Places in the array of 64-bit counts that the relay writes and the daemon reads."""
 COUNTS_BYTES = 4096
 
 # An inode number:   | slot: 27 bits | kind: 2 bits | number: 34 bits |

@@ -17,7 +17,6 @@ from tests.rig.environment import ROOT, TOOLS
 SECTIONS = (
     "loader",
     "batches",
-    "relay",
     "order",
     "files",
     "cold",

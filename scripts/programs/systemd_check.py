@@ -9,7 +9,7 @@ from pathlib import Path
 
 from scripts.programs.container import Container, Machine
 from tests.rig.corpus import Corpus
-from tests.rig.environment import ACCESS_KEY, ROOT, SECRET_KEY, wait_until
+from tests.rig.environment import ACCESS_KEY, SECRET_KEY, wait_until
 from tests.rig.faulty import FaultyStore
 
 OLD, NEW = (Corpus(shards=4, per_shard=10, mean_tokens=100, seed=seed) for seed in (1, 2))
@@ -138,17 +138,6 @@ class Check:
         assert self.unit("NRestarts") == "0"
         return None
 
-    def the_first_releases_unit_file_still_works(self):
-        path = "/etc/systemd/system/mdsfs@.service"
-        current = (self.node.root / path[1:]).read_text()
-        old = (ROOT / "tests/service/stored/0.1.0/mdsfs@.service").read_text()
-        for text in (old.replace("/usr/local/bin", "/opt/mdsfs/bin"), current):
-            self.node.write(path, text)
-            self.run(f"systemctl daemon-reload; systemctl restart {UNIT}")
-            with self.under_a_reader():
-                self.run(f"kill -9 {self.status()['daemon_pid']}")
-                self.run(f"/opt/mdsfs/bin/mdsfs restart '{POINT}'")
-
     def it_comes_back_after_kill_9_of_the_relay(self):
         self.run(f"kill -9 {self.unit('MainPID')}")
         self.comes_back(1)
@@ -271,7 +260,6 @@ class Check:
         a_reader_outlives_kill_9_of_the_daemon,
         a_reload_moves_a_reader_to_new_code_unless_that_is_broken,
         a_reader_outlives_a_daemon_that_is_killed_for_lack_of_memory,
-        the_first_releases_unit_file_still_works,
         it_comes_back_after_kill_9_of_the_relay,
         the_watchdog_restarts_a_relay_that_stands_still,
         it_stops_promptly_under_a_waiting_reader,

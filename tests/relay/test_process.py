@@ -3,9 +3,7 @@
 import errno
 import os
 import re
-import shutil
 import signal
-import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
@@ -18,14 +16,12 @@ from tests.relay.probes import (
     WATCHED_DAEMON,
     lister_of,
     patched_relay,
-    read_afresh,
     served_by_the_relay,
 )
 from tests.rig.corpus import Corpus
 from tests.rig.environment import free_port, wait_until
 from tests.rig.mds import write_mds
 from tests.rig.needs import need
-from tests.rig.releases import unpack_release
 from tests.rig.usage import resources
 
 CORPUS = Corpus(shards=4, per_shard=100, mean_tokens=600)
@@ -170,47 +166,3 @@ def test_the_time_of_the_threads_that_copy_is_counted(mount, data, tmp_path):
             return float(re.search(rb"\nmdsfs_copying_seconds_total (\S+)", answer.read())[1])
 
     wait_until(lambda: copying_seconds() > 0.1, "the copying to be counted")
-
-
-def test_a_mount_of_the_last_release_moves_to_this_code_under_a_reader(
-    mount, mdsfs, data, tmp_path
-):
-    release = unpack_release(tmp_path / "release")
-    program = patched_relay(tmp_path, f"import sys; sys.path.insert(0, '{release}')")
-    m = mount(data, program=program, patch=f"import sys; sys.path.insert(0, '{release}')")
-    old_tar, stop, passes = (m / "tar/000001.tar").read_bytes(), threading.Event(), []
-
-    def read():
-        while not stop.wait(0.05):
-            for number in range(8):
-                check_batch(m, number, read_afresh if len(passes) % 2 else Path.read_bytes)
-                sample = 37 * len(passes) % 350 + number
-                assert m.value("input_ids", sample).read_bytes() == CORPUS.tokens(sample).tobytes()
-            passes.append(None)
-
-    def await_two_passes():
-        goal = len(passes) + 2
-        wait_until(lambda: len(passes) >= goal or reader.done(), "the reader")
-
-    with ThreadPoolExecutor(1) as pool, m.value("input_ids", 399).open("rb") as held:
-        reader = pool.submit(read)
-        try:
-            await_two_passes()
-            assert "source_fingerprints" not in m.describe(), "the release is not what serves"
-            shutil.rmtree(release)
-            m.patch_daemons(WATCHED_DAEMON + "import mdsfs; mdsfs.__version__ = 'this code'")
-            mdsfs("restart", m)
-            await_two_passes()
-        finally:
-            stop.set()
-        reader.result()
-        os.posix_fadvise(held.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        assert held.read() == CORPUS.tokens(399).tobytes()
-    # The old relay can use the new daemon's maps.
-    served_by_the_relay(m, lambda: check_batch(m, 3, size=60))
-    with (m / "tar/000001.tar").open("rb") as tar:
-        assert served_by_the_relay(m, lambda: read_afresh(tar.name)) == old_tar
-    status = m.status()
-    assert (status["version"], status["restarts"], status["failed_requests"]) == ("this code", 1, 0)
-    assert m.describe()["num_samples"] == len(CORPUS)
-    assert "error" not in m.log

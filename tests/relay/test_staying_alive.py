@@ -169,7 +169,7 @@ def test_restart_moves_to_new_code_or_leaves_the_old_daemon_serving(mount, mdsfs
     m = mount(store, patch="", fetch_timeout=2)
     first = m.daemon_pid
     too_new = "from mdsfs.relay import protocol; protocol.VERSION = 99"
-    for code, cause in [(CANNOT_IMPORT, "trio"), (too_new, "protocol 99")]:
+    for code, cause in [(CANNOT_IMPORT, "trio"), (too_new, "and mount again")]:
         m.patch_daemons(code)
         refused = mdsfs("restart", m, check=False)
         assert refused.returncode == 1

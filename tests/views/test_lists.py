@@ -369,21 +369,3 @@ def test_a_deleted_list_makes_room_unless_it_is_open_and_its_name_stays_refused(
     with pytest.raises(FileNotFoundError):
         samples("c")
     assert np.load(mounted / "select/list=b,seed=1/order.npy").tolist() == [1]
-
-
-def test_nothing_that_the_kernel_remembers_is_dropped_if_the_relay_cannot_tell_what_is_open(
-    mount, sources, tmp_path
-):
-    for name in "ab":
-        (tmp_path / f"{name}.txt").write_text("1")
-    patch = """
-        from mdsfs.fuse import lookups
-        from mdsfs.views.derived import lists
-
-        lists.MAX_LISTS, lookups._ANSWER_SECONDS = 1, 0.05
-        lookups.OpenSlots.on_answer = lambda *_: None
-    """
-    mounted = mount(sources[0], lists_dir=tmp_path, patch=patch)
-    assert (mounted / "select/list=a").is_dir()
-    (tmp_path / "a.txt").unlink()
-    assert "a mount keeps at most" in refusal(mounted, "select/list=b")

@@ -4,7 +4,7 @@
     earlier    `OpenDataset.earlier_names`
     shard/N    the `ServedVersion` of shard N
 
-All are MessagePack. A later release reads them, so a new field needs a default.
+All are MessagePack. A change to them needs a new `VERSION` in relay/protocol.py.
 """
 
 from collections.abc import Sequence
