@@ -12,7 +12,7 @@ from mdsfs.dataset.source import Source
 from mdsfs.errors import DatasetError
 from mdsfs.formats.columns import common_encoding, conflict_remedy
 from mdsfs.formats.limits import MAX_COLUMNS, MAX_SAMPLES, MAX_SHARDS
-from mdsfs.formats.model import Column, Schema, ShardEntry, bounds_of
+from mdsfs.formats.model import Column, Ints, Schema, ShardEntry, bounds_of
 
 MAX_SOURCES = 100_000
 
@@ -53,11 +53,26 @@ class Dataset:
 
         It covers the numbers of its first shard and sample, since orders and lists depend on them.
         """
+        return [
+            self._digest_at(shards, [source.version for source in sources])
+            for sources, shards in zip(self.given, self.groups, strict=True)
+        ]
+
+    def content_fingerprints(self) -> list[str | None]:
+        """Like `source_fingerprints`, but the same for a copy. None where a shard has no hash."""
         found = []
         for sources, shards in zip(self.given, self.groups, strict=True):
-            numbers = f"{shards.start} {self.firsts[shards.start]}"
-            found.append(_digest([numbers, *(source.version for source in sources)]))
+            hashes = [each for source in sources if (each := source.index.content_hash)]
+            found.append(self._digest_at(shards, hashes) if len(hashes) == len(sources) else None)
         return found
+
+    def _digest_at(self, shards: range, words: Sequence[str]) -> str:
+        return _digest([f"{shards.start} {self.firsts[shards.start]}", *words])
+
+    def sources_with(self, firsts: Ints) -> list[Source]:
+        """Returns the sources that a view has rows of. `firsts` bounds each shard's rows there."""
+        counts = np.diff(firsts[self.first_shards])
+        return [self.sources[number] for number in np.flatnonzero(counts).tolist()]
 
     def beginnings(self) -> dict[str, int]:
         """The fingerprint and samples of the first source, of the first two, and so on."""

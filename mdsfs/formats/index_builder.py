@@ -1,5 +1,6 @@
 """Checks what an index says about each shard, and stores it in a few flat arrays."""
 
+import hashlib
 import posixpath
 from array import array
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ class IndexBuilder:
         self._name_hashes = array("q")
         self._forms = bytearray()
         self._bounds = array("q", [0])
+        self._content = hashlib.sha256()
+        self._all_have_hashes = True
 
     def add(
         self, samples: int, stated_size: int, schema_number: int, forms: list[Form], header: int = 0
@@ -66,6 +69,13 @@ class IndexBuilder:
         self._numbers.extend((samples, raw_size, stated_size, stored_size, schema_number))
         self._forms += _encode_forms(forms)
         self._bounds.append(len(self._forms))
+        # Loaders keep this hash in their states, so the same index must always give the same one.
+        # It covers the name and the size because a selection with a seed depends on them.
+        if hashes := forms[-1][2] or forms[0][2]:
+            shard_facts = samples, stated_size, forms[-1][0], sorted(hashes.items())
+            self._content.update(_encode_forms(shard_facts))
+        else:
+            self._all_have_hashes = False
 
     def finish(self, format: str, schemas: Sequence[Schema]) -> Index:
         blob, bounds = self._forms, self._bounds
@@ -84,7 +94,8 @@ class IndexBuilder:
             return [_decode_forms(blob[start:stop])[-1][0] for start, stop in pairwise(bounds)]
 
         tables = samples, raw_sizes, stored_sizes, schemas, schema_numbers
-        index = Index(format, *tables, entry, names, stated_sizes)
+        content = self._content.hexdigest() if self._all_have_hashes else None
+        index = Index(format, *tables, entry, names, stated_sizes, content_hash=content)
         hashes = np.sort(np.frombuffer(self._name_hashes, np.int64))
         if repeated_hashes := set(hashes[1:][hashes[1:] == hashes[:-1]].tolist()):
             _check_duplicate_names(index, repeated_hashes)

@@ -11,6 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from mdsfs.formats.facts import TokenizerFacts
+
 Ints = NDArray[np.int64]
 
 Read = Callable[[int, int], bytes]
@@ -210,6 +212,9 @@ class Index:
     """
     variant: str = ""
     """A dash and a hash of `conversions`, if there are any, to end the name of a cached shard."""
+    content_hash: str | None = None
+    """A hash of the shards' own hashes, which is the same for a copy. None if one has no hash."""
+    tokenizer: TokenizerFacts | None = None
 
 
 def bounds_of(sizes: NDArray[np.integer[Any]]) -> Ints:

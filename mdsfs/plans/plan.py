@@ -35,7 +35,6 @@ _NOT_WITH_UNTIL = {
     "size": "until is the number of positions",
     "repeat": "mix the sources with share",
     "range": "choose samples with select/, above the plan",
-    "epoch": "raise until for more passes, each of which has a new order",
 }
 
 
@@ -91,7 +90,8 @@ def _phased(given: dict[str, str], numbers: dict[str, int]) -> PhasedPlan:
     first = Phase(numbers["until"], parse_share(given["share"]) if "share" in given else None)
     window = numbers.get("window", -(-_WINDOW // len(first.sources())))
     lanes, group = numbers.get("lanes", 1), numbers.get("group", 1)
-    return PhasedPlan(numbers["seed"], lanes, window, group, (first,))
+    epoch = numbers.get("epoch", 0)
+    return PhasedPlan(numbers["seed"], lanes, window, group, (first,), epoch, "epoch" in given)
 
 
 def _span(text: str) -> tuple[int, int | None]:

@@ -4,9 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from mdsfs.dataset.joined import Dataset
 from mdsfs.formats.columns import folder_name
-from mdsfs.formats.model import Column
+from mdsfs.formats.facts import TOKEN_COLUMN, TokenizerFacts, common_facts
+from mdsfs.formats.model import Column, Ints
 
 LAYOUT = 1
 
@@ -18,6 +21,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "format": dataset.format,
         "fingerprint": dataset.fingerprint,
         "source_fingerprints": dataset.source_fingerprints(),
+        "content_fingerprints": dataset.content_fingerprints(),
         "num_samples": dataset.num_samples,
         "num_shards": dataset.num_shards,
         "sources": [
@@ -25,8 +29,18 @@ def describe(dataset: Dataset) -> dict[str, Any]:
             for source, first, stop in zip(dataset.sources, firsts, firsts[1:], strict=False)
         ],
         "columns": describe_columns(dataset.columns),
+        "tokenizer": msgspec.to_builtins(tokenizer_of(dataset, dataset.columns, dataset.firsts)),
         "absent": absent_views(dataset),
     }
+
+
+def tokenizer_of(
+    dataset: Dataset, columns: Mapping[str, Column], firsts: Ints
+) -> TokenizerFacts | None:
+    """Returns what holds for the tokens of a view with these columns and these rows."""
+    if TOKEN_COLUMN not in columns:
+        return None
+    return common_facts([source.index.tokenizer for source in dataset.sources_with(firsts)])
 
 
 def describe_columns(columns: Mapping[str, Column]) -> dict[str, Any]:

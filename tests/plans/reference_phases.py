@@ -11,7 +11,11 @@ ONE = 2**58
 PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23)
 
 
-def stream(samples, shard_of, lane, seed, lanes, window):
+def epoch_key(purpose, seed, epoch):
+    return key(purpose, seed, epoch) if epoch else key(purpose, seed)
+
+
+def stream(samples, shard_of, lane, seed, epoch, lanes, window):
     """Yields one lane's draws on the source that has these samples, without end."""
     line = sorted(samples, key=lambda i: splitmix(key("deal", seed), shard_of[i]) >> 24)
     sizes = Counter(shard_of[i] for i in line)
@@ -19,7 +23,7 @@ def stream(samples, shard_of, lane, seed, lanes, window):
         quotas = Counter(x % lanes for x in range(number * len(line), (number + 1) * len(line)))
         part = line[sum(quotas[other] for other in range(lane)) :][: quotas[lane]]
         segments = {shard: list(run) for shard, run in groupby(part, shard_of.__getitem__)}
-        order = splitmix(key("order", seed), number)
+        order = splitmix(epoch_key("order", seed, epoch), number)
         times = {shard: splitmix(order, shard) >> 40 for shard in segments}
         whole = [shard for shard, run in segments.items() if len(run) == sizes[shard]]
         for rank, shard in enumerate(sorted(whole, key=times.get)):
@@ -28,11 +32,12 @@ def stream(samples, shard_of, lane, seed, lanes, window):
         for rank, shard in enumerate(sorted(segments, key=times.get)):
             windows[rank * len(windows) // len(segments)] += segments[shard]
         for held in windows:
-            state = splitmix(splitmix(splitmix(key("mix", seed), number), lane), shard_of[held[0]])
+            mix = splitmix(epoch_key("mix", seed, epoch), number)
+            state = splitmix(splitmix(mix, lane), shard_of[held[0]])
             yield from (held[permute(state, len(held), i)] for i in range(len(held)))
 
 
-def source_of(turn, share, lane, seed, lanes):
+def source_of(turn, share, lane, seed, epoch, lanes):
     left = [(source, Fraction(figure)) for source, figure in enumerate(share) if Fraction(figure)]
     node = 1
     while len(left) > 1:
@@ -42,7 +47,7 @@ def source_of(turn, share, lane, seed, lanes):
         while gcd(stride, lanes) > 1:
             stride += 1
         spacing = lane * stride % lanes * (ONE // lanes)
-        shift = ((splitmix(key("blend", seed), node) >> 6) + spacing) % ONE
+        shift = ((splitmix(epoch_key("blend", seed, epoch), node) >> 6) + spacing) % ONE
         before, after = ((t * rate + shift) // ONE for t in (turn, turn + 1))
         if after > before:
             left, node, turn = lower, 2 * node, before
@@ -51,7 +56,7 @@ def source_of(turn, share, lane, seed, lanes):
     return left[0][0]
 
 
-def order(sources, seed, phases, lanes=1, window=None, group=1):
+def order(sources, seed, phases, lanes=1, window=None, group=1, epoch=0):
     """`sources` has each source's shards' sample counts, and `phases` each (share, until)."""
     window = window or -(-8 // sum(Fraction(figure) > 0 for figure in phases[0][0]))
     shard_of = [k for k, size in enumerate(chain(*sources)) for _ in range(size)]
@@ -61,9 +66,9 @@ def order(sources, seed, phases, lanes=1, window=None, group=1):
         step, lane = divmod(position, lanes)
         turn = step // group
         share = next(share for share, until in phases if turn * group * lanes + lane < until)
-        source = source_of(turn, share, lane, seed, lanes)
+        source = source_of(turn, share, lane, seed, epoch, lanes)
         if (source, lane) not in streams:
             own = range(bounds[source], bounds[source + 1])
-            streams[source, lane] = stream(own, shard_of, lane, seed, lanes, window)
+            streams[source, lane] = stream(own, shard_of, lane, seed, epoch, lanes, window)
         samples.append(next(streams[source, lane]))
     return samples

@@ -31,10 +31,12 @@ class Case:
     lanes: int = 1
     window: int | None = None
     group: int = 1
+    epoch: int = 0
 
     @property
     def name(self):
         keys = f"seed={self.seed},lanes={self.lanes},group={self.group},"
+        keys += f"epoch={self.epoch}," if self.epoch else ""
         keys += f"window={self.window}," if self.window else ""
         return keys + "/then/".join(f"share={'+'.join(s)},until={u}" for s, u in self.phases)
 
@@ -67,6 +69,7 @@ def cases(draw, longest=250):
     return Case(
         sources,
         seed=draw(st.integers(0, 2**64 - 1)),
+        epoch=draw(st.sampled_from([0, 0, 1, 2**64 - 1])),
         phases=[(draw(shares(sources)), until) for until in untils],
         lanes=draw(st.sampled_from([1, 2, 3, 8, 17, 64])),
         window=draw(st.sampled_from([None, 1, 2, 3])),
@@ -336,7 +339,6 @@ def test_spellings_of_one_run_agree():
         ("seed=7,share=1,until=9,size=9", "has no size"),
         ("seed=7,repeat=1+1+1,until=9", "has no repeat"),
         ("seed=7,share=1,until=9,range=0:5", "has no range"),
-        ("seed=7,share=1,until=9,epoch=0", "has no epoch"),
         ("seed=7,share=1,until=9,version=2", "version 3 if it has the key until"),
         ("seed=7,version=3", "version 3 if it has the key until"),
         ("seed=7,group=4", "group needs until"),

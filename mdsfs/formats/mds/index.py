@@ -12,6 +12,7 @@ from mdsfs.formats.columns import check_column_count, check_column_names
 from mdsfs.formats.compression import codec_of
 from mdsfs.formats.conversion import converted
 from mdsfs.formats.encodings.npy import MAX_RANK
+from mdsfs.formats.facts import parse_tokenizer_facts
 from mdsfs.formats.framing import Framing, header_size
 from mdsfs.formats.index_builder import Form, IndexBuilder, check_shard_count
 from mdsfs.formats.limits import MAX_SHARD_BYTES
@@ -29,8 +30,9 @@ _Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_SHARD_BYTES)]
 _MAX_FILE_TEXT = 1 << 20
 
 
-class _Version(msgspec.Struct):
+class _Head(msgspec.Struct):
     version: int | float | str | None = None
+    mdsfs: Raw = _NULL
 
 
 class _Shard(msgspec.Struct, gc=False):
@@ -65,7 +67,8 @@ _decode_zip_file = msgspec.json.Decoder(_File | None, strict=False).decode
 
 
 def parse_mds(data: bytes, settings: Settings) -> Index:
-    _check_version(msgspec.json.decode(data, type=_Version).version)
+    head = msgspec.json.decode(data, type=_Head)
+    _check_version(head.version)
     # Count before decoding, so that an index far past the limit takes no memory.
     check_shard_count(data.count(b'"raw_data":'))
     shards = msgspec.json.decode(data, type=_Shards, strict=False).shards
@@ -86,6 +89,8 @@ def parse_mds(data: bytes, settings: Settings) -> Index:
             raise DatasetError(f"shard {number} of the index is not valid: {error}") from None
     formats = "+".join(sorted({shard.format for shard in shards})) or "mds"
     index = builder.finish(formats, schemas.distinct)
+    if head.mdsfs != _NULL:
+        index = replace(index, tokenizer=parse_tokenizer_facts(head.mdsfs))
     return _with_text_shards(index, schemas.text, settings.json_columns) if schemas.text else index
 
 

@@ -21,7 +21,7 @@ import numpy as np
 
 from mdsfs.formats.model import Ints
 from mdsfs.plans.blend import Pace
-from mdsfs.plans.hashing import derive_key, splitmix
+from mdsfs.plans.hashing import splitmix
 from mdsfs.plans.phased.plan import PhasedPlan
 
 _HALF_BITS = 29
@@ -185,7 +185,7 @@ def _shifts(plan: PhasedPlan, depth: int, lanes: Ints) -> Ints:
     Each level visits the evenly spaced values with a stride of its own. With one stride for all,
     the lanes that round up at one level would be the same that round up at the next.
     """
-    hashes = splitmix(derive_key("blend", plan.seed), np.arange(1 << depth)) >> np.uint64(6)
+    hashes = splitmix(plan.key("blend"), np.arange(1 << depth)) >> np.uint64(6)
     shifts: Ints = hashes.view(np.int64)[:, None].repeat(len(lanes), axis=1)
     for level, prime in enumerate(_PRIMES[:depth]):
         stride = next(n for n in count(isqrt(prime * plan.lanes**2)) if gcd(n, plan.lanes) == 1)

@@ -1,11 +1,12 @@
 """A plan with the key `until`, and the phases that names in `then/` add to it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from math import ceil, lcm
 
 from mdsfs.errors import BadNameError
+from mdsfs.plans.hashing import derive_key
 from mdsfs.plans.names import MAX_POSITIONS, parse_number, parse_pairs, parse_share
 
 MAX_PHASES = 32
@@ -37,6 +38,13 @@ class PhasedPlan:
     window: int
     group: int
     phases: tuple[Phase, ...]
+    epoch: int = 0
+    counts_epochs: bool = field(default=False, compare=False, repr=False)
+    """Whether the name has the key `epoch`, which is the sign that another epoch will follow."""
+
+    def key(self, purpose: str) -> int:
+        """A key that changes with the epoch. Epoch 0 has the keys of a name with no epoch."""
+        return derive_key(purpose, self.seed, *[self.epoch] * bool(self.epoch))
 
     def then(self, name: str) -> "PhasedPlan":
         """This plan with one more phase. Raises `BadNameError`."""

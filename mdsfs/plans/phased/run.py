@@ -7,6 +7,7 @@ import numpy as np
 
 from mdsfs.formats.model import Ints
 from mdsfs.plans.lanes import LanePlan, Nearby, OrderCache, Window
+from mdsfs.plans.names import SEEDS
 from mdsfs.plans.phased.mixture import Mixture, lanes_per_mixture
 from mdsfs.plans.phased.plan import PhasedPlan
 from mdsfs.plans.phased.streams import Drawn, Streams
@@ -36,6 +37,14 @@ class Run(LanePlan):
         plan.check_sources(self._streams.sizes.tolist())
         self.num_streams = max(len(phase.sources()) for phase in plan.phases)
         self._width = lanes_per_mixture(plan)
+        self._sources = sources
+        self._scope = scope
+
+    def following(self) -> "Run | None":
+        if not self.plan.counts_epochs:
+            return None
+        plan = replace(self.plan, epoch=(self.plan.epoch + 1) % SEEDS.stop)
+        return Run(plan, self._firsts, self._sources, self._cache, self._scope)
 
     def source_counts(self) -> list[int]:
         counts = np.zeros_like(self._streams.sizes)

@@ -39,10 +39,12 @@ class Streams:
         """`firsts` bounds each shard's samples, and `groups` has each source's shards."""
         self._lanes, self._window = plan.lanes, plan.window
         self._firsts, self._groups, self._cache = firsts, groups, cache
-        self._keys = {name: derive_key(name, plan.seed) for name in ("deal", "order", "mix")}
+        # The deal ignores the epoch, so that each lane keeps its shards.
+        self._keys = {"deal": derive_key("deal", plan.seed)}
+        self._keys |= {name: plan.key(name) for name in ("order", "mix")}
         # Plans that differ only in their phases have the same streams.
         self._dealing = f"{scope}/seed={plan.seed}"
-        self._identity = f"{self._dealing},lanes={plan.lanes},window={plan.window}"
+        self._identity = (self._dealing, plan.epoch, plan.lanes, plan.window)
         self.sizes = np.array([firsts[group.stop] - firsts[group.start] for group in groups])
         self._origins = bounds_of(self.sizes)
         self._num_shards = np.array([len(group) for group in groups])

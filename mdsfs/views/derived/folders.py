@@ -1,6 +1,5 @@
 """Chains the steps: `[select/<selection>/][packed/<packing>/][shuffled/<plan>/]`."""
 
-from dataclasses import replace
 from functools import partial
 
 from mdsfs.views.context import Context
@@ -8,7 +7,7 @@ from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.derived.packed import Packer
 from mdsfs.views.derived.selected import Selector
 from mdsfs.views.derived.shuffled import plan_folder
-from mdsfs.views.derived.step import Step, fingerprint_of
+from mdsfs.views.derived.step import Step
 from mdsfs.views.four_trees import four_trees, sequential_prefetcher
 from mdsfs.views.nodes import Folder, Lazy, Node
 from mdsfs.views.order import PlainOrder, order_file
@@ -34,13 +33,11 @@ def derived_folders(context: Context, mount: DatasetView) -> dict[str, Node]:
 
     async def packing_folder(above: Step, name: str) -> Folder:
         step = await packer.open(above, name)
-        packing = step.keys["packing"], [c.encoding.name for c in step.view.columns.values()]
-        sources = [fingerprint_of(source, *packing) for source in above.source_fingerprints]
-        step = replace(step, source_fingerprints=sources)
         return _step_folder(context, step, shuffled(step))
 
     dataset = context.dataset
-    top = Step(mount, dataset.fingerprint, source_fingerprints=dataset.source_fingerprints())
+    by_source = dataset.source_fingerprints(), dataset.content_fingerprints()
+    top = Step(mount, dataset.fingerprint, *by_source)
     return {"select": Folder(on_demand=selection_folder)} | packed_and_shuffled(top)
 
 

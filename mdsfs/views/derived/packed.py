@@ -20,7 +20,7 @@ from mdsfs.scan.token_columns import token_dtypes
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView, Rows
 from mdsfs.views.derived.documents import Documents, RowCounter, Totals
-from mdsfs.views.derived.step import Step, fingerprint_of
+from mdsfs.views.derived.step import Step, fingerprint_of, narrow_fingerprints
 from mdsfs.views.pieces import LENGTH, LITERAL, SOURCE, START, FilePieces, Pieces
 
 _LENGTHS, _DOCUMENTS = "lengths", "documents"
@@ -56,7 +56,11 @@ class Packer:
         if packing.fit == "best":
             totals["num_long_documents"] = int(counted.long_documents.sum())
             totals["num_dropped_tokens"] = int(counted.dropped_tokens.sum())
-        return Step(view, fingerprint, {**above.keys, "packing": keys}, totals)
+        rules = [(keys, [c.encoding.name for c in view.columns.values()])] * len(view.groups)
+        by_source = narrow_fingerprints(
+            above.source_fingerprints, above.content_fingerprints, rules
+        )
+        return Step(view, fingerprint, *by_source, {**above.keys, "packing": keys}, totals)
 
 
 def _packed_columns(view: DatasetView, names: Sequence[str]) -> dict[str, np.dtype[Any]]:

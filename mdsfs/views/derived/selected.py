@@ -20,7 +20,7 @@ from mdsfs.plans.subset import KeptRows, Subset
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import Rows
 from mdsfs.views.derived.lists import Lists, SampleList
-from mdsfs.views.derived.step import Step, fingerprint_of
+from mdsfs.views.derived.step import Step, fingerprint_of, narrow_fingerprints
 from mdsfs.views.stored_view import StoredView
 
 _KEPT_ROWS_BYTES = 32 << 20
@@ -103,17 +103,16 @@ class Selector:
             abandon_on_cancel=True, limiter=self._limiter,
         )  # fmt: skip
         fingerprint = fingerprint_of(samples_key, sorted(columns))
-        return Step(view, fingerprint, {"selection": keys}, source_fingerprints=by_source)
+        return Step(view, fingerprint, *by_source, {"selection": keys})
 
     def _source_fingerprints(
         self, selection: Selection, sources: Sequence[int], lists: Sequence[SampleList | None]
-    ) -> list[str]:
+    ) -> tuple[list[str], list[str | None]]:
         """Each covers only that SOURCE's columns and its part of each list.
 
         A SOURCE that is added later may bring new columns, a longer list, or the first `except`.
         """
-        dataset, found = self._dataset, []
-        whole = dataset.source_fingerprints()
+        dataset, rules = self._dataset, []
         for source in sources:
             shards = dataset.groups[source]
             bounds = dataset.firsts[[shards.start, shards.stop]]
@@ -133,8 +132,11 @@ class Selector:
             columns = {column.name for schema in schemas for column in schema.columns}
             kept = sorted(columns & (selection.columns or columns))
             cut = [str(fraction) for fraction in selection.slice], selection.seed, selection.by
-            found.append(fingerprint_of(whole[source], selection.version, *cut, *digests, kept))
-        return found
+            rules.append((selection.version, *cut, *digests, kept))
+        wholes, contents = dataset.source_fingerprints(), dataset.content_fingerprints()
+        return narrow_fingerprints(
+            [wholes[n] for n in sources], [contents[n] for n in sources], rules
+        )
 
     def _columns(self, selection: Selection) -> Mapping[str, Column]:
         known = self._dataset.columns

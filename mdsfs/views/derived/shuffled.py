@@ -24,10 +24,11 @@ from mdsfs.views.summary import json_bytes
 
 def plan_folder(context: Context, step: Step, name: str) -> Folder:
     plan, view = parse_plan(name), step.view
+    epochs = None if plan.counts_epochs else f"../{name},epoch={{epoch}}"
     if isinstance(plan, PhasedPlan):
-        return _phased_folder(context, step, plan)
+        return _phased_folder(context, step, plan, epochs)
     epoch = Epoch(plan, view.firsts, view.groups, context.orders, step.fingerprint)
-    files = _files(context, step, epoch, partial(_describe_epoch, view, epoch))
+    files = _files(context, step, epoch, partial(_describe_epoch, view, epoch, epochs))
     return Folder(files, on_demand=_refuse_phases)
 
 
@@ -36,11 +37,17 @@ def _refuse_phases(name: str) -> None:
         raise BadNameError("only a plan with the key until has phases, and until changes the order")
 
 
-def _phased_folder(context: Context, step: Step, plan: PhasedPlan) -> Folder:
+def _phased_folder(context: Context, step: Step, plan: PhasedPlan, epochs: str | None) -> Folder:
+    """`epochs` is the path from here to another epoch's folder, if the name has no epoch."""
     view = step.view
     run = Run(plan, view.firsts, view.groups, context.orders, step.fingerprint)
-    then = Folder(on_demand=lambda name: _phased_folder(context, step, plan.then(name)))
-    return Folder(_files(context, step, run, partial(_describe_run, view, run)) | {"then": then})
+
+    def later_phase(name: str) -> Folder:
+        longer = plan.then(name)
+        return _phased_folder(context, step, longer, epochs and f"../../{epochs}/then/{name}")
+
+    files = _files(context, step, run, partial(_describe_run, view, run, epochs))
+    return Folder(files | {"then": Folder(on_demand=later_phase)})
 
 
 def _files(
@@ -54,7 +61,7 @@ def _files(
     return files | four_trees(context, step.view, order)
 
 
-def _describe_epoch(view: DatasetView, epoch: Epoch) -> dict[str, Any]:
+def _describe_epoch(view: DatasetView, epoch: Epoch, epochs: str | None) -> dict[str, Any]:
     plan = epoch.plan
     start, stop = plan.span
     keys: dict[str, Any] = {
@@ -75,15 +82,16 @@ def _describe_epoch(view: DatasetView, epoch: Epoch) -> dict[str, Any]:
     windows = [_largest_window(view, pool.samples, plan.window) for pool in epoch.pools]
     return {
         "plan": keys,
+        "epoch_path": epochs,
         "num_samples": epoch.count,
         "source_counts": counts or None,
         "working_set": _working_set([windows]),
     }
 
 
-def _describe_run(view: DatasetView, run: Run) -> dict[str, Any]:
+def _describe_run(view: DatasetView, run: Run, epochs: str | None) -> dict[str, Any]:
     plan = run.plan
-    keys = {
+    keys: dict[str, Any] = {
         "seed": plan.seed,
         "lanes": plan.lanes,
         "window": plan.window,
@@ -94,6 +102,9 @@ def _describe_run(view: DatasetView, run: Run) -> dict[str, Any]:
             for phase in plan.phases
         ],
     }
+    # Other plans go without this key, since a job may compare `plan` with the one that it saved.
+    if plan.counts_epochs:
+        keys["epoch"] = plan.epoch
     windows = {}
     for source in {source for phase in plan.phases for source in phase.sources()}:
         shards = view.groups[source]
@@ -102,6 +113,7 @@ def _describe_run(view: DatasetView, run: Run) -> dict[str, Any]:
     by_phase = [[windows[source] for source in phase.sources()] for phase in plan.phases]
     return {
         "plan": keys,
+        "epoch_path": epochs,
         "num_samples": run.count,
         "source_counts": run.source_counts(),
         "working_set": _working_set(by_phase),

@@ -6,8 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from mdsfs.views.dataset_view import DatasetView
-from mdsfs.views.summary import LAYOUT, describe_columns
+from mdsfs.views.summary import LAYOUT, describe_columns, tokenizer_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,24 +18,44 @@ class Step:
 
     view: DatasetView
     fingerprint: str
+    source_fingerprints: Sequence[str]
+    """One for each of `view.groups`, which stays the same when SOURCEs are added after it."""
+    content_fingerprints: Sequence[str | None]
+    """Like `source_fingerprints`, but the same for a copy. None where a shard has no hash."""
     keys: Mapping[str, Any] = field(default_factory=dict)
     """`selection` and `packing`, as `dataset.json` has them."""
     totals: Mapping[str, int] = field(default_factory=dict)
     """The entries of `dataset.json` that do not hold for the folders below."""
-    source_fingerprints: Sequence[str] = ()
-    """One for each of `view.groups`, which stays the same when SOURCEs are added after it."""
 
     def describe(self, own: Mapping[str, Any]) -> dict[str, Any]:
         """Returns `dataset.json` for this folder or a plan in it, around that one's own entries."""
-        dataset = self.view.dataset
+        view, dataset = self.view, self.view.dataset
+        tokenizer = tokenizer_of(dataset, view.columns, view.firsts)
+        if tokenizer and "packing" in self.keys:
+            tokenizer = tokenizer.without_ends()  # A row begins and ends anywhere.
         head = {
             "layout": LAYOUT,
             "format": dataset.format,
             "fingerprint": self.fingerprint,
             "source_fingerprints": self.source_fingerprints,
+            "content_fingerprints": self.content_fingerprints,
         }
-        tail = {"num_shards": dataset.num_shards, "columns": describe_columns(self.view.columns)}
+        tail = {
+            "num_shards": dataset.num_shards,
+            "columns": describe_columns(view.columns),
+            "tokenizer": msgspec.to_builtins(tokenizer),
+        }
         return {**head, **self.keys, **own, **tail}
+
+
+def narrow_fingerprints(
+    sources: Sequence[str], contents: Sequence[str | None], rules: Sequence[Sequence[object]]
+) -> tuple[list[str], list[str | None]]:
+    """Returns both kinds of fingerprint for a step that applies `rules[n]` to source n."""
+    return (
+        [fingerprint_of(source, *rule) for source, rule in zip(sources, rules, strict=True)],
+        [each and fingerprint_of(each, *rule) for each, rule in zip(contents, rules, strict=True)],
+    )
 
 
 def fingerprint_of(*parts: object) -> str:
