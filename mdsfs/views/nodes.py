@@ -4,6 +4,7 @@ A method whose name ends in `_now` runs on the serving loop: it never waits and 
 and returns None when it would have to. The adapter turns any exception into an errno.
 """
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
@@ -12,9 +13,14 @@ from typing import Protocol
 
 import trio
 
+from mdsfs.errors import BadNameError
 from mdsfs.once import Once
 from mdsfs.relay.protocol import PUSH_LIMIT
 from mdsfs.views.pieces import Extent, FileRun
+
+WHY = ".why"
+"""A hidden file in each folder that makes folders on demand: the names it last refused, and why."""
+_REFUSALS_KEPT = 64
 
 
 class File(ABC):
@@ -234,10 +240,22 @@ class Folder:
     """Runs before a listing, and before a name is found missing. It may add to `children`."""
     weight: int = 1
     """For a folder that is made on demand: its memory, as a multiple of a small plan's."""
+    _refusals: dict[str, str] = field(default_factory=dict, init=False, compare=False)
 
-    async def make_child(self, name: str) -> "Folder | None":
-        made = self.on_demand(name) if self.on_demand else None
-        return await made if isinstance(made, Awaitable) else made
+    async def make_child(self, name: str) -> "Node | None":
+        if self.on_demand is None:
+            return None
+        if name == WHY:
+            return Live(lambda: json.dumps(self._refusals, indent=2).encode())
+        try:
+            made = self.on_demand(name)
+            return await made if isinstance(made, Awaitable) else made
+        except BadNameError as error:
+            self._refusals.pop(name, None)
+            self._refusals[name] = str(error)
+            if len(self._refusals) > _REFUSALS_KEPT:
+                del self._refusals[next(iter(self._refusals))]
+            raise
 
 
 Node = Folder | File | Live | Revised

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_json import DatasetJson
 from mdsfs.views.derived.folders import derived_folders
+from mdsfs.views.derived.step import refuse_misplaced_step
 from mdsfs.views.four_trees import four_trees, sequential_prefetcher
 from mdsfs.views.keys import keys_folder
 from mdsfs.views.mds import mds_folder
@@ -33,4 +34,4 @@ def build_tree(context: Context, status: Callable[[], bytes]) -> Folder:
     }
     if "mds" not in absent_views(dataset):
         children["mds"] = mds_folder(context, prefetcher)
-    return Folder(children)
+    return Folder(children, on_demand=refuse_misplaced_step)

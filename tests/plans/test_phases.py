@@ -90,6 +90,15 @@ def test_the_order_is_the_specified_one_however_it_is_asked_for(case):
     assert plan.source_counts() == counts.tolist()
 
 
+def test_another_epoch_has_a_new_order_in_which_each_lane_keeps_its_samples():
+    name = "seed=7,lanes=4,until=800"
+    plain, zero, one = (order_of(name + more, [50] * 16) for more in ("", ",epoch=0", ",epoch=1"))
+    assert (plain == zero).all() and (zero == one).mean() < 0.05
+    assert all(sorted(zero[lane::4]) == sorted(one[lane::4]) for lane in range(4))
+    assert epoch_of(name, [50] * 16).following() is None
+    assert (epoch_of(name + ",epoch=0", [50] * 16).following().samples(range(800)) == one).all()
+
+
 def test_large_sources_and_many_lanes_are_worked_out_in_pieces_that_agree(monkeypatch):
     sources = [[3, 1, 4] * 50, [5], UNEVEN[:5], [2] * 90]
     case = Case(sources, 9, [(["5", "1", "2"], 700), (["1", "0", "1", "3"], 1501)], 21, 2, 2)
@@ -279,7 +288,7 @@ def test_the_last_steps_of_the_longest_lane_do_not_overflow():
     mixture = Mixture(plan.plan, range(1))
     sources, draws = (each.tolist() for each in mixture.draws(np.zeros_like(steps), steps))
     assert sources == [
-        reference_phases.source_of(s, share, 0, 2**64 - 1, 1) for s in steps.tolist()
+        reference_phases.source_of(s, share, 0, 2**64 - 1, 0, 1) for s in steps.tolist()
     ]
     assert [mixture.step_of(0, *pair) for pair in zip(sources, draws, strict=True)] == [*steps]
     exact = np.array([*map(float, share)]) / sum(map(float, share)) * 10**10

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from math import ceil, lcm
 
+import numpy as np
+
 from mdsfs.errors import BadNameError
 from mdsfs.plans.hashing import derive_key
 from mdsfs.plans.names import MAX_POSITIONS, parse_number, parse_pairs, parse_share
@@ -42,7 +44,7 @@ class PhasedPlan:
     counts_epochs: bool = field(default=False, compare=False, repr=False)
     """Whether the name has the key `epoch`, which is the sign that another epoch will follow."""
 
-    def key(self, purpose: str) -> int:
+    def key(self, purpose: str) -> np.uint64:
         """A key that changes with the epoch. Epoch 0 has the keys of a name with no epoch."""
         return derive_key(purpose, self.seed, *[self.epoch] * bool(self.epoch))
 

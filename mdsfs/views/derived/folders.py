@@ -7,7 +7,7 @@ from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.derived.packed import Packer
 from mdsfs.views.derived.selected import Selector
 from mdsfs.views.derived.shuffled import plan_folder
-from mdsfs.views.derived.step import Step
+from mdsfs.views.derived.step import Step, refuse_misplaced_step
 from mdsfs.views.four_trees import four_trees, sequential_prefetcher
 from mdsfs.views.nodes import Folder, Lazy, Node
 from mdsfs.views.order import PlainOrder, order_file
@@ -46,7 +46,8 @@ def _step_folder(context: Context, step: Step, later_steps: dict[str, Node]) -> 
     order = PlainOrder(view, sequential_prefetcher(context, view))
     files = {"dataset.json": Lazy(partial(_summary, step)), "order.npy": order_file(view, order)}
     weight = 1 + view.dataset.num_shards // _SHARDS_PER_WEIGHT
-    return Folder(files | four_trees(context, view, order) | later_steps, weight=weight)
+    children = files | four_trees(context, view, order) | later_steps
+    return Folder(children, on_demand=refuse_misplaced_step, weight=weight)
 
 
 def _summary(step: Step) -> bytes:

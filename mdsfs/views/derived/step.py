@@ -4,12 +4,16 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
 import msgspec
 
+from mdsfs.errors import BadNameError
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.summary import LAYOUT, describe_columns, tokenizer_of
+
+_STEPS = ("select", "packed", "shuffled", "then")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,20 @@ class Step:
             "tokenizer": msgspec.to_builtins(tokenizer),
         }
         return {**head, **self.keys, **own, **tail}
+
+
+def refuse_misplaced_step(name: str) -> None:
+    """Explains a name that a dataset's folder lacks, if a step was probably meant.
+
+    Other names pass in silence, since shells and libraries look for many that are not there.
+    """
+    if name == "then":
+        raise BadNameError("only a plan with the key until has phases, and until changes the order")
+    if name in _STEPS or "=" in name or get_close_matches(name.lower(), _STEPS, cutoff=0.7):
+        raise BadNameError(
+            "the steps of a path come in this order, and each is optional: "
+            "select/<selection>/packed/<packing>/shuffled/<plan>/then/<phase>/"
+        )
 
 
 def narrow_fingerprints(
