@@ -68,7 +68,8 @@ class OutputFolder:
         """The file appears whole or not at all. A kill may leave a local one in `scratch`."""
         if not self.is_local:
             body = BytesIO(content) if isinstance(content, bytes | memoryview) else content
-            return self._retries(partial(cast("S3Store", self._store).put, name, body))
+            self._retries(partial(cast("S3Store", self._store).put, name, body))
+            return None
         target, temporary = Path(self.url, name), Path(self.url, scratch, secrets.token_hex(8))
         try:
             temporary.parent.mkdir(parents=True, exist_ok=True)

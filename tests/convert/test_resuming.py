@@ -165,11 +165,11 @@ def test_parts_at_once_write_the_same_bytes_to_s3(source, minio, expected, mdsfs
 def test_a_store_that_fails_for_a_while_is_waited_for(source, convert, minio, monkeypatch):
     real, calls = S3Store.put, itertools.count()
 
-    def put(store, name, content):
+    def put(store, name, content, *condition):
         if next(calls) % 3 < 2:
             content.read(10)
             raise TryAgainError("the server answered 503")
-        real(store, name, content)
+        return real(store, name, content, *condition)
 
     monkeypatch.setattr(S3Store, "put", put)
     bucket = minio.new_bucket()

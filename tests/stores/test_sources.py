@@ -101,7 +101,6 @@ def test_a_store_option_must_be_known_to_the_store_that_it_reaches():
 
 
 def test_an_uploaded_file_reads_back(s3, tmp_path):
-    # Past boto3's threshold for an upload in parts.
     data = bytes(range(256)) * 36_000
     (tmp_path / "made").write_bytes(data)
     options = Options(endpoint_url=s3.endpoint)

@@ -38,6 +38,7 @@ silence_logs("boto3", "botocore", "s3transfer", "urllib3")
 _EXPIRED = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
 _BAD_KEYS = {"InvalidAccessKeyId", "InvalidToken", "InvalidTokenId", "SignatureDoesNotMatch"}
 _TEMPORARY = {
+    "ConditionalRequestConflict",
     "OperationAborted",
     "PriorRequestNotComplete",
     "RequestLimitExceeded",
@@ -63,6 +64,10 @@ _REMEDIES = {
     "PathStyleDomainForbidden": "add --addressing-style virtual",
     "SecondLevelDomainForbidden": "add --addressing-style virtual",
     "RequestTimeTooSkewed": "set this machine's clock",
+}
+_PERMISSIONS = {
+    **dict.fromkeys(["PutObject", "CreateMultipartUpload", "UploadPart"], "s3:PutObject"),
+    "DeleteObject": "s3:DeleteObject",
 }
 _ENDPOINT_HINT = "for a store other than AWS, such as R2 or MinIO, give --endpoint-url"
 # Keys that were stale from the start are unlikely to be renewed while a person waits for a mount.
@@ -201,6 +206,8 @@ class Session:
             return DeniedError(
                 f"{refused}: give the bucket's region, as --region {region or 'NAME'}"
             )
+        if code == "AccessDenied" and (permission := _PERMISSIONS.get(error.operation_name)):
+            return DeniedError(f"{refused}: these credentials need the permission {permission}")
         if status in (400, 401, 403):
             remedy = _REMEDIES.get(code) or self._access_remedy(status, file)
             return DeniedError(f"{refused}: {remedy}")

@@ -1,5 +1,7 @@
 """A folder in Amazon S3, or in a store that speaks its protocol."""
 
+import base64
+import hashlib
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -27,9 +29,8 @@ _MAX_SINGLE_PUT = 4 << 30
 def upload(path: Path, target: Location, options: Options) -> None:
     if not target.parts:
         raise UsageError(f"{target.url!r} names no file")
-    session = S3Store(target, options).session
-    with session.request(target) as client, path.open("rb") as file:
-        client.upload_fileobj(file, _bucket(target), target.path, ExtraArgs=session.payer(target))
+    with path.open("rb") as file:
+        S3Store(target.parent, options).put(target.parts[-1], file)
 
 
 class S3Store(BaseStore):
@@ -79,18 +80,35 @@ class S3Store(BaseStore):
     def restore(self, pinned: Mapping[str, str]) -> None:
         self.session.buckets_reached.add(self.location.host)
 
-    def put(self, name: str, content: IO[bytes]) -> None:
-        """Writes a file from the start of `content`. It appears whole or not at all."""
+    def put(self, name: str, content: IO[bytes], replacing: str | None = None) -> bool:
+        """Writes a file from the start of `content`. It appears whole or not at all.
+
+        `replacing` is the tag that the file must have, or "" if it must not exist. Returns False
+        if the server finds otherwise. Some servers ignore the condition, and some deny it.
+        """
         file = self.location.below(name)
-        bucket, payer = _bucket(file), self.session.payer(file)
+        bucket, extra = _bucket(file), self.session.payer(file)
         size = content.seek(0, os.SEEK_END)
         content.seek(0)
+        # Object Lock demands a checksum. MD5 is the one that every server takes, except for AWS's
+        # directory buckets, and AWS's own uploads in parts.
         with self.session.request(file) as client:
             # The parts of an upload that is killed stay in the bucket, unseen but paid for.
-            if size <= _MAX_SINGLE_PUT:
-                client.put_object(Bucket=bucket, Key=file.path, Body=content, **payer)
-            else:
-                client.upload_fileobj(content, bucket, file.path, ExtraArgs=payer)
+            if size > _MAX_SINGLE_PUT:
+                extra |= {} if self.endpoint else {"ChecksumAlgorithm": "CRC32"}
+                client.upload_fileobj(content, bucket, file.path, ExtraArgs=extra)
+                return True
+            if not bucket.endswith("--x-s3"):
+                extra["ContentMD5"] = _md5(content)
+            if replacing is not None:
+                extra |= {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
+            try:
+                client.put_object(Bucket=bucket, Key=file.path, Body=content, **extra)
+            except client.exceptions.ClientError as error:
+                if error.response["Error"]["Code"] in ("PreconditionFailed", "NoSuchKey"):
+                    return False
+                raise
+        return True
 
     def remove(self, name: str) -> None:
         file = self.location.below(name)
@@ -142,6 +160,14 @@ class S3Store(BaseStore):
 
     def _file_info(self, headers: Mapping[str, str]) -> FileInfo:
         return read_file_info(headers)
+
+
+def _md5(content: IO[bytes]) -> str:
+    md5 = hashlib.md5(usedforsecurity=False)
+    while chunk := content.read(1 << 20):
+        md5.update(chunk)
+    content.seek(0)
+    return base64.b64encode(md5.digest()).decode()
 
 
 def _listed_info(file: Mapping[str, Any], now: int) -> FileInfo | None:
