@@ -1,6 +1,7 @@
 """What `mdsfs convert` records about a dataset, under the top-level key `mdsfs` of its index."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
@@ -29,27 +30,38 @@ class TokenizerFacts(msgspec.Struct, frozen=True):
         return replace(self, bos=None, eos=None)
 
 
-class _Facts(msgspec.Struct):
+class Origin(msgspec.Struct, frozen=True):
+    """Consecutive samples that came from one input of `mdsfs convert`, or from unknown ones."""
+
+    url: str | None
+    samples: int
+
+
+class Facts(msgspec.Struct, frozen=True):
+    version: int = VERSION
+    revision: int = 1
+    """Counts the appends. The index of an earlier revision N is kept as `index.N.json`."""
+    tokenizer: TokenizerFacts | None = None
+    inputs: tuple[Origin, ...] = ()
+    scans: tuple[Annotated[str, msgspec.Meta(pattern=r"^index\.[\w.-]+$")], ...] = ()
+    """The files beside the index that together hold what a scan would find."""
+
+
+class _Version(msgspec.Struct):
     version: int
-    tokenizer: msgspec.Raw = msgspec.Raw(b"null")
 
 
-def parse_tokenizer_facts(text: msgspec.Raw) -> TokenizerFacts | None:
+def parse_facts(text: msgspec.Raw) -> Facts:
     """`text` is the value of the key `mdsfs`. Raises `DatasetError`."""
     try:
-        facts = msgspec.json.decode(text, type=_Facts)
-        if facts.version != VERSION:
+        if (version := msgspec.json.decode(text, type=_Version).version) != VERSION:
             raise DatasetError(
-                f"the index's key 'mdsfs' is of version {facts.version}, and this release reads "
+                f"the index's key 'mdsfs' is of version {version}, and this release reads "
                 f"version {VERSION}: upgrade mdsfs"
             )
-        found: TokenizerFacts | None = _decode_tokenizer(facts.tokenizer)
+        return msgspec.json.decode(text, type=Facts)
     except msgspec.ValidationError as error:
         raise DatasetError(f"the index's key 'mdsfs' is not valid: {error}") from None
-    return found
-
-
-_decode_tokenizer = msgspec.json.Decoder(TokenizerFacts | None).decode
 
 
 def common_facts(each: Sequence[TokenizerFacts | None]) -> TokenizerFacts | None:

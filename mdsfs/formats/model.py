@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from mdsfs.formats.facts import TokenizerFacts
+from mdsfs.formats.facts import Facts, TokenizerFacts
 
 Ints = NDArray[np.int64]
 
@@ -214,7 +214,11 @@ class Index:
     """A dash and a hash of `conversions`, if there are any, to end the name of a cached shard."""
     content_hash: str | None = None
     """A hash of the shards' own hashes, which is the same for a copy. None if one has no hash."""
-    tokenizer: TokenizerFacts | None = None
+    facts: Facts = field(default_factory=Facts)
+
+    @property
+    def tokenizer(self) -> TokenizerFacts | None:
+        return self.facts.tokenizer
 
 
 def bounds_of(sizes: NDArray[np.integer[Any]]) -> Ints:

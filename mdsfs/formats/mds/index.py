@@ -12,7 +12,7 @@ from mdsfs.formats.columns import check_column_count, check_column_names
 from mdsfs.formats.compression import codec_of
 from mdsfs.formats.conversion import converted
 from mdsfs.formats.encodings.npy import MAX_RANK
-from mdsfs.formats.facts import parse_tokenizer_facts
+from mdsfs.formats.facts import parse_facts
 from mdsfs.formats.framing import Framing, header_size
 from mdsfs.formats.index_builder import Form, IndexBuilder, check_shard_count
 from mdsfs.formats.limits import MAX_SHARD_BYTES
@@ -90,7 +90,7 @@ def parse_mds(data: bytes, settings: Settings) -> Index:
     formats = "+".join(sorted({shard.format for shard in shards})) or "mds"
     index = builder.finish(formats, schemas.distinct)
     if head.mdsfs != _NULL:
-        index = replace(index, tokenizer=parse_tokenizer_facts(head.mdsfs))
+        index = replace(index, facts=parse_facts(head.mdsfs))
     return _with_text_shards(index, schemas.text, settings.json_columns) if schemas.text else index
 
 
