@@ -8,7 +8,7 @@ from contextlib import suppress
 from mdsfs.errors import MissingError, StoreError
 from mdsfs.mounts import FSTYPE, mount_on
 from mdsfs.stores.base import BaseStore
-from mdsfs.stores.file_names import is_json_lines, is_parquet
+from mdsfs.stores.file_names import is_json_lines, splits_of
 from mdsfs.stores.model import Precondition, Store
 
 _FOLDERS_AT_EACH_DEPTH = 20
@@ -44,22 +44,18 @@ def explain_missing_index(
         return cause
     searched = [("", store)]
     for depth in range(1, _MAX_DEPTH + 1):
-        if found := [repr(path) for path, below in folders if _has(below, index_name, deadline)]:
-            names = ", ".join(found[:_NAMES_SHOWN]) + " and more" * (len(found) > _NAMES_SHOWN)
+        if found := [path for path, below in folders if _has(below, index_name, deadline)]:
+            names = ", ".join(map(repr, found[:_NAMES_SHOWN]))
+            names += " and more" * (len(found) > _NAMES_SHOWN)
+            every = "" if len(splits_of(found)) > 1 else f", or '{store.url}{'/*' * depth}' for all"
             return MissingError(
                 f"There is no {index_name} in {store.url}, but there are datasets below it: "
-                f"{names}. Give one of them, or '{store.url}{'/*' * depth}' for all."
+                f"{names}. Give one of them{every}."
             )
         searched += folders
         folders = _one_deeper(folders, deadline)
-    for path, folder in searched:
+    for _, folder in searched:
         files = _files(folder, deadline)
-        if path and any(map(is_parquet, files)):
-            return MissingError(
-                f"There is no {index_name} in {store.url}, but there are Parquet files below it, "
-                f"such as in {path!r}. Give that folder, or a pattern such as "
-                f"'{store.url}{'/*' * (path.count('/') + 1)}/*.parquet'."
-            )
         # Folders of every kind have a JSON file or two, such as a configuration.
         if any(is_json_lines(name) and not name.lower().endswith(".json") for name in files):
             return MissingError(

@@ -1,19 +1,27 @@
 """Finds the Parquet files that a SOURCE with no index stands for."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 
+from mdsfs.dataset.walking import Walker
 from mdsfs.errors import DatasetError, DeniedError, MissingError, UsageError
-from mdsfs.options import Options
-from mdsfs.stores.base import BaseStore
-from mdsfs.stores.file_names import is_parquet
+from mdsfs.options import INDEX_NAME, Options
+from mdsfs.stores.base import BaseStore, Listing
+from mdsfs.stores.file_names import is_parquet, refuse_mixed_splits, refuse_tables
 from mdsfs.stores.model import FileInfo, Precondition
 from mdsfs.stores.sources import matching_folders, name_pattern
 from mdsfs.stores.urls import locate_source
+
+_Parts = tuple[str, ...]
+_Files = dict[_Parts, FileInfo | None]
+
+# A store that has no listing raises one of these, and so does the Hub for the parent of a
+# dataset's top folder.
+_NO_LISTING = MissingError, DeniedError, UsageError
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,20 +32,25 @@ class ParquetFiles:
     """By path below that folder, in order of name. A file with no `FileInfo` needs a `stat`."""
 
 
-def find_parquet_files(source: str, options: Options) -> ParquetFiles | None:
-    """A SOURCE names folders, whose own files count, or else it names the files themselves.
-
-    Folders below do not count, since they often hold other splits or other copies of the data.
-    """
-    location = locate_source(source)
+def find_parquet_files(
+    source: str, options: Options, reached: Callable[[int], None] = lambda count: None
+) -> ParquetFiles | None:
+    """A SOURCE names folders, or else the files themselves. The caller explains a None."""
+    location, walker = locate_source(source), Walker(options.max_downloads, reached)
     root = None
-    found: dict[tuple[str, ...], FileInfo | None] = {}
-    for folders, pattern in (location, "*"), *((location.parent, p) for p in location.parts[-1:]):
-        # A store that has no listing raises one of these, and so does the Hub for the parent of a
-        # dataset's top folder. The caller explains what is missing.
-        with suppress(MissingError, DeniedError, UsageError):
+    found: _Files = {}
+    for folders, name in (location, None), *((location.parent, p) for p in location.parts[-1:]):
+        with suppress(*_NO_LISTING):
             stores = matching_folders(folders, options)
-            if more := _files_in(stores, pattern, options):
+            if len(stores) == 1 and (name is None or "*" in name):
+                walker.listing(stores[0])  # Of a lone folder, a refusal is the caller's to explain.
+            if name is None:
+                more = _in_folders(walker, stores)
+            elif "*" in name:
+                more = _matching(walker.level(stores), name)
+            else:
+                more = _named(stores, name, options.max_downloads)
+            if more:
                 plain = takewhile(lambda part: "*" not in part, folders.parts)
                 root, found = stores[0].at("/".join(plain)), found | more
     if root is None:
@@ -48,23 +61,64 @@ def find_parquet_files(source: str, options: Options) -> ParquetFiles | None:
             "Write one * for each level of folders, and one SOURCE for each depth"
         )
     files = {"/".join(parts[len(root.location.parts) :]): info for parts, info in found.items()}
+    if list(found) != [location.parts]:
+        _check_no_table(walker, root, {parts[:-1] for parts in found})
+    refuse_mixed_splits(root.url, files, "SOURCE")
     return ParquetFiles(root, {name: files[name] for name in sorted(files, key=os.fsencode)})
 
 
-def _files_in(
-    stores: Sequence[BaseStore], pattern: str, options: Options
-) -> dict[tuple[str, ...], FileInfo | None]:
-    matches = name_pattern(pattern).fullmatch
+def _in_folders(walker: Walker, stores: Sequence[BaseStore]) -> _Files:
+    """Returns the files in these folders and below them.
 
-    def files(store: BaseStore) -> dict[str, FileInfo | None]:
+    Files below a folder that has its own are often other splits, or other copies of the data.
+    """
+    found: _Files = {}
+    holders: dict[_Parts, BaseStore] = {}
+    if not any(_has_parquet(walker, store) for store in stores):
+        return found
+    for store, listing in walker.walk(stores):
+        if files := _matching([(store, listing)], "*"):
+            parts = store.location.parts
+            for depth in range(len(parts)):
+                if above := holders.get(parts[:depth]):
+                    raise DatasetError(
+                        f"There are Parquet files both in {above.url!r} and below it, such as in "
+                        f"{store.url!r}. Give '{above.url}/*.parquet' for the former, "
+                        f"'{above.url}{'/*' * (len(parts) - depth)}/*.parquet' for the latter, "
+                        "or both."
+                    )
+            holders[parts] = store
+            found |= files
+    return found
+
+
+def _has_parquet(walker: Walker, top: BaseStore) -> bool:
+    """False for a folder of datasets with indexes, even if it has Parquet files among them."""
+    has_files = False
+    for store, listing in walker.glance(top):
+        if INDEX_NAME in listing.files:
+            return False
+        has_files = has_files or bool(_matching([(store, listing)], "*"))
+        if has_files and store is top:
+            break
+    return has_files
+
+
+def _matching(folders: Sequence[tuple[BaseStore, Listing]], pattern: str) -> _Files:
+    matches = name_pattern(pattern).fullmatch
+    return {
+        (*store.location.parts, name): info
+        for store, listing in folders
+        for name, info in listing.files.items()
+        # Spark and Hadoop begin the names of their own files with an underscore.
+        if is_parquet(name) and name[0] != "_" and matches(name)
+    }
+
+
+def _named(stores: Sequence[BaseStore], name: str, threads: int) -> _Files:
+    def file(store: BaseStore) -> _Files:
         try:
-            if "*" in pattern:
-                listed = store.listing().files
-                # Spark and Hadoop begin the names of their own files with an underscore.
-                return {
-                    n: listed[n] for n in listed if is_parquet(n) and n[0] != "_" and matches(n)
-                }
-            return {pattern: store.stat(pattern, Precondition())} if is_parquet(pattern) else {}
+            return {(*store.location.parts, name): store.stat(name, Precondition())}
         except MissingError:
             return {}
         except DeniedError as error:
@@ -72,12 +126,29 @@ def _files_in(
                 raise
             raise DatasetError(f"{error}. Without that folder, samples may be missing.") from error
 
-    with ThreadPoolExecutor(options.max_downloads) as pool:
-        return {
-            (*store.location.parts, name): info
-            for store, found in zip(stores, pool.map(files, stores), strict=True)
-            for name, info in found.items()
-        }
+    with ThreadPoolExecutor(threads) as pool:
+        found = pool.map(file, stores if is_parquet(name) else ())
+        return {parts: info for each in found for parts, info in each.items()}
+
+
+def _check_no_table(walker: Walker, root: BaseStore, folders: set[_Parts]) -> None:
+    """A table's log lies beside its files, or above its partitions and Iceberg's `data/`."""
+    top = root.location.parts
+    while top and (top[-1] == "data" or "=" in top[-1]):
+        top = top[:-1]
+    above = {parts[:depth] for parts in folders for depth in range(len(top), len(parts) + 1)}
+    for parts in sorted(above):
+        if not parts or "=" not in parts[-1]:
+            store = root.at("/".join(parts))
+            with suppress(*_NO_LISTING):
+                refuse_tables(store.url, _log_paths(walker, store))
+
+
+def _log_paths(walker: Walker, store: BaseStore) -> Iterator[str]:
+    for name in walker.listing(store).folders:
+        yield f"{name}/"
+        if name == "metadata":
+            yield from (f"{name}/{file}" for file in walker.listing(store.below(name)).files)
 
 
 def version_of_file(store: BaseStore, info: FileInfo) -> str:

@@ -36,6 +36,26 @@ def test_a_star_matches_in_sorted_order_and_counts_as_one_source(tmp_path, caplo
     assert "logs" in caplog.text
 
 
+@pytest.mark.parametrize("unfinished", ["new", "new/deeper"])
+def test_a_star_never_leaves_out_shards_that_have_no_index(tmp_path, unfinished):
+    for name in "part-a", "part-b", unfinished:
+        numbers(tmp_path / name, range(2))
+    (tmp_path / unfinished / "index.json").unlink()
+    with pytest.raises(DatasetError, match=f"{unfinished}' would be left out") as caught:
+        read(tmp_path / "*")
+    assert read(re.search(r"give '(.*)'", str(caught.value))[1]).num_samples == 4
+
+
+def test_a_star_never_merges_splits(tmp_path):
+    for name in "a/train", "a/val", "b/train", "b/val":
+        numbers(tmp_path / name, range(2 if "train" in name else 1))
+    with pytest.raises(MissingError, match=r"Give one of them\.$"):
+        read(tmp_path)
+    with pytest.raises(DatasetError, match=re.escape(f"For one split, give '{tmp_path}/*/train'")):
+        read(tmp_path / "*/*")
+    assert read(tmp_path / "*/train", tmp_path / "*/val").num_samples == 6
+
+
 def test_a_missing_index_names_the_datasets_below(tmp_path):
     numbers(tmp_path / "train", range(1))
     (tmp_path / "logs").mkdir()

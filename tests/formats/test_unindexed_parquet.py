@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -100,10 +101,7 @@ def test_the_top_of_a_dataset_on_the_hub_is_a_source(tmp_path):
     with SITES["hub"](tmp_path / "site") as site:
         top = site.source.format("")
         site.put({"README.md": b"text", "data/a.parquet": content})
-        with pytest.raises(MissingError, match=r"corpus/\*/\*.parquet"):
-            opened(top, **site.options)
-        site.put({"b.parquet": content})
-        assert opened(top, **site.options).sources[0].index.names() == ["b.parquet"]
+        assert opened(top, **site.options).sources[0].index.names() == ["data/a.parquet"]
 
 
 def test_two_stars_are_refused_since_they_would_match_one_depth_only(tmp_path):
@@ -116,7 +114,7 @@ def test_two_stars_are_refused_since_they_would_match_one_depth_only(tmp_path):
 @pytest.mark.parametrize(
     ("source", "names"),
     [
-        ("", ["a.parquet", "b.PARQUET"]),
+        ("*.PARQUET", ["b.PARQUET"]),
         ("a.parquet", ["a.parquet"]),
         ("a*", ["a.parquet"]),
         ("spark.parquet/", ["part-0.parquet"]),
@@ -144,10 +142,55 @@ def test_a_column_with_a_null_or_another_type_in_any_file_is_json(tmp_path, moun
     assert_npy(content(served.sample("t", 1)), np.arange(6).reshape(2, 3))
 
 
-def test_files_that_do_not_belong_together_are_named(tmp_path, caplog):
-    write(tmp_path / "train-0.parquet")
+def patterns_in(refusal):
+    return re.findall(r"'([^']*)'", str(refusal.value))
+
+
+def test_files_below_a_folder_are_read_unless_it_has_its_own(tmp_path):
+    names = [f"a/{n:02d}/deep/0.parquet" for n in range(30)] + ["b/0.parquet"]
+    for name in *names, "_temporary/0/0.parquet", ".cache/0.parquet":
+        write(tmp_path / name)
+    for source in tmp_path, tmp_path / "*":
+        assert opened(source).sources[0].index.names() == names
+    write(tmp_path / "top.parquet")
+    with pytest.raises(DatasetError, match=r"both in .* and below it") as refusal:
+        opened(tmp_path)
+    found = [opened(each).sources[0].index.names() for each in patterns_in(refusal)[-2:]]
+    assert found == [["top.parquet"], ["b/0.parquet"]]
+
+
+@pytest.mark.parametrize("layout", ["{}-{}.parquet", "data/{}/{}.parquet"])
+def test_splits_are_merged_only_if_each_is_a_source(tmp_path, layout):
+    for split, number in ("train", 0), ("train", 1), ("test", 0):
+        write(tmp_path / layout.format(split, number))
+    for source in tmp_path, tmp_path / "*":
+        with pytest.raises(DatasetError, match=r"several splits \(train, test\)") as refusal:
+            opened(source)
+    training, *both = patterns_in(refusal)[1:]
+    assert opened(training).num_samples == 4
+    assert trio.run(read_dataset, both, Options()).num_samples == 6
+
+
+@pytest.mark.parametrize(
+    ("log", "file", "kind"),
+    [
+        ("_delta_log/0.json", "part-0.parquet", "Delta"),
+        ("_delta_log/0.json", "day=1/part-0.parquet", "Delta"),
+        ("metadata/v1.metadata.json", "data/day=1/0.parquet", "Iceberg"),
+        (".hoodie/hoodie.properties", "day=1/0.parquet", "Hudi"),
+    ],
+)
+def test_a_table_is_refused_however_its_files_are_reached(tmp_path, log, file, kind):
+    write(tmp_path / "table" / log)
+    path = write(tmp_path / "table" / file)
+    for source in tmp_path, tmp_path / "table", path.parent, path.with_name("*.parquet"):
+        with pytest.raises(DatasetError, match=f"/table' is a table in the {kind} format"):
+            opened(source)
+    assert opened(path).num_samples == 2
+
+
+def test_files_that_do_not_belong_together_are_named(tmp_path):
     write(tmp_path / "test-0.parquet")
-    assert opened(tmp_path).num_samples == 4 and "several splits (test, train)" in caplog.text
     write(tmp_path / "z.parquet", n=[1])
     with pytest.raises(
         DatasetError, match=r"'test-0.parquet' and 'z.parquet' has the column 'ids'"
@@ -165,7 +208,6 @@ def test_files_that_do_not_belong_together_are_named(tmp_path, caplog):
         ("a.jsonl", "a.jsonl", "mdsfs convert"),
         ("a.jsonl", "*.jsonl", "mdsfs convert"),
         ("data/a.jsonl", "", "mdsfs convert"),
-        ("data/en/a.parquet", "", r"/\*/\*/\*.parquet"),
         ("config.json", "", "Give the folder that holds it"),
     ],
 )

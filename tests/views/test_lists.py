@@ -29,7 +29,7 @@ MASK = np.isin(np.arange(1000), [0, 5, 999])
 def read(folder, *names, journal=None, lookup=None):
     async def main():
         async with trio.open_nursery() as nursery:
-            found = Lists(folder, DATASETS, journal or MemoryJournal(), {}, nursery)
+            found = Lists(folder, DATASETS, ["Doc"], journal or MemoryJournal(), {}, nursery)
             nursery.cancel_scope.cancel()
         CURRENT_LOOKUP.set(lookup)
         return [await found.union(name.split("+")) for name in names]
@@ -51,6 +51,16 @@ def parquet(**columns):
 def savetxt(numbers, **keys):
     np.savetxt(file := io.BytesIO(), numbers, **keys)
     return file.getvalue()
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".csv", ".parquet"])
+def test_a_list_of_a_columns_values_is_not_taken_for_sample_numbers(tmp_path, suffix):
+    for header in "doc", "sample":
+        content = parquet(**{header: [5]}) if suffix == ".parquet" else f'"{header}"\n5\n'.encode()
+        (tmp_path / (header + suffix)).write_bytes(content)
+    assert read(tmp_path, "sample")[0].numbers.tolist() == [5]
+    with pytest.raises(BadNameError, match=r"named after a column of the dataset.*__index__"):
+        read(tmp_path, "doc")
 
 
 def test_every_way_of_saving_a_list_gives_the_same_one(tmp_path):

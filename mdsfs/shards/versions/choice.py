@@ -1,6 +1,5 @@
 """Decides which version of each SOURCE is served: the store's or, offline, the last one cached."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -19,6 +18,7 @@ from mdsfs.dataset.joined import MAX_SOURCES, Dataset
 from mdsfs.dataset.nearby import explain_missing_index, how_to_convert
 from mdsfs.dataset.parquet_files import find_parquet_files
 from mdsfs.dataset.parsing import parse_source_index, run_probe
+from mdsfs.dataset.patterns import check_matches
 from mdsfs.dataset.source import (
     Source,
     download_index,
@@ -36,8 +36,6 @@ from mdsfs.stores.model import FileInfo, Store
 from mdsfs.stores.sources import open_source
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.counters import Counters
-
-log = logging.getLogger(__name__)
 
 
 async def read_dataset(sources: Sequence[str], options: Options) -> Dataset:
@@ -108,9 +106,12 @@ class _Reader:
             with trio.move_on_after(5):
                 raise await in_thread(explain)
             raise outcomes[0]
-        for store, outcome in zip(stores, outcomes, strict=True):
-            if isinstance(outcome, MissingError):
-                log.warning("Passing over %r, which holds no %s.", store.url, index_name)
+        if len(stores) > 1:
+            without = [
+                stores[n] for n, each in enumerate(outcomes) if isinstance(each, MissingError)
+            ]
+            check = partial(check_matches, [one.url for one, _ in found], without, self._options)
+            await retry_in_thread(check, self._options, self._counters)
         self.saved.append(SavedSource(saved_name, stores[0].endpoint, [kept for _, kept in found]))
         return [one for one, _ in found]
 
@@ -120,7 +121,7 @@ class _Reader:
         if options.index_name != INDEX_NAME:
             return None
         found = await retry_in_thread(
-            lambda reached: find_parquet_files(source, options), options, self._counters
+            partial(find_parquet_files, source, options), options, self._counters
         )
         if found is None:
             return None

@@ -1,8 +1,6 @@
 """Makes an index for Parquet files that have none, from their footers."""
 
 import json
-import logging
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -21,10 +19,6 @@ from mdsfs.shards.together import together
 from mdsfs.stores.model import FileInfo, Precondition
 from mdsfs.watch.counters import Counters
 
-log = logging.getLogger(__name__)
-
-_SPLIT = re.compile(r"(?:^|/)(train|validation|test)\b")
-
 
 async def index_from_footers(
     found: ParquetFiles, saved_index: bytes, options: Options, counters: Counters
@@ -35,13 +29,6 @@ async def index_from_footers(
     """
     store = found.store
     check_shard_count(len(found.files))
-    if len(splits := {match[1] for match in map(_SPLIT.search, found.files) if match}) > 1:
-        log.warning(
-            "The Parquet files in %r are of several splits (%s), and are read as one dataset. "
-            "For one split, give a pattern such as 'train-*.parquet'.",
-            store.url,
-            ", ".join(sorted(splits)),
-        )
     saved = await in_thread(partial(read_footers, saved_index))
     infos: dict[str, FileInfo] = {}
     footers: dict[str, Footer] = {}

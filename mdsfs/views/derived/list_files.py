@@ -9,7 +9,7 @@ import os
 import re
 import stat
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -43,7 +43,11 @@ def version_of(status: os.stat_result) -> FileVersion:
 
 
 def load_list(
-    folder: Path, name: str, datasets: Mapping[str, int], lookup: Lookup | None
+    folder: Path,
+    name: str,
+    datasets: Mapping[str, int],
+    columns: Collection[str],
+    lookup: Lookup | None,
 ) -> ListFile:
     """`datasets` has the fingerprint and samples of each dataset that this one begins with."""
     path = _find(folder, name)
@@ -60,6 +64,11 @@ def load_list(
             content = PARSERS[path.suffix](file)
             if version_of(os.fstat(file.fileno())) != version_of(status):
                 raise BadNameError("was being written: try again when it is complete")
+        if content.values.dtype != np.bool_ and content.is_named_after(columns):
+            raise BadNameError(
+                "is named after a column of the dataset in its header, so it holds that column's "
+                "values and not sample numbers: save the column __index__ of parquet/ instead"
+            )
         numbers = _sample_numbers(content, datasets)
     except BadNameError as error:
         raise BadNameError(f"the list {str(path)!r} {error}") from None
@@ -86,7 +95,7 @@ def without_repeats(numbers: Ints) -> Ints:
 
 def _sample_numbers(content: Content, datasets: Mapping[str, int]) -> Ints:
     """Returns them sorted."""
-    values, fingerprints = content
+    values, fingerprints = content.values, content.fingerprints
     if not datasets.keys() >= set(fingerprints):
         raise BadNameError(
             "states a fingerprint that is not in this mount's own dataset.json, so its numbers are "

@@ -7,7 +7,7 @@ even through the text of an exception. A `BadNameError` here completes the words
 import csv
 import io
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from itertools import islice
@@ -41,6 +41,12 @@ class Content(NamedTuple):
     """Numbers as int64, or a mask as booleans."""
     fingerprints: Sequence[str] = ()
     """Those that its comments state."""
+    header: str = _INDEX
+    """The name of its column."""
+
+    def is_named_after(self, columns: Iterable[str]) -> bool:
+        header = self.header.strip().lower()
+        return header != _INDEX and header in (name.lower() for name in columns)
 
 
 class _RoundedError(Exception):
@@ -94,7 +100,7 @@ def _parse_parquet(file: IO[bytes]) -> Content:
             values, count = batch[0].to_numpy(zero_copy_only=False), count + len(batch)
             _check_array(values.dtype, max(count, parquet.metadata.num_rows))
             parts.append(_numbers_or_mask(values))
-        return Content(np.concatenate(parts))
+        return Content(np.concatenate(parts), header=field.name)
     except (pyarrow.ArrowException, OSError, ValueError):
         raise BadNameError("is not a complete Parquet file: write it again") from None
 
@@ -134,6 +140,7 @@ class _Text:
         self._line = 0
         """The number of the line that was read last."""
         self._fingerprints: list[str] = []
+        self._header = _INDEX
 
     def parse(self, *, is_csv: bool) -> Content:
         parts, count = [np.empty(0, np.int64)], 0
@@ -153,7 +160,7 @@ class _Text:
             ) from None
         finally:
             self._text.detach()
-        return Content(np.concatenate(parts), self._fingerprints)
+        return Content(np.concatenate(parts), self._fingerprints, self._header)
 
     def _parts(self, is_csv: bool) -> Iterator[Ints]:
         lines = self._lines(self._text)
@@ -182,7 +189,9 @@ class _Text:
                 "begins with 0, which may be sample 0 or the header that pandas gives a column "
                 f"with no name: make the first line {_INDEX}"
             )
-        if not (cell[:1].isalpha() or cell.startswith("_")):
+        if cell[:1].isalpha() or cell.startswith("_"):
+            self._header = cell
+        else:
             yield np.array([_number(cell)], np.int64)
         while some := self._text.read(_STEP) + (last := self._text.readline(_MAX_LINE)):
             if len(last) < _MAX_LINE and some.encode().replace(b"\n", b"").isdigit():

@@ -60,6 +60,7 @@ class Lists:
         self,
         folder: Path | None,
         datasets: Mapping[str, int],
+        columns: Collection[str],
         journal: Journal,
         advice: dict[str, str],
         nursery: trio.Nursery,
@@ -67,6 +68,7 @@ class Lists:
         """`datasets` has the fingerprint and samples of each dataset that this one begins with."""
         self._folder = folder
         self._datasets = datasets
+        self._columns = columns
         self._journal = journal
         self._advice = advice
         saved = journal.items()
@@ -119,9 +121,8 @@ class Lists:
         return numbers
 
     async def _copy(self, folder: Path, name: str, keep: Collection[str]) -> Ints:
-        file_name, version, numbers = await trio.to_thread.run_sync(
-            load_list, folder, name, self._datasets, CURRENT_LOOKUP.get(), abandon_on_cancel=True
-        )
+        load = partial(load_list, folder, name, self._datasets, self._columns, CURRENT_LOOKUP.get())
+        file_name, version, numbers = await trio.to_thread.run_sync(load, abandon_on_cancel=True)
         digest = await trio.to_thread.run_sync(_digest, numbers)
         if not self._has_room(len(numbers), self._records):
             await self._make_room(folder, len(numbers), keep)

@@ -59,6 +59,7 @@ class Selector:
         self._lists = Lists(
             context.options.lists_dir,
             context.dataset.beginnings() if context.options.lists_dir else {},
+            context.dataset.columns,
             context.opened.journal or MemoryJournal(),
             context.counters.advice,
             context.nursery,
