@@ -74,6 +74,11 @@ class Dataset:
         counts = np.diff(firsts[self.first_shards])
         return [self.sources[number] for number in np.flatnonzero(counts).tolist()]
 
+    def given_for(self, groups: Sequence[range]) -> list[Sequence[Source]]:
+        """Returns the folders of each of some SOURCEs, which are named by their shards."""
+        by_shards = dict(zip(self.groups, self.given, strict=True))
+        return [by_shards[shards] for shards in groups]
+
     def beginnings(self) -> dict[str, int]:
         """The fingerprint and samples of the first source, of the first two, and so on."""
         found, digest = dict[str, int](), hashlib.sha256()

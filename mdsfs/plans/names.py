@@ -18,6 +18,8 @@ SEEDS = range(1 << 64)
 
 # Python prints a small float with an exponent, and a name is often an f-string.
 _DECIMAL = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e-?[0-9]{1,2})?", re.IGNORECASE)
+_COUNT = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?)(?:e\+?([0-9]{1,2})|([mb]))?", re.IGNORECASE)
+_ZEROS = {"m": 6, "b": 9}
 
 
 def parse_pairs(name: str, kind: str, keys: Sequence[str], example: str) -> dict[str, str]:
@@ -46,6 +48,24 @@ def parse_number(key: str, text: str, allowed: range | None = None) -> int:
     return int(text)
 
 
+def parse_count(key: str, text: str, allowed: range | None = None) -> int:
+    """There is no `k`, since people mean 4,096 by `4k` as often as 4,000."""
+    if (count := _count(text)) is None:
+        raise BadNameError(
+            f"{key} must be a whole number with no sign, such as 4096, 1_000_000, 1e6, 1M or 2B, "
+            f"not {text!r}"
+        )
+    return parse_number(key, str(count), allowed)
+
+
+def _count(text: str) -> int | None:
+    if not (found := _COUNT.fullmatch(text.strip())):
+        return None
+    zeros = _ZEROS[found[3].lower()] if found[3] else int(found[2] or 0)
+    count: Fraction = Fraction(found[1].replace("_", "")) * 10**zeros
+    return int(count) if count.denominator == 1 else None
+
+
 def parse_decimal(text: str, usage: str) -> Fraction:
     """An exact fraction: as a float, 0.29 times 100 samples would be 28 of them."""
     if not _DECIMAL.fullmatch(text.strip()):
@@ -57,7 +77,8 @@ def parse_decimal(text: str, usage: str) -> Fraction:
 
 def parse_share(text: str) -> tuple[Fraction, ...]:
     usage = "share takes numbers joined by +, as in 0.7+0.2+0.1"
-    weights = tuple(parse_decimal(part, usage) for part in text.split("+"))
+    # A source's weight may be its count of samples or of tokens.
+    weights = tuple(parse_decimal(str(_count(part) or part), usage) for part in text.split("+"))
     if not any(weights):
         raise BadNameError("share needs at least one figure above 0")
     return weights

@@ -1,14 +1,14 @@
 """Parses a packing's folder name."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from mdsfs.errors import BadNameError
+from mdsfs.formats.facts import TokenizerFacts
 from mdsfs.plans.names import (
     SEEDS,
+    parse_count,
     parse_decimal,
     parse_label,
     parse_number,
@@ -21,14 +21,32 @@ MAX_LENGTH = 1 << 22
 Figures = tuple[int | float, ...]
 """One for each column, or none if the key was left out."""
 
-_KEYS = ("length", "column", "columns", "bos", "eos", "pad", "fit", "long", "seed", "version")
+KEYS = (
+    "length", "column", "columns", "bos", "eos", "pad", "fit", "long", "seed", "partial", "version",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class PackingName:
+    """The keys as they were given. Most defaults depend on the dataset."""
+
+    length: int
+    columns: tuple[str, ...]
+    bos: Figures
+    eos: Figures
+    pad: Figures
+    fit: str | None
+    long: str
+    seed: int | None
+    partial: bool
+    version: int
 
 
 @dataclass(frozen=True, slots=True)
 class Packing:
+    """With its defaults filled in."""
+
     length: int
-    columns: tuple[str, ...] = ()
-    """If it is empty, the only token column is packed."""
     bos: Figures = ()
     eos: Figures = ()
     pad: Figures = (0,)
@@ -42,21 +60,12 @@ class Packing:
         """How many tokens `bos` and `eos` add to each document."""
         return bool(self.bos) + bool(self.eos)
 
-    def check_figures(self, dtypes: Mapping[str, np.dtype[Any]]) -> None:
-        for key, figures in (("bos", self.bos), ("eos", self.eos), ("pad", self.pad)):
-            for figure, (column, dtype) in zip(figures, dtypes.items(), strict=False):
-                if dtype.kind == "f":
-                    high: int | float = float(np.finfo(dtype).max)
-                    low, what = -high, "numbers"
-                elif dtype.kind == "b":
-                    low, high, what = 0, 1, "whole numbers"
-                else:
-                    low, high, what = np.iinfo(dtype).min, np.iinfo(dtype).max, "ids"
-                if not low <= figure <= high or (dtype.kind != "f" and isinstance(figure, float)):
-                    raise BadNameError(
-                        f"{key}={figure} does not fit the dtype of {column!r}: {dtype.name} holds "
-                        f"the {what} from {low} to {high}"
-                    )
+    def for_source(self, facts: TokenizerFacts | None) -> "Packing":
+        """Returns the packing that adds only the ends that a source does not store."""
+        if facts is None:
+            return self
+        bos, eos = self.bos if facts.bos is None else (), self.eos if facts.eos is None else ()
+        return replace(self, bos=bos, eos=eos)
 
     def describe(self, columns: Sequence[str]) -> dict[str, Any]:
         """Returns the keys for `dataset.json`, which also go into the fingerprint.
@@ -85,29 +94,23 @@ class Packing:
         return keys
 
 
-def parse_packing(name: str) -> Packing:
+def parse_packing(name: str) -> PackingName:
     """Raises `BadNameError`. Whether the columns exist and hold the figures is checked later."""
-    given = parse_pairs(name, "packing", _KEYS, "length=4096,eos=0")
+    given = parse_pairs(name, "packing", KEYS, "length=4096")
     if "length" not in given:
-        raise BadNameError("a packing needs a length, as in length=4096,eos=0")
+        raise BadNameError("a packing needs a length, as in length=4096")
     # An f-string spells a missing id or seed as None.
     optional = {key: text for key, text in given.items() if text.lower() != "none"}
-    columns = _columns(given)
-    count = max(len(columns), 1)
-    bos, eos, pad = (_figures(key, optional.get(key), count) for key in ("bos", "eos", "pad"))
-    fit = _choice("fit", given, ("cut", "best"))
-    long = _choice("long", given, ("cut", "truncate", "drop"))
-    if long != "cut" and fit != "best":
-        raise BadNameError(f"long={long} needs fit=best")
-    return Packing(
-        length=parse_number("length", given["length"], range(1, MAX_LENGTH + 1)),
-        columns=columns,
-        bos=bos,
-        eos=eos,
-        pad=pad or eos or (0,) * count,
-        fit=fit,
-        long=long,
+    return PackingName(
+        length=parse_count("length", given["length"], range(1, MAX_LENGTH + 1)),
+        columns=_columns(given),
+        bos=_figures("bos", optional),
+        eos=_figures("eos", optional),
+        pad=_figures("pad", optional),
+        fit=_choice("fit", given, ("cut", "best")) if "fit" in given else None,
+        long=_choice("long", given, ("cut", "truncate", "drop")),
         seed=parse_number("seed", optional["seed"], SEEDS) if "seed" in optional else None,
+        partial=_choice("partial", given, ("false", "true")) == "true",
         version=parse_version(given.get("version", "1"), "packing", 1),
     )
 
@@ -135,16 +138,9 @@ def _choice(key: str, given: Mapping[str, str], choices: Sequence[str]) -> str:
     return choice
 
 
-def _figures(key: str, text: str | None, count: int) -> Figures:
-    if text is None:
-        return ()
-    parts = [part.strip() for part in text.split("+")]
-    if len(parts) != count:
-        raise BadNameError(
-            f"{key} takes one figure for each packed column, so {count} here, not {len(parts)}: "
-            "two columns look like columns=input_ids+labels,pad=0+-100"
-        )
-    usage = f"{key} must be a token's id or another column's number, as in {key}=0"
+def _figures(key: str, given: Mapping[str, str]) -> Figures:
+    parts = [part.strip() for part in given[key].split("+")] if key in given else []
+    usage = f"{key} must be a token's id or another column's number"
     figures = (
         parse_decimal(part.removeprefix("-"), usage) * (-1 if part.startswith("-") else 1)
         for part in parts

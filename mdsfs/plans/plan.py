@@ -7,6 +7,7 @@ from mdsfs.errors import BadNameError
 from mdsfs.plans.names import (
     MAX_POSITIONS,
     SEEDS,
+    parse_count,
     parse_decimal,
     parse_number,
     parse_pairs,
@@ -21,16 +22,14 @@ MAX_REPEAT = 100
 MAX_GROUP = 65_536
 _WINDOW = 8
 
-_NUMBERS = {
-    "seed": SEEDS,
-    "epoch": SEEDS,
+_COUNTS = {
     "lanes": range(1, MAX_LANES + 1),
     "window": range(1, MAX_WINDOW + 1),
     "size": range(MAX_POSITIONS + 1),
     "until": UNTILS,
     "group": range(1, MAX_GROUP + 1),
 }
-_KEYS = (*_NUMBERS, "range", "repeat", "share", "version")
+KEYS = ("seed", "epoch", *_COUNTS, "range", "repeat", "share", "version")
 _NOT_WITH_UNTIL = {
     "size": "until is the number of positions",
     "repeat": "mix the sources with share",
@@ -57,10 +56,13 @@ class Plan:
 
 def parse_plan(name: str) -> Plan | PhasedPlan:
     """Raises `BadNameError`. `Epoch` and `Run` make the checks that depend on the dataset."""
-    given = parse_pairs(name, "plan", _KEYS, "seed=7,epoch=0")
+    given = parse_pairs(name, "plan", KEYS, "seed=7,lanes=8")
     if "seed" not in given:
-        raise BadNameError("a plan needs a seed, as in seed=7,epoch=0,lanes=8")
-    numbers = {key: parse_number(key, given[key], _NUMBERS[key]) for key in _NUMBERS.keys() & given}
+        raise BadNameError("a plan needs a seed, as in seed=7,lanes=8")
+    numbers = {
+        key: parse_number(key, given[key], SEEDS) for key in given if key in ("seed", "epoch")
+    }
+    numbers |= {key: parse_count(key, given[key], _COUNTS[key]) for key in given if key in _COUNTS}
     usual = "3" if "until" in given else "2" if "share" in given else "1"
     version = parse_version(given.get("version", usual), "plan", 3)
     if (version == 3) != ("until" in given):
@@ -100,7 +102,7 @@ def _span(text: str) -> tuple[int, int | None]:
     start, colon, stop = map(str.strip, text.partition(":"))
     if not colon:
         raise BadNameError(f"range must be two sample numbers, as in 0:1000, not {text!r}")
-    return parse_number("range", start or "0"), parse_number("range", stop) if stop else None
+    return parse_count("range", start or "0"), parse_count("range", stop) if stop else None
 
 
 def _repeat(text: str) -> tuple[Fraction, ...]:

@@ -15,7 +15,7 @@ from mdsfs.plans.names import (
 
 WHOLE = (Fraction(0), Fraction(1))
 
-_KEYS = ("columns", "sources", "slice", "seed", "by", "list", "except", "version")
+KEYS = ("columns", "sources", "slice", "seed", "by", "list", "except", "version")
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class Selection:
 
 def parse_selection(name: str) -> Selection:
     """Raises `BadNameError`. Whether the columns, sources and lists exist is checked later."""
-    given = parse_pairs(name, "selection", _KEYS, "slice=0:0.99,columns=text+label")
+    given = parse_pairs(name, "selection", KEYS, "slice=0:0.99,columns=text+label")
     by = given.get("by", "sample").lower()
     if by not in ("sample", "shard"):
         raise BadNameError(f"by must be sample or shard, not {given['by']!r}")

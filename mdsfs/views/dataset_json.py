@@ -31,7 +31,9 @@ class DatasetJson(Revised):
 
     def _add(self, scan: Scan | None) -> int:
         dataset = self._context.dataset
-        content = json_bytes(describe(dataset) | {"tokens": describe_tokens(dataset, scan)})
+        summary = describe(dataset)
+        tokens = {} if "tokens" in summary["absent"] else describe_tokens(dataset, scan)
+        content = json_bytes(summary | {"tokens": tokens})
         revision = xxhash.xxh32_intdigest(content)
         self._revisions[revision] = Constant(content)
         return revision

@@ -1,12 +1,13 @@
 """`dataset.json`: what is in the mount."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from mdsfs.dataset.joined import Dataset
+from mdsfs.dataset.source import Source
 from mdsfs.formats.columns import folder_name
 from mdsfs.formats.facts import TOKEN_COLUMN, TokenizerFacts, common_facts
 from mdsfs.formats.model import Column, Ints
@@ -22,7 +23,9 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "fingerprint": dataset.fingerprint,
         "source_fingerprints": dataset.source_fingerprints(),
         "content_fingerprints": dataset.content_fingerprints(),
+        "source_revisions": revisions_of(dataset.given),
         "num_samples": dataset.num_samples,
+        "source_counts": group_sizes(dataset.firsts, dataset.groups),
         "num_shards": dataset.num_shards,
         "sources": [
             {"url": source.url, "first": first, "count": stop - first}
@@ -43,6 +46,35 @@ def tokenizer_of(
     return common_facts([source.index.tokenizer for source in dataset.sources_with(firsts)])
 
 
+def absent_for_tokens(
+    dataset: Dataset, columns: Mapping[str, Column], firsts: Ints
+) -> dict[str, str]:
+    """Returns why a view has no `packed/` or `tokens/`, if its sources' vocabularies differ."""
+    sources = dataset.sources_with(firsts) if TOKEN_COLUMN in columns else ()
+    by_vocabulary: dict[str, str] = {}
+    for source in sources:
+        if facts := source.index.tokenizer:
+            by_vocabulary.setdefault(facts.vocabulary, f"{facts.name!r:.200} in {source.url!r}")
+    if len(by_vocabulary) < 2:
+        return {}
+    first, second, *_ = by_vocabulary.values()
+    reason = (
+        f"the sources' tokenizers have different vocabularies, {first} and {second}: "
+        "take one of them with select/sources=N, or mount them apart"
+    )
+    return dict.fromkeys(("packed", "tokens"), reason)
+
+
+def revisions_of(given: Sequence[Sequence[Source]]) -> list[int | None]:
+    """A SOURCE that matches several folders has no one revision."""
+    return [sources[0].index.facts.revision if len(sources) == 1 else None for sources in given]
+
+
+def group_sizes(bounds: Ints, groups: Sequence[range]) -> list[int]:
+    """`bounds` bounds each shard's samples or tokens. Returns how many each SOURCE has."""
+    return [int(bounds[shards.stop] - bounds[shards.start]) for shards in groups]
+
+
 def describe_columns(columns: Mapping[str, Column]) -> dict[str, Any]:
     return {name: _describe_column(column) for name, column in columns.items()}
 
@@ -53,7 +85,7 @@ def json_bytes(content: dict[str, Any]) -> bytes:
 
 def absent_views(dataset: Dataset) -> dict[str, str]:
     """Returns the folders that other datasets have and this one lacks, each with the reason."""
-    absent = {}
+    absent = absent_for_tokens(dataset, dataset.columns, dataset.firsts)
     if dataset.format != "mds":
         absent["mds"] = f"it shows MDS shards as they are stored, and these are {dataset.format}"
     elif any(source.index.conversions for source in dataset.sources):

@@ -1,11 +1,12 @@
 """The root of the mount: one line for each view."""
 
 from collections.abc import Callable
+from functools import partial
 
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_json import DatasetJson
 from mdsfs.views.derived.folders import derived_folders
-from mdsfs.views.derived.step import refuse_misplaced_step
+from mdsfs.views.derived.step import explain_missing
 from mdsfs.views.four_trees import four_trees, sequential_prefetcher
 from mdsfs.views.keys import keys_folder
 from mdsfs.views.mds import mds_folder
@@ -30,8 +31,10 @@ def build_tree(context: Context, status: Callable[[], bytes]) -> Folder:
         "keys": keys_folder(context),
         "parquet": parquet_folder(context, prefetcher),
         "tar": tar_folder(context, view, prefetcher),
-        "tokens": tokens_folder(context, view, prefetcher),
     }
-    if "mds" not in absent_views(dataset):
+    absent = absent_views(dataset)
+    if "tokens" not in absent:
+        children["tokens"] = tokens_folder(context, view, prefetcher)
+    if "mds" not in absent:
         children["mds"] = mds_folder(context, prefetcher)
-    return Folder(children, on_demand=refuse_misplaced_step)
+    return Folder(children, on_demand=partial(explain_missing, absent))

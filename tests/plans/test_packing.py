@@ -14,6 +14,7 @@ from mdsfs.errors import BadNameError
 from mdsfs.plans.best_fit import count_rows
 from mdsfs.plans.packed_rows import Parts, pack_shard
 from mdsfs.plans.packing import Packing, parse_packing
+from mdsfs.plans.packing_defaults import fill_in
 from tests.plans import reference
 
 seeded = settings(max_examples=120, derandomize=True, database=None, deadline=None)
@@ -32,6 +33,13 @@ keys = st.fixed_dictionaries({"length": st.integers(1, 12)}, optional=optional)
 keys |= st.fixed_dictionaries({"length": st.integers(1, 40), **best}, optional=optional)
 
 
+def packing_of(name, dtypes="qqd"):
+    """For a source that says nothing of its tokens."""
+    name = parse_packing(name)
+    columns = zip(name.columns or "a", map(np.dtype, dtypes), strict=False)
+    return fill_in(name, dict(columns), {"source": None})
+
+
 def documents_of(lengths):
     """Sample numbers with gaps, as below a selection, and tokens that are all different."""
     return [
@@ -44,7 +52,7 @@ def documents_of(lengths):
 
 
 def rows_of(documents, **keys):
-    packing = parse_packing(",".join(f"{key}={value}" for key, value in keys.items()))
+    packing = packing_of(",".join(f"{key}={value}" for key, value in keys.items()))
     rows = []
     for shard, pairs in enumerate(map(dict, documents)):
         lengths = np.array([len(tokens) for tokens in pairs.values()], np.int64)
@@ -121,7 +129,7 @@ def test_best_fit_needs_exactly_the_rows_of_best_fit_decreasing(length):
         np.zeros(3, np.int64),
     ]
     truth = [textbook_rows(sizes[sizes > 0].tolist(), length) for sizes in shards]
-    packing = parse_packing(f"length={length},fit=best,seed={length}")
+    packing = packing_of(f"length={length},fit=best,seed={length}")
     laid_out = [pack_shard(packing, 0, np.arange(len(sizes)), sizes).num_rows for sizes in shards]
     parts = [Parts.of(packing, sizes) for sizes in shards]
     counted = count_rows(length, (each.histogram() for each in parts))
@@ -130,7 +138,7 @@ def test_best_fit_needs_exactly_the_rows_of_best_fit_decreasing(length):
 
 
 def fitted(name, sizes):
-    packed = pack_shard(parse_packing(name), 0, np.arange(len(sizes)), sizes)
+    packed = pack_shard(packing_of(name), 0, np.arange(len(sizes)), sizes)
     spans = packed.spans(np.arange(packed.num_rows))
     return np.split(spans.samples, spans.firsts[1:-1])
 
@@ -193,19 +201,19 @@ def test_bos_and_best_fit_never_change(keys, digest):
 @pytest.mark.parametrize(
     ("name", "packing"),
     [
-        ("length=8", Packing(8, (), (), (), (0,), "cut", "cut", None)),
+        ("length=8", Packing(8, (), (), (0,), "cut", "cut", None)),
         ("length=8,bos=None,eos=None,pad=none,seed=None,fit=cut,long=cut,version=1", Packing(8)),
-        ("EOS=2, Length=8, column=Ids%2C", Packing(8, ("Ids,",), eos=(2,), pad=(2,))),
+        ("EOS=2, Length=8, column=Ids%2C", Packing(8, eos=(2,), pad=(2,))),
         ("length=8,eos=0,pad=-100,seed=0", Packing(8, eos=(0,), pad=(-100,), seed=0)),
-        ("length=8,columns=b+a,Fit=BEST", Packing(8, ("b", "a"), pad=(0, 0), fit="best")),
+        ("length=8,columns=b+a,Fit=BEST", Packing(8, pad=(0, 0), fit="best")),
         (
             "length=8,columns=a + b + c,bos=1 + -100 + 1.0,eos=2+2+-.5",
-            Packing(8, ("a", "b", "c"), (1, -100, 1), (2, 2, -0.5), (2, 2, -0.5)),
+            Packing(8, (1, -100, 1), (2, 2, -0.5), (2, 2, -0.5)),
         ),
     ],
 )
 def test_keys_that_are_left_out_have_their_defaults(name, packing):
-    assert parse_packing(name) == packing
+    assert packing_of(name) == packing
 
 
 @pytest.mark.parametrize(
@@ -239,4 +247,4 @@ def test_keys_that_are_left_out_have_their_defaults(name, packing):
 )
 def test_a_bad_name_is_refused_with_its_reason(name, reason):
     with pytest.raises(BadNameError, match=reason):
-        parse_packing(name).check_figures(dict(zip("abc", map(np.dtype, "He?"), strict=True)))
+        packing_of(name, "He?")

@@ -84,3 +84,19 @@ def test_share_has_version_2_and_the_size_of_the_folder_by_default():
 def test_a_factor_is_an_exact_decimal():
     assert int(0.29 * 100) == 28
     assert epoch_of("seed=1,repeat=0.29", [100]).count == 29
+
+
+@pytest.mark.parametrize(
+    "million", ["1_000_000", "1e6", "1E+06", "1M", "1m", "0.001B", "1000000.0"]
+)
+def test_a_count_may_be_written_as_people_write_it(million):
+    for name in "seed=1,until={}", "seed=1,range={0}:2B,share=1,size={0}":
+        assert parse_plan(name.format(million)) == parse_plan(name.format(1_000_000))
+    assert parse_plan("seed=1,until=1").then(f"until={million}").phases[1].until == 10**6
+    assert parse_plan("seed=1,share=1.5B+3_000+0.5").share == (1_500_000_000, 3000, 0.5)
+
+
+@pytest.mark.parametrize("text", ["4k", "1.5", "1__0", "_1", "1e-1", "0.0000001M", "1e6M", "-1M"])
+def test_a_count_that_is_not_whole_or_is_ambiguous_is_refused(text):
+    with pytest.raises(BadNameError, match="until must be a whole number"):
+        parse_plan(f"seed=1,until={text}")

@@ -63,7 +63,10 @@ def refusal(mounted, path):
     with pytest.raises(OSError) as caught:
         os.stat(mounted / path)
     assert caught.value.errno == errno.ENOENT
-    return next(line for line in mounted.log.splitlines()[::-1] if path in line)
+    wrong = mounted / path
+    while not wrong.parent.exists():
+        wrong = wrong.parent
+    return json.loads(wrong.with_name(".why").read_bytes())[wrong.name]
 
 
 def entries_of(folder):
@@ -182,7 +185,8 @@ def test_every_tree_of_a_packing_shows_its_rows(joined, folders, above, selectio
     kept = reference.selection([*map(entries_of, folders)], **selection)
     shards = [[(i, tokens_of(i)) for i in shard if i < 67] for shard in by_shard(kept)]
     truth, length = reference.packing(shards, **keys), keys["length"]
-    folder = joined / f"{above}packed/{','.join(f'{key}={value}' for key, value in keys.items())}"
+    name = ",".join(f"{key}={value}" for key, value in keys.items())
+    folder = joined / f"{above}packed/{name},partial=true"
     facts, tokens = facts_of(folder), sum(sum(lengths) for _, lengths, _ in truth)
     assert (facts["num_samples"], facts["num_tokens"]) == (len(truth), tokens)
     assert facts["num_padding_tokens"] == len(truth) * length - tokens
@@ -226,7 +230,7 @@ def test_a_whole_chain_mixes_packed_rows_by_share(joined, folders):
     sources = by_source([*map(len, by_shard([row[2][0] for row in rows]))])
     order = reference.order(sources, 7, 1, lanes=2, share=["0.3", "0.7", "0"], size=120)
     selected = joined / "select/slice=0:0.9,except=leaked"
-    packed = selected / "packed/length=8,eos=0"
+    packed = selected / "packed/length=8,eos=0,partial=true"
     folder = packed / "shuffled/seed=7,epoch=1,lanes=2,share=0.3+0.7+0,size=120"
     assert np.load(folder / "order.npy").tolist() == order
     for number, batch in enumerate(batches_of(folder, 4)):
@@ -251,9 +255,8 @@ def test_a_whole_chain_mixes_packed_rows_by_share(joined, folders):
     assert facts["plan"].items() >= {"share": [0.3, 0.7, 0], "size": 120, "version": 2}.items()
     fingerprints = [facts_of(each)["fingerprint"] for each in (joined, selected, packed, folder)]
     assert len(set(fingerprints)) == 3 and fingerprints[2] == fingerprints[3]
-    respelt = (
-        joined / "select/EXCEPT=leaked, slice=:.90,seed=0/packed/eos=0,pad=0,column=Ids,length=8"
-    )
+    respelt = joined / "select/EXCEPT=leaked, slice=:.90,seed=0/packed"
+    respelt /= "eos=0,pad=0,column=Ids,length=8e0,partial=True"
     assert facts_of(respelt) == facts_of(packed)
 
 
@@ -273,7 +276,8 @@ def test_a_sources_fingerprint_covers_its_steps_and_no_later_source(
     paths = [
         "", "select/except=leaked", "select/list=leaked", "select/slice=0:0.5",
         "select/slice=0:0.5,seed=1", "select/slice=0:0.5,by=shard", "select/columns=n",
-        "packed/length=8", "packed/length=8,eos=0", "select/slice=0:0.5/packed/length=8",
+        "packed/length=8,partial=true", "packed/length=8,eos=0,partial=true",
+        "select/slice=0:0.5/packed/length=8,partial=true",
     ]  # fmt: skip
     for path in paths:
         assert sources_of(fewer / path) == sources_of(joined / path)[:2]
@@ -286,19 +290,17 @@ def test_a_sources_fingerprint_covers_its_steps_and_no_later_source(
     assert sources_of(mount(folders[1]) / "") != sources_of(joined / "")[1:2]
 
 
-def test_each_steps_name_may_have_1000_bytes(joined, mount, folders):
-    steps = {"select": "slice=0:0.5", "packed": "length=8", "shuffled": "seed=1"}
+def test_each_steps_name_may_have_1000_bytes(joined):
+    steps = {"select": "slice=0:0.5", "packed": "length=8,partial=true", "shuffled": "seed=1"}
     short = joined / "/".join(f"{step}/{name}" for step, name in steps.items())
     long = joined / "/".join(f"{step}/{name:,>1000}" for step, name in steps.items())
     assert at(long, "rows", 3, "json").read_bytes() == at(short, "rows", 3, "json").read_bytes()
-    # The log keeps only a few refusals a minute, and other tests need those of the shared mount.
-    mounted = mount(folders[0])
     for step, name in steps.items():
-        assert "at most 1,000 bytes" in refusal(mounted, f"{step}/{name:,>1001}")
+        assert "at most 1,000 bytes" in refusal(joined, f"{step}/{name:,>1001}")
 
 
 def test_one_plan_name_keeps_its_own_order_in_each_folder(joined):
-    above = ["", "select/sources=1/", "packed/length=5/"]
+    above = ["", "select/sources=1/", "packed/length=5,partial=true/"]
     for folder in (joined / f"{each}shuffled/seed=1" for each in above):
         first = 44 * ("sources" in str(folder))
         (batch,) = batches_of(folder, 1000)
@@ -319,22 +321,30 @@ def test_lengths_npy_has_every_samples_tokens(joined):
         ("select/sources=0+1/shuffled/seed=1,share=1+1+1", "one figure for each source"),
         ("select/columns=n/packed/length=4", "no column here holds arrays of integers"),
         ("packed/length=4,column=n", "the token columns are 'Ids'"),
-        ("packed/length=4,eos=70000", "uint16 holds the ids from 0 to 65535"),
+        ("packed/length=4,eos=70000,partial=true", "uint16 holds the ids from 0 to 65535"),
         (
-            "packed/length=4/shuffled/seed=1,share=1+1+1",
+            "packed/length=4,partial=true/shuffled/seed=1,share=1+1+1",
             "figure 3 of share is for a source that has no",
         ),
     ],
 )
-def test_a_bad_name_is_not_there_and_the_log_and_status_say_why(joined, path, reason):
+def test_a_bad_name_is_not_there_and_its_folder_says_why(joined, path, reason):
     assert reason in refusal(joined, path)
-    assert path in str(joined.status()["last_errors"])
+
+
+def test_each_wrong_name_has_its_own_reason_however_many_there_are(mount, folders):
+    mounted = mount(folders[0])
+    for number in range(100):
+        assert f"no key 'key{number}'" in refusal(mounted, f"shuffled/key{number}=1")
+    assert "shuffled/key0=1" in mounted.log and "no key" in str(mounted.status()["last_errors"])
+    assert len(json.loads((mounted / "shuffled/.why").read_bytes())) < 100
+    assert os.listdir(mounted / "shuffled") == []
 
 
 def test_the_steps_come_in_one_order(joined):
     assert os.listdir(joined / "select") == os.listdir(joined / "packed") == []
-    assert not (joined / "packed/length=4/select").exists()
-    assert not (joined / "shuffled/seed=1/packed").exists()
+    for path in "packed/length=4,partial=true/select", "shuffled/seed=1/packed", "seed=1":
+        assert "select/<selection>/packed/<packing>/shuffled/" in refusal(joined, path)
 
 
 def test_a_packing_waits_for_a_scan_and_outlives_the_daemon(mount, mdsfs, folders, tmp_path):

@@ -137,6 +137,7 @@ def test_dataset_json_says_why_a_file_is_absent(tmp_path):
         "path": "tokens/input_ids",
         "dtype": "uint32",
         "count": 3,
+        "source_counts": [3],
         "smallest": 0,
         "largest": 128_255,
         "idx_dtype": "int32",

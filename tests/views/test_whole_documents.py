@@ -201,16 +201,16 @@ def test_a_document_whose_columns_differ_is_named_and_can_be_left_out(mount, tmp
     ]
     (tmp_path / "bad.txt").write_text("6\n7\n")
     mounted = mount(*sources, lists_dir=tmp_path)
-    assert "mdsfs scan" in refusal(mounted, "packed/length=9,column=ids,fit=best")
+    assert "mdsfs scan" in refusal(mounted, "packed/length=9,column=ids,fit=best,partial=true")
     scan(sources, mounted.cache_dir)
     assert "no column 'n' of arrays" in refusal(mounted, "packed/length=9,columns=ids+n")
     assert "no token column 'weights'" in refusal(mounted, "packed/length=9,columns=weights+ids")
     for fit in ("cut", "best"):
-        packed = f"packed/length=9,fit={fit},columns=ids"
+        packed = f"packed/length=9,fit={fit},partial=true,columns=ids"
         for path, reason in {
-            f"{packed}+weights": "sample 6 has the length 36 in 'ids' but 35 in 'weights'",
-            f"{packed}+labels": "sample 7 are malformed in 'labels'",
-            f"select/except=bad/{packed}+labels": "sample 9 lacks the column 'labels'",
+            f"select/sources=0/{packed}+weights": "sample 6 has the length 36 in 'ids' but 35 in",
+            f"select/sources=0/{packed}+labels": "sample 7 are malformed in 'labels'",
+            f"select/except=bad/{packed}+labels": "/some', lacks the column 'labels'",
         }.items():
             assert reason in refusal(mounted, path)
         facts = facts_of(mounted / f"select/except=bad,sources=0+2/{packed}+labels+weights")
@@ -254,6 +254,7 @@ def test_stored_row_counts_serve_any_seed_and_ids_but_no_other_length(fixed, tmp
     assert step.totals == {
         "num_tokens": 36,
         "num_padding_tokens": 0,
+        "source_tokens": [36],
         "num_long_documents": 12,
         "num_dropped_tokens": 24,
     }

@@ -9,10 +9,11 @@ import numpy as np
 
 from mdsfs.errors import BadNameError
 from mdsfs.plans.hashing import derive_key
-from mdsfs.plans.names import MAX_POSITIONS, parse_number, parse_pairs, parse_share
+from mdsfs.plans.names import MAX_POSITIONS, parse_count, parse_pairs, parse_share
 
 MAX_PHASES = 32
 MAX_PASSES = 10_000
+KEYS = ("until", "share")
 UNTILS = range(1, MAX_POSITIONS + 1)
 
 
@@ -50,11 +51,11 @@ class PhasedPlan:
 
     def then(self, name: str) -> "PhasedPlan":
         """This plan with one more phase. Raises `BadNameError`."""
-        given = parse_pairs(name, "later phase", ("until", "share"), "share=4+6,until=1000000")
+        given = parse_pairs(name, "later phase", KEYS, "share=4+6,until=1000000")
         last = self.phases[-1]
         if "until" not in given:
             raise BadNameError("a phase needs until, the position at which it ends")
-        until = parse_number("until", given["until"], UNTILS)
+        until = parse_count("until", given["until"], UNTILS)
         if until <= last.until:
             raise BadNameError(
                 f"until counts from the start of the run, so it must be greater than {last.until}, "

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from mdsfs.errors import BadNameError
-from mdsfs.plans.names import parse_number, parse_pairs
+from mdsfs.plans.names import parse_count, parse_pairs
 from mdsfs.views.batches.access import FILE_NAME, BatchSource
 from mdsfs.views.batches.layout import fixed_size
 from mdsfs.views.batches.maker import Batch, BatchMaker
@@ -37,7 +37,7 @@ def _parse_name(name: str) -> tuple[int, bool]:
         raise BadNameError("a batch folder needs a size, as in size=8,shapes=true")
     if (shapes := given.get("shapes", "false").lower()) not in ("true", "false"):
         raise BadNameError(f"shapes is true or false, not {given['shapes']!r}")
-    return parse_number("size", given["size"], range(1, MAX_SIZE + 1)), shapes == "true"
+    return parse_count("size", given["size"], range(1, MAX_SIZE + 1)), shapes == "true"
 
 
 def _sized_folder(maker: BatchMaker, view: DatasetView, order: Order, name: str) -> Folder:

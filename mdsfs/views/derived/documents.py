@@ -11,7 +11,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from mdsfs.cache.token_counts import load_counts, save_counts
+from mdsfs.dataset.source import Source
 from mdsfs.errors import BadNameError, MdsfsError
+from mdsfs.formats.facts import TOKEN_COLUMN, TokenizerFacts
 from mdsfs.formats.model import MALFORMED, Ints
 from mdsfs.once import Once
 from mdsfs.plans.best_fit import Histogram, count_rows
@@ -52,6 +54,16 @@ class Documents:
     def subset(self) -> Subset | None:
         return self.view.subset if isinstance(self.view, SelectedView) else None
 
+    def tokenizer(self, source: Source) -> TokenizerFacts | None:
+        """Returns what a source says of the token column."""
+        return source.index.tokenizer if self.column == TOKEN_COLUMN else None
+
+    def added_tokens(self, packing: Packing) -> Ints:
+        """Returns how many tokens `bos` and `eos` add to a document, in each shard."""
+        dataset = self.view.dataset
+        added = [packing.for_source(self.tokenizer(each)).added_tokens for each in dataset.sources]
+        return np.repeat(added, np.diff(dataset.first_shards))
+
     def counts(self) -> Ints:
         """Returns how many each shard gives. One that has none of the columns gives none."""
         has_any = np.any([self.view.dataset.shards_with(name) for name in self.dtypes], axis=0)
@@ -89,9 +101,10 @@ class RowCounter:
     async def count(self, documents: Documents, packing: Packing) -> Totals:
         """Raises `BadNameError`."""
         counts = await trio.to_thread.run_sync(documents.counts)
+        added = await trio.to_thread.run_sync(documents.added_tokens, packing)
         if packing.fit == "best":
-            return await self._best_fit(documents, packing, counts)
-        tokens = await self._tokens(documents, counts) + packing.added_tokens * counts
+            return await self._best_fit(documents, packing, counts, added)
+        tokens = await self._tokens(documents, counts) + added * counts
         return Totals(-(-tokens // packing.length), tokens, *np.zeros((2, len(tokens)), np.int64))
 
     async def _tokens(self, documents: Documents, counts: Ints) -> Ints:
@@ -114,7 +127,9 @@ class RowCounter:
             tokens[shards] = await self._kept(key, len(shards), add_up, self._sum_limiter)
         return tokens
 
-    async def _best_fit(self, documents: Documents, packing: Packing, counts: Ints) -> Totals:
+    async def _best_fit(
+        self, documents: Documents, packing: Packing, counts: Ints, added: Ints
+    ) -> Totals:
         if counts.sum() > MAX_FITTED_DOCUMENTS:
             raise BadNameError(
                 f"fit=best packs at most {MAX_FITTED_DOCUMENTS:,} documents, not {counts.sum():,}: "
@@ -123,9 +138,10 @@ class RowCounter:
         totals = np.zeros((len(Totals._fields), len(counts)), np.int64)
         if len(shards := np.flatnonzero(counts)):
             scan = await self._scan_for(documents, shards)
-            rules = _BEST_FIT_COUNTS, packing.length, packing.added_tokens, packing.long
+            ends = added[shards].tolist() if np.ptp(added[shards]) else int(added[shards[0]])
+            rules = _BEST_FIT_COUNTS, packing.length, ends, packing.long
             key = fingerprint_of(_counts_key(documents, shards, scan), *rules)
-            fit = partial(self._fit, documents, packing, scan, shards)
+            fit = partial(self._fit, documents, packing, added, scan, shards)
             found = await self._kept(key, len(totals) * len(shards), fit, self._fit_limiter)
             totals[:, shards] = found.reshape(len(totals), -1)
         return Totals(*totals)
@@ -163,13 +179,15 @@ class RowCounter:
         # The cache is on disk, so it is searched in a thread, and not by `Once`.
         return await self._once.get(key, lambda: None, load_or_count)
 
-    def _fit(self, documents: Documents, packing: Packing, scan: Scan | None, shards: Ints) -> Ints:
+    def _fit(
+        self, documents: Documents, packing: Packing, added: Ints, scan: Scan | None, shards: Ints
+    ) -> Ints:
         totals = np.zeros((len(Totals._fields), len(shards)), np.int64)
 
         def histograms() -> Iterator[Histogram]:
             for place, shard in enumerate(shards.tolist()):
                 lengths, kept = self._lengths(documents, scan, shard)
-                sizes = lengths[kept].astype(np.int64) + packing.added_tokens
+                sizes = lengths[kept].astype(np.int64) + added[shard]
                 parts = Parts.of(packing, sizes)
                 whole_rows, long = int(parts.whole_rows.sum()), (sizes > packing.length).sum()
                 if (count := whole_rows + np.count_nonzero(parts.rests)) > MAX_FITTED_PARTS:
@@ -204,11 +222,8 @@ class RowCounter:
 
         lengths: list[NDArray[np.uint32]] = []
         for column, dtype in documents.dtypes.items():
-            if (encoding := encoding_in(dataset.schema(shard), column)) is None:
-                raise BadNameError(
-                    f"{sample(kept.argmax())} lacks the column {column!r}, as does all of shard "
-                    f"{shard}: leave the shard out with select/sources=N or select/except=LIST"
-                )
+            encoding = encoding_in(dataset.schema(shard), column)
+            assert encoding is not None
             if encoding.value_size is not None:
                 sizes = np.full(dataset.samples[shard], encoding.value_size, np.uint32)
             elif scan and (found := scan.sizes(shard, column)):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import trio
 from numpy.typing import NDArray
 
 from mdsfs.errors import BadNameError, DamagedError, MalformedError
@@ -13,20 +14,20 @@ from mdsfs.formats.encodings.npy import STANDARD_HEADER_SIZE
 from mdsfs.formats.limits import MAX_SAMPLES
 from mdsfs.formats.model import MALFORMED, Column, Ints, ShardTable, bounds_of
 from mdsfs.plans.caches import GrowingCache
-from mdsfs.plans.names import quote_names
 from mdsfs.plans.packed_rows import PackedShard, Spans, pack_shard
-from mdsfs.plans.packing import Packing, parse_packing
-from mdsfs.scan.token_columns import token_dtypes
+from mdsfs.plans.packing import Figures, Packing, PackingName, parse_packing
+from mdsfs.plans.packing_defaults import fill_in
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView, Rows
 from mdsfs.views.derived.documents import Documents, RowCounter, Totals
+from mdsfs.views.derived.packed_columns import packed_columns
 from mdsfs.views.derived.step import Step, fingerprint_of, narrow_fingerprints
 from mdsfs.views.pieces import LENGTH, LITERAL, SOURCE, START, FilePieces, Pieces
+from mdsfs.views.summary import group_sizes
 
 _LENGTHS, _DOCUMENTS = "lengths", "documents"
 _SPAN_DTYPES: dict[str, np.dtype[Any]] = {_LENGTHS: np.dtype("<i4"), _DOCUMENTS: np.dtype("<i8")}
 _PACKED_SHARDS_BYTES = 32 << 20
-_DECLARE = "for tokens that are bytes, JSON or arrays of no fixed dtype, mount with --column-dtype"
 
 
 class Packer:
@@ -39,10 +40,8 @@ class Packer:
 
     async def open(self, above: Step, name: str) -> Step:
         """Raises `BadNameError`."""
-        packing = parse_packing(name)
-        dtypes = _packed_columns(above.view, packing.columns)
-        packing.check_figures(dtypes)
-        documents = Documents(above.view, dtypes)
+        documents, packing = await trio.to_thread.run_sync(_settle, above.view, parse_packing(name))
+        dtypes = documents.dtypes
         counted = await self._counter.count(documents, packing)
         keys, types = packing.describe(list(dtypes)), "+".join(d.name for d in dtypes.values())
         fingerprint = fingerprint_of(above.fingerprint, types, keys)
@@ -52,56 +51,45 @@ class Packer:
                 f"a packing has at most {MAX_SAMPLES:,} rows, not {view.count:,}: raise length"
             )
         total = int(counted.tokens.sum())
-        totals = {"num_tokens": total, "num_padding_tokens": view.count * packing.length - total}
+        totals = {
+            "num_tokens": total,
+            "num_padding_tokens": view.count * packing.length - total,
+            "source_tokens": group_sizes(bounds_of(counted.tokens), view.groups),
+        }
         if packing.fit == "best":
             totals["num_long_documents"] = int(counted.long_documents.sum())
             totals["num_dropped_tokens"] = int(counted.dropped_tokens.sum())
-        rules = [(keys, [c.encoding.name for c in view.columns.values()])] * len(view.groups)
-        by_source = narrow_fingerprints(
-            above.source_fingerprints, above.content_fingerprints, rules
-        )
+        by_source = await trio.to_thread.run_sync(_fingerprints, above, documents, packing, view)
         return Step(view, fingerprint, *by_source, {**above.keys, "packing": keys}, totals)
 
 
-def _packed_columns(view: DatasetView, names: Sequence[str]) -> dict[str, np.dtype[Any]]:
-    dtypes = dict([_token_column(view, names[0] if names else None)])
-    arrays = {n: c.encoding.dtype for n, c in view.columns.items() if c.encoding.is_array}
-    choices = {
-        n: dtype for n, dtype in arrays.items() if dtype is not None and dtype.kind in "iufb"
-    }
-    for name in names[1:]:
-        if name not in choices:
-            hint = f"; {_DECLARE}" if name in view.columns else ""
-            raise BadNameError(
-                f"there is no column {name!r} of arrays of numbers here: those columns are "
-                f"{quote_names(list(choices))}{hint}"
-            )
-        dtypes[name] = choices[name]
-    return dtypes
+def _settle(view: DatasetView, name: PackingName) -> tuple[Documents, Packing]:
+    documents = Documents(view, packed_columns(view, name))
+    sources = view.dataset.sources_with(bounds_of(documents.counts()))
+    tokenizers = {source.url: documents.tokenizer(source) for source in sources}
+    return documents, fill_in(name, documents.dtypes, tokenizers)
 
 
-def _token_column(view: DatasetView, name: str | None) -> tuple[str, np.dtype[Any]]:
-    dtypes = token_dtypes(view.columns.values())
-    if name is None and len(dtypes) == 1:
-        (name,) = dtypes
-    if name is not None and name in dtypes:
-        return name, dtypes[name]
-    if not dtypes:
-        raise BadNameError(f"no column here holds arrays of integers; {_DECLARE} NAME=DTYPE")
-    choices = f"the token columns are {quote_names(list(dtypes))}"
-    if name is None:
-        raise BadNameError(f"say which column to pack, with column=NAME: {choices}")
-    hint = f"; {_DECLARE}" if name in view.columns else ""
-    raise BadNameError(f"there is no token column {name!r} here: {choices}{hint}")
+def _fingerprints(
+    above: Step, documents: Documents, packing: Packing, view: DatasetView
+) -> tuple[list[str], list[str | None]]:
+    """An end that a SOURCE stores is left out, since later SOURCEs decide whether it is a key."""
+    encodings, rules = [column.encoding.name for column in view.columns.values()], []
+    for sources in view.dataset.given_for(view.groups):
+        own = {packing.for_source(documents.tokenizer(source)) for source in sources}
+        keys = (own.pop() if len(own) == 1 else packing).describe(list(documents.dtypes))
+        rules.append((keys, encodings))
+    return narrow_fingerprints(above.source_fingerprints, above.content_fingerprints, rules)
 
 
 @dataclass(frozen=True, slots=True)
 class _PackedColumn:
     stored_name: str
-    width: int
-    bos: bytes
-    eos: bytes
-    pad: bytes
+    place: int
+    dtype: np.dtype[Any]
+
+    def bytes_of(self, figures: Figures) -> bytes:
+        return np.array(figures[self.place : self.place + 1], self.dtype).tobytes()
 
 
 class PackedView(DatasetView):
@@ -121,9 +109,7 @@ class PackedView(DatasetView):
             name = stored_name
             while name in _SPAN_DTYPES or (name != stored_name and name in documents.dtypes):
                 name += "_"
-            figures = (packing.bos, packing.eos, packing.pad)
-            added = (np.array(each[place : place + 1], dtype).tobytes() for each in figures)
-            self._packed_columns[name] = _PackedColumn(stored_name, dtype.itemsize, *added)
+            self._packed_columns[name] = _PackedColumn(stored_name, place, dtype)
             columns.append(_array_column(name, dtype, packing.length))
         columns += [_array_column(name, dtype) for name, dtype in _SPAN_DTYPES.items()]
         firsts, above = bounds_of(totals.rows), documents.view
@@ -138,7 +124,7 @@ class PackedView(DatasetView):
         self._cache = cache
 
     def stored_bytes(self) -> int:
-        widths = sum(column.width for column in self._packed_columns.values())
+        widths = sum(column.dtype.itemsize for column in self._packed_columns.values())
         return self.count * self._packing.length * widths
 
     def is_quick(self, shard: int) -> bool:
@@ -160,46 +146,18 @@ class PackedView(DatasetView):
         self, shard: int, table: ShardTable, rows: Ints, columns: Sequence[str]
     ) -> FilePieces:
         spans = self._packed(shard, table.columns[self._documents.column].value_sizes).spans(rows)
-        files = []
+        packing, files = self._packing_of(shard), []
         for name in columns:
             if name == _LENGTHS:
                 files.append(_span_files(spans, spans.lengths, name))
             elif name == _DOCUMENTS:
                 files.append(_span_files(spans, spans.samples + self.dataset.firsts[shard], name))
             else:
-                files.append(self._row_files(shard, table, spans, self._packed_columns[name]))
+                files.append(_row_files(packing, shard, table, spans, self._packed_columns[name]))
         return FilePieces.concatenate(files) if len(files) > 1 else files[0]
 
-    def _row_files(
-        self, shard: int, table: ShardTable, spans: Spans, column: _PackedColumn
-    ) -> FilePieces:
-        """Each span is a piece for any `bos`, one from the shard, and one for `eos` and padding."""
-        stored, width = table.columns[column.stored_name], column.width
-        sizes = spans.stored_lengths * width
-        # The layout may have come from the scan or another column, and the bytes come from here.
-        if (stored.value_sizes.take(spans.samples) != sizes).any():
-            raise _disagreement(shard)
-        skipped, lengths = spans.offsets * width, spans.lengths * width
-        pieces = np.empty((len(lengths), 3 if column.bos else 2, 3), np.int64)
-        if column.bos:
-            bos = np.where(skipped, 0, width)
-            pieces[:, 0, SOURCE], pieces[:, 0, START], pieces[:, 0, LENGTH] = LITERAL, 0, bos
-            skipped += bos - width
-            lengths -= bos
-        from_shard = np.minimum(lengths, sizes - skipped)
-        pieces[:, -2, SOURCE] = shard
-        pieces[:, -2, START] = stored.starts.take(spans.samples) + skipped
-        pieces[:, -2, LENGTH] = from_shard
-        pieces[:, -1, SOURCE] = LITERAL
-        pieces[:, -1, START] = len(column.bos)
-        pieces[:, -1, LENGTH] = lengths - from_shard
-        # Padding only ever follows the end of a document, so it shares a piece with the `eos`.
-        if most_padding := int(spans.padding.max(initial=0)):
-            pieces[spans.firsts[1:] - 1, -1, LENGTH] += spans.padding * width
-        literal = column.bos + column.eos + column.pad * most_padding
-        row_size, count = self._packing.length * width, len(spans.counts)
-        all_pieces = Pieces(pieces.reshape(-1, 3), literal, count * row_size)
-        return FilePieces(np.full(count, row_size), pieces.shape[1] * spans.firsts, all_pieces)
+    def _packing_of(self, shard: int) -> Packing:
+        return self._packing.for_source(self._documents.tokenizer(self.dataset.source_of(shard)))
 
     def _packed(self, shard: int, value_sizes: NDArray[np.uint32]) -> PackedShard:
         if (packed := self._cache.get((self._identity, shard))) is None:
@@ -210,12 +168,45 @@ class PackedView(DatasetView):
                 sample = self.dataset.firsts[shard] + samples[sizes.argmax()]
                 raise MalformedError(f"the tokens of the mount's sample {sample} are malformed")
             lengths = sizes // documents.dtypes[documents.column].itemsize
-            packed = pack_shard(self._packing, shard, samples, lengths)
+            packed = pack_shard(self._packing_of(shard), shard, samples, lengths)
             rows = self.firsts[shard + 1] - self.firsts[shard]
             if (packed.num_tokens, packed.num_rows) != (self._tokens[shard], rows):
                 raise _disagreement(shard)
             self._cache.put((self._identity, shard), packed)
         return packed
+
+
+def _row_files(
+    packing: Packing, shard: int, table: ShardTable, spans: Spans, column: _PackedColumn
+) -> FilePieces:
+    """Each span is a piece for any `bos`, one from the shard, and one for `eos` and padding."""
+    stored, width = table.columns[column.stored_name], column.dtype.itemsize
+    bos, eos, pad = map(column.bytes_of, (packing.bos, packing.eos, packing.pad))
+    sizes = spans.stored_lengths * width
+    # The layout may have come from the scan or another column, and the bytes come from here.
+    if (stored.value_sizes.take(spans.samples) != sizes).any():
+        raise _disagreement(shard)
+    skipped, lengths = spans.offsets * width, spans.lengths * width
+    pieces = np.empty((len(lengths), 3 if bos else 2, 3), np.int64)
+    if bos:
+        added = np.where(skipped, 0, width)
+        pieces[:, 0, SOURCE], pieces[:, 0, START], pieces[:, 0, LENGTH] = LITERAL, 0, added
+        skipped += added - width
+        lengths -= added
+    from_shard = np.minimum(lengths, sizes - skipped)
+    pieces[:, -2, SOURCE] = shard
+    pieces[:, -2, START] = stored.starts.take(spans.samples) + skipped
+    pieces[:, -2, LENGTH] = from_shard
+    pieces[:, -1, SOURCE] = LITERAL
+    pieces[:, -1, START] = len(bos)
+    pieces[:, -1, LENGTH] = lengths - from_shard
+    # Padding only ever follows the end of a document, so it shares a piece with the `eos`.
+    if most_padding := int(spans.padding.max(initial=0)):
+        pieces[spans.firsts[1:] - 1, -1, LENGTH] += spans.padding * width
+    literal = bos + eos + pad * most_padding
+    row_size, count = packing.length * width, len(spans.counts)
+    all_pieces = Pieces(pieces.reshape(-1, 3), literal, count * row_size)
+    return FilePieces(np.full(count, row_size), pieces.shape[1] * spans.firsts, all_pieces)
 
 
 def _disagreement(shard: int) -> DamagedError:

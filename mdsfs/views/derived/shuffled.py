@@ -14,7 +14,7 @@ from mdsfs.plans.phased.run import Run
 from mdsfs.plans.plan import parse_plan
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
-from mdsfs.views.derived.step import Step, refuse_misplaced_step
+from mdsfs.views.derived.step import Step, explain_missing
 from mdsfs.views.four_trees import four_trees
 from mdsfs.views.nodes import Folder, Lazy, Node
 from mdsfs.views.order import PlanOrder, order_file
@@ -28,7 +28,7 @@ def plan_folder(context: Context, step: Step, name: str) -> Folder:
         return _phased_folder(context, step, plan, epochs)
     epoch = Epoch(plan, view.firsts, view.groups, context.orders, step.fingerprint)
     files = _files(context, step, epoch, partial(_describe_epoch, view, epoch, epochs))
-    return Folder(files, on_demand=refuse_misplaced_step)
+    return Folder(files, on_demand=partial(explain_missing, {}))
 
 
 def _phased_folder(context: Context, step: Step, plan: PhasedPlan, epochs: str | None) -> Folder:
@@ -41,7 +41,9 @@ def _phased_folder(context: Context, step: Step, plan: PhasedPlan, epochs: str |
         return _phased_folder(context, step, longer, epochs and f"../../{epochs}/then/{name}")
 
     files = _files(context, step, run, partial(_describe_run, view, run, epochs))
-    return Folder(files | {"then": Folder(on_demand=later_phase)}, on_demand=refuse_misplaced_step)
+    return Folder(
+        files | {"then": Folder(on_demand=later_phase)}, on_demand=partial(explain_missing, {})
+    )
 
 
 def _files(

@@ -11,7 +11,7 @@ import msgspec
 
 from mdsfs.errors import BadNameError
 from mdsfs.views.dataset_view import DatasetView
-from mdsfs.views.summary import LAYOUT, describe_columns, tokenizer_of
+from mdsfs.views.summary import LAYOUT, describe_columns, revisions_of, tokenizer_of
 
 _STEPS = ("select", "packed", "shuffled", "then")
 
@@ -28,7 +28,7 @@ class Step:
     """Like `source_fingerprints`, but the same for a copy. None where a shard has no hash."""
     keys: Mapping[str, Any] = field(default_factory=dict)
     """`selection` and `packing`, as `dataset.json` has them."""
-    totals: Mapping[str, int] = field(default_factory=dict)
+    totals: Mapping[str, Any] = field(default_factory=dict)
     """The entries of `dataset.json` that do not hold for the folders below."""
 
     def describe(self, own: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,6 +43,7 @@ class Step:
             "fingerprint": self.fingerprint,
             "source_fingerprints": self.source_fingerprints,
             "content_fingerprints": self.content_fingerprints,
+            "source_revisions": revisions_of(dataset.given_for(view.groups)),
         }
         tail = {
             "num_shards": dataset.num_shards,
@@ -52,11 +53,13 @@ class Step:
         return {**head, **self.keys, **own, **tail}
 
 
-def refuse_misplaced_step(name: str) -> None:
-    """Explains a name that a dataset's folder lacks, if a step was probably meant.
+def explain_missing(absent: Mapping[str, str], name: str) -> None:
+    """Explains a name that a dataset's folder lacks, if it is in `absent` or looks like a step.
 
     Other names pass in silence, since shells and libraries look for many that are not there.
     """
+    if name in absent:
+        raise BadNameError(absent[name])
     if name == "then":
         raise BadNameError("only a plan with the key until has phases, and until changes the order")
     if name in _STEPS or "=" in name or get_close_matches(name.lower(), _STEPS, cutoff=0.7):

@@ -17,6 +17,7 @@ from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.nodes import Folder, Node, SizedFile
 from mdsfs.views.pieces import Extent
+from mdsfs.views.summary import group_sizes
 from mdsfs.views.tokens.lengths import ScannedTokens
 from mdsfs.views.tokens.megatron import declared_dtype, megatron_index, why_no_index
 from mdsfs.views.tokens.shard_files import TokenShards
@@ -68,6 +69,8 @@ def describe_tokens(dataset: Dataset, scan: Scan | None) -> dict[str, Any]:
         if scan and _ALL not in absent:
             found = scan.tokens[name]
             facts["count"] = int(scan.token_bounds[name][-1]) // dtype.itemsize
+            sizes = group_sizes(scan.token_bounds[name], dataset.groups)
+            facts["source_counts"] = [size // dtype.itemsize for size in sizes]
             facts["smallest"], facts["largest"] = found.smallest, found.largest
         if _INDEX not in absent:
             facts["idx_dtype"] = declared_dtype(dtype).name
