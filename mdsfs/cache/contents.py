@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from mdsfs.cache.files import open_private
-from mdsfs.cache.folder import FORMAT_FOLDER, SAVED_SOURCES, SHARD_FILE, CacheFolder
+from mdsfs.cache.files import FORMAT_FOLDER, SHARD_FILE, open_private
+from mdsfs.cache.folder import SAVED_SOURCES, CacheFolder
 from mdsfs.cache.saved_sources import read_saved_source
 from mdsfs.cache.space import on_disk
 from mdsfs.errors import CacheError

@@ -1,6 +1,6 @@
 """Files that are made from a shard, such as its Parquet file, and are cached as shards are.
 
-They lie among the shards and have the same trailer, so every release counts and evicts them.
+They lie among the shards and have the same trailer, so they are counted and evicted alike.
 """
 
 import os
@@ -15,9 +15,6 @@ from mdsfs.cache.files import FileIdentity, identity_of, open_private, settled_i
 from mdsfs.cache.folder import CacheFolder
 from mdsfs.cache.partial import start_partial
 from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
-
-PARQUET_PREFIX = b"parq".hex()
-"""Starts the part of a Parquet file's name that in a shard's name is its source's version."""
 
 _NO_FORM = -1
 _BLOCK = 1 << 20

@@ -1,10 +1,17 @@
-"""Opens, locks and identifies the files of the cache."""
+"""Names, opens, locks and identifies the files of the cache."""
 
 import fcntl
 import os
+import re
+from collections.abc import Container
 from contextlib import suppress
 from io import FileIO
 from pathlib import Path
+
+FORMAT_FOLDER = "v1"
+SHARD_FILE = re.compile(r"([0-9a-f]{32})-(\d{6})(|-[0-9a-f]{16})\.(?:shard|part)")
+PARQUET_PREFIX = b"parq".hex()
+"""Starts the part of a Parquet file's name that in a shard's name is its source's version."""
 
 FileIdentity = tuple[int, int, int]
 """The inode, the size and the mtime. While they stay the same, so do the bytes."""
@@ -21,6 +28,19 @@ def open_private(path: Path, flags: int) -> AutoClosingFile:
     return AutoClosingFile(
         os.open(path, flags | os.O_NOFOLLOW, 0o600), "r+" if flags & os.O_RDWR else "r"
     )
+
+
+def remove_with_derived(folder: Path, versions: Container[str]) -> None:
+    """Removes these versions' shards, and every file that was made from any shard.
+
+    The ledger is left too high, as after a crash, until its next count.
+    """
+    for path in folder.glob("shards/*"):
+        match = SHARD_FILE.fullmatch(path.name)
+        if match and (match[1] in versions or match[1].startswith(PARQUET_PREFIX)):
+            with suppress(FileNotFoundError), open_private(path, os.O_RDWR) as file:
+                file.truncate(0)
+                path.unlink()
 
 
 def try_lock(file: AutoClosingFile | int, kind: int) -> bool:

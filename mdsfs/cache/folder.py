@@ -19,7 +19,6 @@ import errno
 import fcntl
 import logging
 import os
-import re
 import shutil
 import threading
 import time
@@ -28,7 +27,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mdsfs.cache.files import AutoClosingFile, open_private, try_lock
+from mdsfs.cache.files import FORMAT_FOLDER, SHARD_FILE, AutoClosingFile, open_private, try_lock
 from mdsfs.cache.ledger import Ledger
 from mdsfs.cache.placement import create_folders
 from mdsfs.cache.space import on_disk
@@ -38,8 +37,6 @@ from mdsfs.watch.counters import Counters
 
 log = logging.getLogger(__name__)
 
-FORMAT_FOLDER = "v1"
-SHARD_FILE = re.compile(r"([0-9a-f]{32})-(\d{6})(|-[0-9a-f]{16})\.(?:shard|part)")
 SAVED_SOURCES = f"sources/{'[0-9a-f]' * 32}.source"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import msgspec
 import zstandard
 
-from mdsfs.cache.files import open_private
-from mdsfs.cache.folder import FORMAT_FOLDER, CacheFolder
+from mdsfs.cache.files import FORMAT_FOLDER, open_private
+from mdsfs.cache.folder import CacheFolder
 from mdsfs.cache.space import on_disk
 from mdsfs.errors import CacheError
 from mdsfs.formats.index import MAX_INDEX_BYTES

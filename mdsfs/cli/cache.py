@@ -31,7 +31,7 @@ def list_sources(options: Options) -> None:
 
 
 def _describe_unnamed(version: str) -> str:
-    from mdsfs.cache.derived import PARQUET_PREFIX
+    from mdsfs.cache.files import PARQUET_PREFIX
 
     is_parquet = version.startswith(PARQUET_PREFIX)
     return "(Parquet files)" if is_parquet else "(a version that has been replaced)"

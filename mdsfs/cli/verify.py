@@ -35,8 +35,8 @@ if TYPE_CHECKING:
 def verify(sources: Sequence[str], bad_list: Path | None, options: Options) -> None:
     """Check every shard, and name the bad ones and their samples.
 
-    Each is fetched from the store, and checked for size, structure and any hash in the index.
-    With --offline, the cached copies are checked.
+    Each is fetched from the store, and checked for size, structure and any hash or checksum. A
+    cached copy that differs is replaced. With --offline, only the cached copies are checked.
     """
     if bad_list and (bad_list.suffix != ".txt" or not bad_list.parent.is_dir()):
         raise UsageError("--bad-list: give a name that ends in .txt, in a folder that exists")
@@ -48,12 +48,13 @@ async def _verify(bad_list: Path | None, opened: "OpenDataset", shards: "Shards"
 
     dataset, check = opened.dataset, verifier(opened, shards)
     bad: dict[int, Sequence[int]] = {}
-    unanswered = 0
+    unanswered, mended = 0, list[int]()
 
     async def note_if_bad(number: int) -> None:
         nonlocal unanswered
         try:
-            await check(number)
+            if await check(number):
+                mended.append(number)
         except BadValuesError as error:
             bad[number] = error.samples
             raise
@@ -68,6 +69,16 @@ async def _verify(bad_list: Path | None, opened: "OpenDataset", shards: "Shards"
     every = range(dataset.num_shards)
     total = counted(len(every), "shard")
     await visit_shards(opened, "verifying", every, note_if_bad)
+    for number in sorted(mended):
+        say(f"replaced the cached copy of shard {number}, which was damaged")
+    if mended:
+        say("A live mount may have served those bytes: unmount it, and mount it again.")
+    if unanswered:
+        unwritten = ", and --bad-list is not written" * bool(bad_list)
+        raise MdsfsError(
+            f"{len(bad):,} of {total} failed the check. The store did not answer for "
+            f"{unanswered:,} of them, which may be sound{unwritten}: run the command again"
+        )
     if bad_list:
         _write_list(bad_list, dataset.fingerprint, [bad[number] for number in sorted(bad)])
         say(f"wrote {counted(sum(map(len, bad.values())), 'sample')} to {bad_list}")
@@ -75,10 +86,8 @@ async def _verify(bad_list: Path | None, opened: "OpenDataset", shards: "Shards"
         remedy = "; --bad-list FILE writes the bad samples as a list for select/except="
         if bad_list:
             remedy = f"; to go on without them, read select/except={bad_list.stem}"
-        if unanswered:
-            remedy += f". The store did not answer for {unanswered:,} of them, which may be sound"
         raise MdsfsError(f"{len(bad):,} of {total} failed the check{remedy}")
-    say(f"checked {total}: none is bad")
+    say(f"checked {total}: none is bad{' in the store' * bool(mended)}")
 
 
 def _write_list(path: Path, fingerprint: str, shards: Sequence[Sequence[int]]) -> None:

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from mdsfs.errors import DatasetError
+from mdsfs.errors import DamagedError, DatasetError
 from mdsfs.formats.index import MAX_INDEX_BYTES
 from mdsfs.formats.model import Index, ShardEntry
+from mdsfs.stores.checksums import checked
 from mdsfs.stores.model import FileInfo, Precondition, Store
 
 
@@ -54,17 +56,25 @@ def settling_time(info: FileInfo) -> float:
     return time.monotonic() + left / 1e9
 
 
+@contextmanager
+def _naming(url: str) -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise DamagedError(f"{url!r}: {error}") from None
+
+
 def download_index(
     store: Store, name: str, reached: Callable[[int], None]
 ) -> tuple[bytes, FileInfo]:
     too_large = DatasetError(
         f"{store.url}/{name} is over the limit of {MAX_INDEX_BYTES >> 20} MiB."
     )
-    with store.get(name, Precondition()) as download:
+    with _naming(f"{store.url}/{name}"), store.get(name, Precondition()) as download:
         if (download.info.size or 0) > MAX_INDEX_BYTES:
             raise too_large
         chunks, size = [], 0
-        for chunk in download.chunks:
+        for chunk in checked(download.chunks, download.checksum):
             chunks.append(chunk)
             size += len(chunk)
             if size > MAX_INDEX_BYTES:

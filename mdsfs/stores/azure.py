@@ -16,6 +16,8 @@ from urllib3 import BaseHTTPResponse
 from mdsfs.errors import DeniedError, MdsfsError, TryAgainError, UsageError
 from mdsfs.options import Options
 from mdsfs.stores.base import Listed
+from mdsfs.stores.headers import read_file_info, read_time
+from mdsfs.stores.model import SECOND, FileInfo
 from mdsfs.stores.network import silence_logs, status_error
 from mdsfs.stores.settings import is_on, store_settings
 from mdsfs.stores.urls import Location, locate_endpoint
@@ -58,13 +60,17 @@ class AzureStore(WebStore):
         query = {"restype": "container", "comp": "list", "prefix": prefix, "delimiter": "/"}
         while True:
             url = f"{self._container_url}?{urlencode(query, quote_via=quote)}"
+            text, headers = self._read_page(url, self.location)
             try:
-                page = ElementTree.fromstring(self._read_page(url, self.location)[0])
+                page = ElementTree.fromstring(text)
             except ElementTree.ParseError:
                 raise TryAgainError(f"{self.url!r}: the listing is not Azure's") from None
-            for name in page.iterfind("Blobs/*/Name"):
-                key = name.text or ""
-                yield unquote(key) if name.get("Encoded") == "true" else key, None
+            now = read_file_info(headers).now
+            for entry in page.iterfind("Blobs/*"):
+                if (name := entry.find("Name")) is not None:
+                    key = name.text or ""
+                    path = unquote(key) if name.get("Encoded") == "true" else key
+                    yield path, _listed_info(entry, now) if entry.tag == "Blob" else None
             query["marker"] = page.findtext("NextMarker") or ""
             if not query["marker"]:
                 return
@@ -92,6 +98,17 @@ class AzureStore(WebStore):
         if response.status == 401 and self._client.has_succeeded and self._account.forget_token():
             return TryAgainError(f"{file.url!r}: the credentials have expired, so renew them")
         return status_error(response.status, file.url, _LOGIN_HINT)
+
+
+def _listed_info(blob: ElementTree.Element, now: int) -> FileInfo | None:
+    """A listing gives the ETag without its quotes, and an encoded blob's size as it is stored."""
+    tag, size, modified, encoding = (
+        blob.findtext(f"Properties/{key}") or ""
+        for key in ("Etag", "Content-Length", "Last-Modified", "Content-Encoding")
+    )
+    if encoding or not (tag and size.isdecimal()):
+        return None
+    return FileInfo('"' + tag.strip('"') + '"', int(size), read_time(modified), now, SECOND)
 
 
 class _Account:

@@ -15,7 +15,8 @@ from mdsfs.errors import DeniedError, MdsfsError, StoreError, UsageError
 from mdsfs.memory import MemoryCache
 from mdsfs.options import Options
 from mdsfs.stores.base import Listed
-from mdsfs.stores.model import SECOND, FileInfo
+from mdsfs.stores.headers import read_file_info
+from mdsfs.stores.model import SECOND, FileInfo, Precondition
 from mdsfs.stores.network import shared, silence_logs, status_error
 from mdsfs.stores.settings import store_settings
 from mdsfs.stores.urls import Location, locate_endpoint
@@ -29,6 +30,7 @@ _HUB = "https://huggingface.co"
 _PATH = re.compile(r"([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?=/|$)", re.ASCII)
 _LOGIN_HINT = "set HF_TOKEN, or run `hf auth login`"
 _REDIRECT_CACHE_BYTES = 8 << 20
+_LISTED_BYTES = 32 << 20
 
 
 class _Commit(msgspec.Struct, rename="camel"):
@@ -36,9 +38,16 @@ class _Commit(msgspec.Struct, rename="camel"):
     last_modified: datetime | None = None
 
 
+class _LargeFile(msgspec.Struct):
+    oid: str
+
+
 class _Entry(msgspec.Struct):
     type: str
     path: str
+    oid: str = ""
+    size: int | None = None
+    lfs: _LargeFile | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +74,13 @@ class HubStore(WebStore):
         self._redirects = shared(options, "hub redirects", _new_redirect_cache)
         # Holds one commit. It is a list so that the stores below this one share it.
         self._commits: list[_Commit] = []
+        self._listed = MemoryCache[str, FileInfo](_LISTED_BYTES, cost=lambda info: 500)
+
+    def stat(self, name: str, wanted: Precondition) -> FileInfo:
+        """A commit's files never change, so what a listing has said of one still holds."""
+        file = self.location.below(name)
+        info = self._listed.get(file.path)
+        return wanted.check(info, file.url) if info else super().stat(name, wanted)
 
     def pinned(self) -> Mapping[str, str]:
         return {**super().pinned(), "commit": msgspec.json.encode(self._commit()).decode()}
@@ -79,15 +95,30 @@ class HubStore(WebStore):
         url = f"{tree}/{self._quoted_path(self.location).replace('/', '%2F')}".removesuffix("/")
         while True:
             page, headers = self._read_page(url, self.location)
+            now = read_file_info(headers).now
             for entry in parse_json(page, list[_Entry], self.url):
-                yield (
-                    prefix + entry.path.rpartition("/")[2] + "/" * (entry.type == "directory"),
-                    None,
-                )
+                path = prefix + entry.path.rpartition("/")[2]
+                if entry.type == "directory":
+                    yield path + "/", None
+                    continue
+                if info := self._listed_info(entry, now):
+                    self._listed.put(path, info)
+                yield path, info
             more = re.search(r'<([^>]+)>;\s*rel="?next', headers.get("link", ""))
             if not more:
                 return
             url = urljoin(url, more[1])
+
+    def _listed_info(self, entry: _Entry, now: int) -> FileInfo | None:
+        """A file's ETag is its hash in LFS, or else in git. A gated dataset hides the first."""
+        digest = entry.lfs.oid if entry.lfs else entry.oid
+        if entry.size is None or not re.fullmatch(r"[0-9a-f]+", digest):
+            return None
+        return FileInfo(f'"{digest}"', entry.size, self._committed(), now, SECOND)
+
+    def _committed(self) -> int | None:
+        moment = self._commit().last_modified
+        return int(moment.timestamp()) * SECOND if moment else None
 
     def _commit(self) -> _Commit:
         """A branch may move while we serve it. A commit cannot, so versions never mix."""
@@ -159,12 +190,8 @@ class HubStore(WebStore):
 
     def _file_info(self, response: BaseHTTPResponse, file: Location) -> FileInfo:
         info = super()._file_info(response, file)
-        committed = self._commit().last_modified
-        return replace(
-            info,
-            tag=response.headers.get("x-linked-etag", info.tag).removeprefix("W/"),
-            modified=int(committed.timestamp()) * SECOND if committed else None,
-        )
+        tag = response.headers.get("x-linked-etag", info.tag).removeprefix("W/")
+        return replace(info, tag=tag, modified=self._committed())
 
     def _error_for(self, response: BaseHTTPResponse, file: Location) -> MdsfsError:
         code = response.headers.get("x-error-code")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from mdsfs.errors import ChangedError
+from mdsfs.stores.checksums import Checksum
 
 SECOND = 10**9
 
@@ -55,8 +56,8 @@ class Download:
     ranged: bool = False
     """Whether the file can be fetched in spans: each costs only its own bytes, and `info.tag`
     is sure to differ if the file changes between them."""
-    crc32: int | None = None
-    """The whole file's checksum, if the store checks it on a whole download but not on spans."""
+    checksum: Checksum | None = None
+    """What the store states of the whole file, unless a span was requested. See `checked`."""
 
 
 class Store(Protocol):

@@ -14,6 +14,7 @@ from typing import IO, cast
 from mdsfs.errors import DeniedError, MissingError, TryAgainError
 from mdsfs.options import Options
 from mdsfs.stores.base import BaseStore, Listed
+from mdsfs.stores.checksums import Checksum
 from mdsfs.stores.chunks import CHUNK_BYTES, clamp, slice_chunks
 from mdsfs.stores.model import Download, FileInfo, Precondition
 from mdsfs.stores.sources import open_file
@@ -51,7 +52,8 @@ class ZipStore(BaseStore):
             chunks = download.chunks if direct else _unpacked(download.chunks, member, file.url)
             if span is not None and not direct:
                 chunks = slice_chunks(needed, chunks)
-            yield Download(info, chunks, ranged=stored and download.ranged, crc32=member.CRC)
+            checksum = Checksum("crc32", member.CRC.to_bytes(4, "big")) if span is None else None
+            yield Download(info, chunks, stored and download.ranged, checksum)
 
     def pinned(self) -> Mapping[str, str]:
         outer = {f"outer.{key}": value for key, value in self._archive.store.pinned().items()}

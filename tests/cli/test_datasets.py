@@ -140,6 +140,13 @@ def test_verify_lists_only_the_samples_whose_values_are_malformed(mdsfs, tmp_pat
     assert (tmp_path / "bad.txt").read_text().splitlines()[1:] == ["4"]
 
 
+def test_verify_lists_no_shard_that_the_store_did_not_send(mdsfs, tmp_path, faulty):
+    store = faulty(Corpus(2, 1, 5).write(tmp_path / "data"))
+    store.inject("503", "shard.00001*", times=math.inf)
+    done = mdsfs("verify", store, fetch_timeout=1, bad_list=tmp_path / "bad.txt", check=False)
+    assert done.returncode == 1 and not (tmp_path / "bad.txt").exists()
+
+
 def test_verify_gives_up_on_a_store_that_is_down(mdsfs, tmp_path, faulty):
     store = faulty(Corpus(100, 1, 5).write(tmp_path / "data"))
     store.inject("503", times=math.inf)

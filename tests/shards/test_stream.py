@@ -176,7 +176,7 @@ def test_a_split_member_of_a_zip_file_keeps_its_checksum(split, data, client, tm
     archive.write_bytes(content)
     reader = client(f"zip://::{archive}")
     assert reader.read(0) == data.raw[0]
-    with pytest.raises(DamagedError, match="CRC"):
+    with pytest.raises(DamagedError, match="crc32"):
         reader.read(1)
 
 

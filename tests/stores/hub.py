@@ -92,11 +92,20 @@ class _Handler(BaseHTTPRequestHandler):
         start = int(parse_qs(url.query).get("cursor", [0])[0])
         more = f"http://{self.headers['Host']}{quote(url.path, safe='/%')}?cursor={start + _PAGE}"
         page = [
-            {"type": kind, "path": prefix + name, "oid": "0" * 40, "size": 0}
+            {"type": kind, "path": prefix + name, **self._describe(files.get(prefix + name))}
             for name, kind in entries[start : start + _PAGE]
         ]
         link = {"Link": f'<{more}>; rel="next"'} if entries[start + _PAGE :] else {}
         return self._json(page, link)
+
+    def _describe(self, digest):
+        if digest is None:
+            return {"oid": "0" * 40, "size": 0}
+        size = len(self.server.blobs[digest])
+        if size < _LARGE:
+            return {"oid": digest, "size": size}
+        lfs = {"oid": digest, "size": size, "pointerSize": 130}
+        return {"oid": "0" * 40, "size": size, "lfs": lfs}
 
     def _file(self, data, tag, headers=None):
         headers = {"ETag": tag, **(headers or {})}

@@ -13,8 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from mdsfs.errors import ChangedError, DeniedError, MissingError, TryAgainError
+from mdsfs.errors import ChangedError, DamagedError, DeniedError, MissingError, TryAgainError
 from mdsfs.options import Options
+from mdsfs.stores.checksums import checked
 from mdsfs.stores.model import Precondition
 from mdsfs.stores.sources import reopen_source
 from tests.rig.corpus import Corpus
@@ -89,6 +90,14 @@ def test_a_file_arrives_whole_in_chunks_of_a_megabyte_at_most(site):
     assert read(store, "deep/er/file") == b"deep"
 
 
+@only("moto", "minio", "gcs", "azure", "hub", "zip-local", "zip-http")
+def test_a_changed_bit_fails_the_checksum_that_the_store_states(site):
+    with site.open().get("big", Precondition()) as download:
+        assert b"".join(checked(download.chunks, download.checksum)) == BIG
+    with pytest.raises(DamagedError):
+        list(checked(iter([BIG[:-1], bytes([BIG[-1] ^ 1])]), download.checksum))
+
+
 def test_stat_and_get_describe_the_same_version(site):
     store = site.open()
     for name in ("big", "small", "empty"):
@@ -148,7 +157,8 @@ def test_a_listing_names_the_files_and_agrees_with_stat(site):
     ((name, listed),) = store.listing().files.items()
     found = store.stat(name, Precondition())
     assert name == "file"
-    assert listed is None or (listed.tag, listed.size) == (found.tag, found.size)
+    assert listed or store.location.scheme not in ("s3", "gs", "az", "hf")
+    assert listed is None or dataclasses.replace(listed, now=found.now) == found
     assert list(site.open().below(ODD).listing().files) == [f"{ODD}.mds"]
 
 

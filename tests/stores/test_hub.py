@@ -1,6 +1,10 @@
 """How many requests reach the Hub itself, which limits them, and which ones."""
 
+import io
+
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from mdsfs.errors import DeniedError
 from mdsfs.stores.model import Precondition
@@ -58,3 +62,14 @@ def test_a_demand_for_payment_is_named(serve):
     server = serve(lambda request: (402, {}, b""))
     with pytest.raises(DeniedError, match=r"payment.*quota"):
         read(one_store("hf://datasets/o/n", store_option={"endpoint": server.url}), "file")
+
+
+def test_a_later_mount_of_parquet_files_asks_only_for_the_listing(site, mdsfs, tmp_path):
+    table = io.BytesIO()
+    parquet.write_table(pyarrow.table({"x": range(5000)}), table)
+    site.put({f"tables/{number}.parquet": table.getvalue() for number in range(10)})
+    source, cache = "hf://datasets/owner/corpus/tables", tmp_path / "cache"
+    mdsfs("warm", source, cache_dir=cache)
+    site.hub.paths.clear()
+    assert "10 shards ready" in mdsfs("warm", source, cache_dir=cache).stdout
+    assert resolves(site) == 1, "only the index was looked for"

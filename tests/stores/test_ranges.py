@@ -95,4 +95,4 @@ def test_a_stored_zip_member_gives_its_checksum_to_those_who_split_it(tmp_path):
     with zipfile.ZipFile(tmp_path / "all.zip", "w") as archive:
         archive.writestr("file", DATA)
     with one_store(f"zip://::{tmp_path}/all.zip").get("file", Precondition()) as download:
-        assert (download.ranged, download.crc32) == (True, zlib.crc32(DATA))
+        assert download.ranged and download.checksum.digest.hex() == f"{zlib.crc32(DATA):08x}"

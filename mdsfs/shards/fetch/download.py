@@ -43,6 +43,7 @@ class Blocked:
 
 @dataclass(frozen=True, slots=True)
 class Fetched:
+    form: int
     tag: str
     xxh3: str
     table: ShardTable
@@ -141,6 +142,11 @@ class Download:
         if served is not None and served.xxh3 not in ("", fetched.xxh3):
             kind = DamagedError if fetched.tag and fetched.tag == served.tag else ChangedError
             raise kind(f"{wanted.url(form)!r} differs from the copy that this mount has served")
+        return self.keep(partial, fetched)
+
+    def keep(self, partial: PartialFile, fetched: Fetched) -> FileShard:
+        """Publishes what `fetch` has last written to the file."""
+        wanted, form = self.wanted, fetched.form
         wanted.context.marks.mark_confirmed(wanted.name)
         wanted.context.marks.mark_unconfirmed(wanted.source.version, before=fetched.uploaded)
         identity = partial.publish(Trailer(wanted.name, form, fetched.tag, fetched.xxh3))
@@ -169,18 +175,20 @@ class Download:
             wanted.trace.span("fetch", "store", shard=wanted.number),
             stream_file(wanted, form, self._cancelled) as (info, chunks),
         ):
-            offset = 0
+            offset, incoming = 0, counted(chunks)
             wanted.check_info(form, info)
             with wanted.trace.span("decompress", "cache", shard=wanted.number):
-                for block in self._decompressed(partial, form, counted(chunks)):
+                for block in self._decompressed(partial, form, incoming):
                     raw_digests.update(block)
                     partial.write(block, offset)
                     offset += len(block)
+            for _ in incoming:  # The store's checksum is compared only past the last chunk.
+                pass
         wanted.check_size(form, transfer.received)
         stored_digests.check()
         raw_digests.check()
         table, xxh3 = wanted.check_file(wanted.open(partial.file, info.tag, cached=True))
-        return Fetched(info.tag, xxh3, table, info.modified or 0)
+        return Fetched(form, info.tag, xxh3, table, info.modified or 0)
 
     def _note_progress(self) -> None:
         if self._cancelled.is_set():

@@ -210,6 +210,8 @@ def _is_current(wanted: WantedShard, trailer: Trailer, file: AutoClosingFile) ->
         return True
     if wanted.source.store is None:
         return not wanted.context.marks.is_unconfirmed(file)
+    if not (trailer.tag or wanted.entry.raw_hashes or wanted.entry.forms[trailer.form].hashes):
+        return False  # Neither the store nor the index could show that the file was replaced.
     try:
         # A newer mount may have cached a file that was uploaded after this mount began.
         precondition = Precondition(wanted.source.not_after)

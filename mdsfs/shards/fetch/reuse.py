@@ -12,7 +12,8 @@ from pathlib import Path
 import zstandard
 
 from mdsfs.cache.contents import cached_shards
-from mdsfs.cache.folder import SHARD_FILE, shard_name
+from mdsfs.cache.files import SHARD_FILE
+from mdsfs.cache.folder import shard_name
 from mdsfs.cache.partial import rename_shard, start_partial
 from mdsfs.cache.saved_sources import SavedFolder, SavedSource, read_saved_source, saved_source_path
 from mdsfs.cache.trailer import Trailer

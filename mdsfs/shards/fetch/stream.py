@@ -7,15 +7,15 @@ once on spare download slots. Every later request names the tag that the first a
 
 import itertools
 import threading
-import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from queue import SimpleQueue
 
-from mdsfs.errors import BadRangeError, DamagedError, TryAgainError
+from mdsfs.errors import BadRangeError, TryAgainError
 from mdsfs.shards.fetch.wanted import WantedShard
 from mdsfs.shards.retry import note_retry
+from mdsfs.stores.checksums import checked
 from mdsfs.stores.model import Download, FileInfo, Precondition
 
 RANGE_BYTES = 8 << 20
@@ -32,15 +32,17 @@ def stream_file(
 ) -> Iterator[tuple[FileInfo, Iterator[bytes]]]:
     """Requests one form of a shard. It blocks, and stops retrying once `cancelled` is set."""
     with ExitStack() as request:
-        name = wanted.entry.forms[form].name
-        first = request.enter_context(wanted.store.get(name, wanted.precondition(form)))
+        stored = wanted.entry.forms[form]
+        first = request.enter_context(wanted.store.get(stored.name, wanted.precondition(form)))
+        # The index's own hash covers more than the store's, since it is older than the upload.
+        checksum = None if stored.hashes or wanted.entry.raw_hashes else first.checksum
         if not (first.ranged and first.info.tag and first.info.size and wanted.trusts_ranges):
-            yield first.info, first.chunks
+            yield first.info, checked(first.chunks, checksum)
             return
-        stream = _Stream(wanted, name, first.info.tag, first.info.size, cancelled)
+        stream = _Stream(wanted, stored.name, first.info.tag, first.info.size, cancelled)
         try:
             with closing(stream.chunks(first, request.close)) as chunks:
-                yield first.info, chunks if first.crc32 is None else _checked(chunks, first.crc32)
+                yield first.info, checked(chunks, checksum)
         except BadRangeError:
             wanted.trusts_ranges = False
             wanted.deadline.start_over()
@@ -48,15 +50,6 @@ def stream_file(
         except TryAgainError:
             wanted.deadline.bytes_discarded()
             raise
-
-
-def _checked(chunks: Iterator[bytes], crc32: int) -> Iterator[bytes]:
-    found = 0
-    for chunk in chunks:
-        found = zlib.crc32(chunk, found)
-        yield chunk
-    if found != crc32:
-        raise DamagedError("its CRC-32 is not the one that its archive gives")
 
 
 class _Stream:

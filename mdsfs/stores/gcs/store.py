@@ -30,6 +30,9 @@ from mdsfs.stores.web.store import WebStore, own_encoding, parse_json
 silence_logs("google", "google.auth")
 
 _SCOPES = ["https://www.googleapis.com/auth/devstorage.read_only"]
+_LISTED_FIELDS = (
+    "prefixes,items(name,generation,size,timeCreated,md5Hash,contentEncoding),nextPageToken"
+)
 _LOGIN_HINT = (
     "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`, "
     "or give --store-option token=anon if the bucket is public"
@@ -41,16 +44,13 @@ class _Object(msgspec.Struct, rename="camel"):
     generation: str | int
     size: str | int
     time_created: datetime
+    name: str = ""
     md5_hash: str = ""
     content_encoding: str | None = None
 
 
-class _Item(msgspec.Struct):
-    name: str
-
-
 class _Page(msgspec.Struct, rename="camel"):
-    items: list[_Item] = msgspec.field(default_factory=list)
+    items: list[_Object] = msgspec.field(default_factory=list)
     prefixes: list[str] = msgspec.field(default_factory=list)
     next_page_token: str = ""
 
@@ -87,12 +87,14 @@ class GcsStore(WebStore):
             raise changed_error(file.url) from None
 
     def _list(self, prefix: str) -> Iterator[Listed]:
-        query = {"prefix": prefix, "delimiter": "/", "fields": "prefixes,items(name),nextPageToken"}
+        query = {"prefix": prefix, "delimiter": "/", "fields": _LISTED_FIELDS}
         while True:
-            text, _ = self._read_page(self._url(self._objects, query), self.location)
+            text, headers = self._read_page(self._url(self._objects, query), self.location)
             page = parse_json(text, _Page, self.url)
-            for path in [*page.prefixes, *(item.name for item in page.items)]:
-                yield path, None
+            answer = read_file_info(headers)
+            yield from ((path, None) for path in page.prefixes)
+            for item in page.items:
+                yield item.name, _info_of(item, self.location.below(item.name), answer)
             if not page.next_page_token:
                 return
             query["pageToken"] = page.next_page_token
@@ -101,15 +103,7 @@ class GcsStore(WebStore):
         """Returns the object's description and its generation."""
         page, headers = self._read_page(self._url(self._object(file), {}), file)
         found = parse_json(page, _Object, file.url)
-        encoded = found.content_encoding not in (None, "", "identity", own_encoding(file))
-        info = replace(
-            read_file_info(headers),
-            # A composed object has no MD5.
-            tag=found.md5_hash or str(found.generation),
-            size=None if encoded else int(found.size),
-            # Not `updated`, which also changes with labels and access lists.
-            modified=int(found.time_created.timestamp()) * SECOND,
-        )
+        info = _info_of(found, file, read_file_info(headers))
         return wanted.check(info, file.url), str(found.generation)
 
     def _send(self, method: str, file: Location, headers: Mapping[str, str]) -> BaseHTTPResponse:
@@ -139,6 +133,19 @@ class GcsStore(WebStore):
             return MissingError(f"{file.url!r} does not exist, or its bucket does not")
         remedy = _PAYER_HINT if response.status == 400 else _LOGIN_HINT
         return status_error(response.status, file.url, remedy)
+
+
+def _info_of(found: _Object, file: Location, answer: FileInfo) -> FileInfo:
+    """`answer` describes the response in which the object was described."""
+    encoded = found.content_encoding not in (None, "", "identity", own_encoding(file))
+    return replace(
+        answer,
+        # A composed object has no MD5.
+        tag=found.md5_hash or str(found.generation),
+        size=None if encoded else int(found.size),
+        # Not `updated`, which also changes with labels and access lists.
+        modified=int(found.time_created.timestamp()) * SECOND,
+    )
 
 
 class _Login:

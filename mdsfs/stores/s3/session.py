@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -19,6 +19,7 @@ from botocore.loaders import Loader, create_loader
 
 from mdsfs.errors import DeniedError, MdsfsError, TryAgainError, UsageError
 from mdsfs.options import Options
+from mdsfs.stores.checksums import Checksum, Guesses, stated_checksum
 from mdsfs.stores.network import (
     connection_error,
     pool_size,
@@ -108,6 +109,8 @@ class Session:
         self._client: S3Client | None = None
         self._credentials: Credentials | None = None
         self.buckets_reached: set[str] = set()
+        self.asks_for_checksums = True
+        self._guesses = Guesses()
         self._renewals = 0
         self._limits = RateLimits()
         self._endpoint_url = _endpoint_url(options)
@@ -119,6 +122,10 @@ class Session:
         """The argument by which a request agrees to pay, if the user has agreed."""
         pays = self._options.requester_pays or file.host in self._paying_buckets
         return {"RequestPayer": "requester"} if pays else {}
+
+    def checksum(self, headers: Mapping[str, str], size: int | None) -> Checksum | None:
+        over_tls = not (self._endpoint_url or "").startswith("http:")
+        return stated_checksum(headers, size, self._guesses, over_tls=over_tls)
 
     @contextmanager
     def request(self, file: Location) -> Iterator["S3Client"]:

@@ -23,6 +23,7 @@ _ENDPOINTS = {
     "r2": "https://ACCOUNT_ID.r2.cloudflarestorage.com --region auto",
     "oci": "https://NAMESPACE.compat.objectstorage.REGION.oci.customer-oci.com --region REGION",
 }
+_UNKNOWN_HEADER = {"BadRequest", "InvalidArgument", "InvalidRequest", "NotImplemented"}
 _MAX_SINGLE_PUT = 4 << 30
 
 
@@ -136,7 +137,7 @@ class S3Store(BaseStore):
         if span is not None:
             arguments["Range"] = range_header(span)
         with self.session.request(file) as client:
-            answer = client.get_object(**arguments)
+            answer = client.get_object(**arguments) if span else self._get_whole(client, arguments)
         # Entering the body gives urllib3's response. We need its read1, because the body's own
         # read waits for the whole amount, which would hide the progress of a slow link.
         body: Any = answer["Body"]
@@ -144,7 +145,21 @@ class S3Store(BaseStore):
             info = wanted.check(self._file_info(response.headers), file.url)
             # Ranges are part of S3's protocol, though not every server says so in a header.
             ranged = (span is None or has_ranges(response, span)) and bool(info.tag and info.size)
-            yield Download(info, read_span(response, chunks, info.size, span, file.url), ranged)
+            checksum = None if span else self.session.checksum(response.headers, info.size)
+            chunks = read_span(response, chunks, info.size, span, file.url)
+            yield Download(info, chunks, ranged, checksum)
+
+    def _get_whole(self, client: Any, arguments: Mapping[str, Any]) -> Any:
+        """S3 states a checksum only if it is asked to. Some other servers refuse to be asked."""
+        if self.session.asks_for_checksums:
+            try:
+                return client.get_object(**arguments, ChecksumMode="ENABLED")
+            except client.exceptions.ClientError as error:
+                if error.response.get("Error", {}).get("Code") not in _UNKNOWN_HEADER:
+                    raise
+        answer = client.get_object(**arguments)
+        self.session.asks_for_checksums = False
+        return answer
 
     def _arguments(self, file: Location, wanted: Precondition) -> dict[str, Any]:
         names = {"Bucket": _bucket(file), "Key": file.path}

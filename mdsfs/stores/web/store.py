@@ -13,6 +13,7 @@ from urllib3 import BaseHTTPResponse
 from mdsfs.errors import DeniedError, MdsfsError, TryAgainError
 from mdsfs.options import Options
 from mdsfs.stores.base import BaseStore
+from mdsfs.stores.checksums import Checksum, Guesses, stated_checksum
 from mdsfs.stores.headers import has_ranges, range_header, read_file_info, read_span
 from mdsfs.stores.model import Download, FileInfo, Precondition
 from mdsfs.stores.network import stream_body
@@ -30,6 +31,7 @@ class WebStore(BaseStore):
     def __init__(self, location: Location, options: Options) -> None:
         super().__init__(location)
         self._client = WebClient(options)
+        self._guesses = Guesses()
 
     def _file_url(self, file: Location) -> str:
         """The URL from which a file's bytes come."""
@@ -64,7 +66,8 @@ class WebStore(BaseStore):
             info = wanted.check(self._file_info(response, file), file.url)
             chunks = read_span(response, body, info.size, span, file.url)
             ranged = has_ranges(response, span) and info.size is not None
-            yield Download(info, chunks, ranged and self._has_exact_tag(response, info))
+            checksum = self._checksum(response, file, info) if span is None else None
+            yield Download(info, chunks, ranged and self._has_exact_tag(response, info), checksum)
 
     def restore(self, pinned: Mapping[str, str]) -> None:
         self._client.has_succeeded = True
@@ -108,6 +111,14 @@ class WebStore(BaseStore):
                     limit = _MAX_PAGE_BYTES >> 20
                     raise DeniedError(f"{file.url!r}: the listing is over {limit} MiB")
         return bytes(page), response.headers
+
+    def _checksum(
+        self, response: BaseHTTPResponse, file: Location, info: FileInfo
+    ) -> Checksum | None:
+        if transit_encoding(response, file):
+            return None  # It would be that of the compressed bytes.
+        over_tls = (response.url or "").startswith("https:")
+        return stated_checksum(response.headers, info.size, self._guesses, over_tls=over_tls)
 
     def _has_exact_tag(self, response: BaseHTTPResponse, info: FileInfo) -> bool:
         """Whether any change of the bytes changes the tag. HTTP calls that a strong validator."""

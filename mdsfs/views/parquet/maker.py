@@ -11,7 +11,8 @@ import xxhash
 from trio.from_thread import check_cancelled
 
 from mdsfs import __version__
-from mdsfs.cache.derived import PARQUET_PREFIX, BusyError, DerivedFile, find_derived, write_derived
+from mdsfs.cache.derived import BusyError, DerivedFile, find_derived, write_derived
+from mdsfs.cache.files import PARQUET_PREFIX
 from mdsfs.cache.folder import cache_failure, shard_name
 from mdsfs.cache.space import footprint, room_for
 from mdsfs.errors import CacheError, MdsfsError, TryAgainError
