@@ -1,5 +1,17 @@
-# Mounts one dataset at /mnt/mdsfs/corpus on every node, for all of the node's pods.
+# Mounts one dataset at /var/lib/mdsfs/corpus on every node, for all of the node's pods.
 # Set the image, the source and the cache. docs/clusters.md shows how a pod reads the mount.
+
+# GKE admits pods of this priority only to a namespace that has a quota for them.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: mdsfs-corpus
+spec:
+  hard: {pods: 1G}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical]}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -61,8 +73,8 @@ spec:
             timeoutSeconds: 50
             failureThreshold: 3
       volumes:
-        - name: mounts
-          hostPath: {path: /mnt/mdsfs, type: DirectoryOrCreate}
+        - name: mounts  # On GKE's nodes, /mnt is read-only.
+          hostPath: {path: /var/lib/mdsfs, type: DirectoryOrCreate}
         - name: cache  # Put it on local NVMe.
           hostPath: {path: /var/cache/mdsfs, type: DirectoryOrCreate}
         - name: run  # Remembers the version being served, so that a restart cannot serve another.

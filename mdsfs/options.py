@@ -160,7 +160,7 @@ class Options:
         Mapping[str, str],
         Option(
             "Other stores",
-            "A setting of the store. Repeatable.",
+            "A setting of the store. Repeatable. Give a secret in MDSFS_STORE_OPTION.",
             "KEY=VALUE",
             _store_option,
             pairs=True,
@@ -215,6 +215,9 @@ class Options:
             "Dataset", f"LitData's Fernet settings. Set {PASSWORD_VARIABLE} too.", "FILE", _path
         ),
     ] = None
+    keep_decrypted: Annotated[
+        bool, Option("Dataset", "Leave decrypted shards in the cache, as for warm and --offline.")
+    ] = False
     scan_file: Annotated[
         str | None, Option("Dataset", "The scan's location. Default: the cache.", "PATH|URL", str)
     ] = None
@@ -238,6 +241,24 @@ class Options:
 
 _hints = get_type_hints(Options, include_extras=True)
 DECLARED: Mapping[str, Option] = {f.name: _hints[f.name].__metadata__[0] for f in fields(Options)}
+
+
+def public_options(options: Options) -> dict[str, str]:
+    """Each option that differs from its default and can hold no secret, as it would be typed."""
+
+    def text(option: Option, value: Any) -> str:
+        if option.pairs:
+            return ",".join(f"{key}={value[key]}" for key in sorted(value))
+        if option.metavar == "HOST:PORT":
+            return "{}:{}".format(*value)
+        return f"{value:o}" if option.metavar == "MODE" else "on" if value is True else str(value)
+
+    given, defaults = vars(options), vars(Options())
+    return {
+        name: text(option, given[name])
+        for name, option in DECLARED.items()
+        if given[name] != defaults[name] and not option.secret and option.metavar != "PATH|URL"
+    }
 
 
 def flag_of(name: str) -> str:

@@ -121,7 +121,9 @@ def test_an_outranked_or_empty_variable_does_no_harm():
     assert resolve(settings) == Options(cache_size=1, column_dtype={"a": "int8", "b": "int16"})
 
 
-def test_a_misspelt_variable_is_noticed():
+def test_a_misspelt_variable_is_refused(mdsfs):
+    refused = mdsfs("cache", "list", env={"MDSFS_FILEMODE": "440"}, check=False)
+    assert refused.returncode == 2 and "write MDSFS_FILE_MODE" in refused.stderr
     environ = {"MDSFS_CACHESIZE": "1", "MDSFS_SOURCE": "a", "MDSFS_MY_OWN_THING": "1"}
     assert misspelt_variables(environ) == {"MDSFS_CACHESIZE": "MDSFS_CACHE_SIZE"}
 

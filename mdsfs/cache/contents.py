@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from mdsfs.cache.decrypted import remove_decrypted
 from mdsfs.cache.files import FORMAT_FOLDER, SHARD_FILE, open_private
 from mdsfs.cache.folder import SAVED_SOURCES, CacheFolder
 from mdsfs.cache.saved_sources import read_saved_source
@@ -26,6 +27,7 @@ class CachedSource:
 
 
 def list_cache(root: Path) -> list[CachedSource]:
+    remove_decrypted(root)
     counts: Counter[str] = Counter()
     sizes: Counter[str] = Counter()
     with _explained(root):
@@ -60,6 +62,7 @@ def clear_cache(root: Path) -> int:
                     path.unlink()
         finally:
             folder.leave()
+    remove_decrypted(root)  # A crash may have left part of a download too.
     return freed
 
 

@@ -6,6 +6,7 @@
     v1/shards/VERSION-N-V.shard the same, if it was converted in the way that V is a hash of
     v1/shards/VERSION-N.part    a download, at its final size; its owner holds an exclusive flock
     v1/sources/HASH.source      what --offline needs of one SOURCE
+    v1/decrypted/               see decrypted.py
     v1/scans/, v1/counts/       outside the budget
 
 The files are the truth, and the ledger only saves counting them. It is raised before a file grows
@@ -20,6 +21,7 @@ import fcntl
 import logging
 import os
 import shutil
+import sys
 import threading
 import time
 from collections import deque
@@ -29,7 +31,7 @@ from pathlib import Path
 
 from mdsfs.cache.files import FORMAT_FOLDER, SHARD_FILE, AutoClosingFile, open_private, try_lock
 from mdsfs.cache.ledger import Ledger
-from mdsfs.cache.placement import create_folders
+from mdsfs.cache.placement import create_folders, reserve_of
 from mdsfs.cache.space import on_disk
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import CacheError, DiskFullError, MdsfsError, TryAgainError
@@ -45,6 +47,8 @@ _SILENT_SECONDS = 5.0
 _PIN_SECONDS = 10.0
 """For this long after its download, nothing evicts a pinned shard. For this long after its last
 use, no prefetch does."""
+_RESERVE_SECONDS = 5.0
+"""How often the free disk is measured. It may take some seconds to show an eviction."""
 _COUNT_SPACING = 50
 """A count is trusted for this many times as long as it took. So a small cache is counted nearly
 every time, and a huge one 2% of the time at most."""
@@ -80,6 +84,8 @@ class CacheFolder:
         self.root = root
         self.path = root / FORMAT_FOLDER
         self.budget = 0
+        """The budget that all users have agreed on, or less if the disk's reserve demands it."""
+        self._agreed = 0
         self.granted = 0
         """The budget when we joined. If another process lowers it, we still admit one shard."""
         self.is_local = True
@@ -93,6 +99,9 @@ class CacheFolder:
         self.downloads: list[str] = []
         """The names of the partial files that held room at the last count."""
         self._count_expires = 0.0
+        self._reserve = 0
+        self._room_on_disk, self._room_expires = sys.maxsize, 0.0
+        """The most that the cache may hold if it is to leave the reserve free."""
         self._join_later: Callable[[], None] | None = None
 
     def join(self, asked: int | None, minimum: int = 0) -> None:
@@ -137,8 +146,24 @@ class CacheFolder:
                 )
             ledger.budget = self.granted = budget
             ledger.add(0)
-            while ledger.used > budget and self.evict_one(ledger):
-                pass
+            self._shrink(ledger)
+
+    def keep_reserve(self) -> None:
+        """Gives room back if other programs have filled the disk up to its reserve."""
+        if self._reserve and time.monotonic() > self._room_expires:
+            with suppress(OSError, CacheError), self.ledger() as ledger:
+                self._shrink(ledger, keep=())
+
+    def _shrink(self, ledger: Ledger, keep: Container[str] | None = None) -> None:
+        while ledger.used > self._limit(ledger) and self.evict_one(ledger, keep):
+            pass
+
+    def _limit(self, ledger: Ledger) -> int:
+        if self._reserve and time.monotonic() > self._room_expires:
+            free = shutil.disk_usage(self.path).free
+            self._room_on_disk = max(1, ledger.used + free - self._reserve)
+            self._room_expires = time.monotonic() + _RESERVE_SECONDS
+        return min(ledger.budget, self._room_on_disk)
 
     def leave(self) -> None:
         if self._membership is not None:
@@ -154,19 +179,20 @@ class CacheFolder:
         if self._membership is None or not self.shard_path("").is_dir():
             below = [self.path, self.shard_path(""), self.path / "sources"]
             self.is_local = create_folders(self.root, below)
+            self._reserve = reserve_of(self.path)
         with self.in_ledger, open_private(self.path / "ledger", os.O_RDWR | os.O_CREAT) as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             self._keep_membership()
             if (ledger := Ledger.read(file)) is None:
-                ledger = Ledger(file, 0, self.budget)
+                ledger = Ledger(file, 0, self._agreed)
                 self._count(ledger)
             # `cache clear` has no budget of its own to put in a new ledger.
-            ledger.budget = ledger.budget or self.budget
+            ledger.budget = ledger.budget or self._agreed
             try:
                 yield ledger
             finally:
-                self.budget = self._counters.cache_budget = ledger.budget
-                self._counters.cache_bytes = ledger.used
+                self.budget = self._counters.cache_budget = self._limit(ledger)
+                self._agreed, self._counters.cache_bytes = ledger.budget, ledger.used
 
     def is_shared(self) -> bool:
         """Whether another process uses the cache now."""
@@ -201,7 +227,7 @@ class CacheFolder:
         self, ledger: Ledger, size: int, grow: Callable[[], None], keep: Container[str] | None
     ) -> bool:
         while True:
-            if ledger.used + size > ledger.budget:
+            if ledger.used + size > self._limit(ledger):
                 if self.evict_one(ledger, keep):
                     continue
                 # With no other shard left, only bookkeeping is in the way: let one shard in.

@@ -17,6 +17,7 @@ from mdsfs.cache.files import AutoClosingFile
 
 _PAIR = struct.Struct("<QQ")
 _TURN_OFFSET = _PAIR.size + 8
+LEDGER_BYTES = _TURN_OFFSET + _PAIR.size
 _TURN_NS = 10**9
 """A download that stops asking, as when its process dies, loses its turn after this long."""
 

@@ -43,7 +43,7 @@ def save_counts(cache: Path, key: str, counts: Ints) -> None:
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
         _make_room(folder, MAX_BYTES - len(content))
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        with tempfile.NamedTemporaryFile(prefix=f"{key}.counts", dir=folder, delete=False) as file:
             file.write(content + _checksum(content))
         os.replace(file.name, folder / f"{key}.counts")
     except OSError as error:
@@ -52,7 +52,7 @@ def save_counts(cache: Path, key: str, counts: Ints) -> None:
 
 def _make_room(folder: Path, room: int) -> None:
     with suppress(FileNotFoundError):  # Another mount is doing the same.
-        files = [(path.lstat(), path) for path in folder.iterdir()]
+        files = [(path.lstat(), path) for path in folder.glob("*.counts*")]
         for status, path in sorted(files, key=lambda file: -file[0].st_mtime_ns):
             room -= on_disk(status.st_size)
             if room < 0:

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from mdsfs.cli.secrets import check_env_file, hide_from_command_line
 from mdsfs.cli.settings import (
     Setting,
     from_environment,
@@ -99,13 +100,15 @@ def with_options(
 
 def load_options(settings: Sequence[Setting]) -> Options:
     """Combine the settings with the environment's variables, and configure the log from them."""
-    # These come first, because the same text may be why an option is refused.
+    hide_from_command_line(settings)
+    check_env_file(os.environ)
+    # These come early, because the same text may be why an option is refused.
     for warning in shell_syntax(os.environ, settings):
         log.warning("%s", warning)
     options = resolve([*from_environment(os.environ), *settings])
     command_log().configure(options.log_level, options.log_file)
     for variable, nearest in misspelt_variables(os.environ).items():
-        log.warning("%s is ignored; did you mean %s?", variable, nearest)
+        raise UsageError(f"{variable} is not an option: write {nearest}, or unset it")
     return options
 
 

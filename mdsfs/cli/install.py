@@ -40,8 +40,8 @@ def install(user: bool, undo: bool) -> None:
     if undo:
         _undo(paths, units, systemctl)
     else:
-        _write(units / UNIT, unit_text(_script("mdsfs"), user=user))
-        _write(example, _example_text(user=user))
+        _write(units / UNIT, unit_text(_script("mdsfs"), user=user), 0o644)
+        _write(example, _example_text(user=user), 0o600)  # Its copies will hold keys.
         if not user:
             helper.unlink(missing_ok=True)
             helper.symlink_to(_script(helper.name))
@@ -96,10 +96,10 @@ def _is_ours(path: Path) -> bool:
     return path.read_bytes().startswith(_MARK.encode())
 
 
-def _write(path: Path, text: str) -> None:
+def _write(path: Path, text: str, mode: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(_MARK + text)
-    path.chmod(0o644)
+    path.chmod(mode)
     say(f"wrote {path}")
 
 

@@ -3,7 +3,6 @@
 import faulthandler
 import logging
 import os
-import re
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,16 +10,18 @@ from pathlib import Path
 
 import click
 
+from mdsfs.cache.decrypted import remove_decrypted
 from mdsfs.cli.flags import command, command_log, load_options, with_options
-from mdsfs.cli.settings import from_lists
+from mdsfs.cli.secrets import check_fstab
+from mdsfs.cli.settings import from_lists, split_sources
 from mdsfs.default_folders import default_log_files
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.mounting import mountpoint
 from mdsfs.mounting.descriptor import take_descriptor
 from mdsfs.mounting.lock import MountLock, mount_pin
 from mdsfs.mounting.sharing import keep_after_jobs
-from mdsfs.mounts import Mount
 from mdsfs.options import DECLARED, Options
+from mdsfs.relay.process.signals import GRACE_SECONDS
 from mdsfs.relay.protocol import IGNORED_SIGNALS
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.wording import printable
@@ -30,14 +31,6 @@ log = logging.getLogger(__name__)
 _LOCK_TIMEOUTS, _LOCK_SECONDS = 10, 5
 """Another rank's mount may take this many times --fetch-timeout, and a little more."""
 _JUST_READ_SECONDS = 10
-# Unlike a plain space, one before a URL or an absolute path is hardly ever part of a name.
-_BETWEEN_SOURCES = re.compile(r"\s+(?=/|~/|[A-Za-z][A-Za-z0-9+.-]*://)")
-
-
-def split_sources(listed: str) -> list[str]:
-    """The sources in MDSFS_SOURCE or in fstab's first field."""
-    return _BETWEEN_SOURCES.split(listed.strip())
-
 
 places_argument = click.argument(
     "places", metavar="SOURCE... MOUNTPOINT", nargs=-1, type=click.Path(readable=False)
@@ -85,8 +78,9 @@ def unmount(target: str, lazy: bool) -> None:
     mountpoint.our_mount_on(path)
     pin = mount_pin(path)
     idle = pin.seconds_since_reading()
-    mountpoint.unmount(path, lazy=lazy)
-    pin.remove()
+    with pin.awaiting_relay(0 if lazy else 2 * GRACE_SECONDS):
+        mountpoint.unmount(path, lazy=lazy)
+        pin.remove()
     if idle < _JUST_READ_SECONDS:
         log.warning(
             "%s was read %.0f s ago. A job that still uses it will find no files there.", path, idle
@@ -123,7 +117,9 @@ def helper(
     """The helper that mount(8) runs for the type mdsfs."""
     # For fusermount3 and a profile's credential_process. HOME is found through passwd.
     os.environ.setdefault("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
-    options = load_options(from_lists(listed, sloppy=sloppy))
+    settings = from_lists(listed, sloppy=sloppy)
+    options = load_options(settings)
+    check_fstab(source, settings)
     sources = split_sources(source)
     if verbose:
         click.echo(printable(f"mounting {' '.join(map(public_name, sources))} on {target}"))
@@ -140,35 +136,12 @@ def _mount(sources: Sequence[str], target: str, options: Options, *, foreground:
             sources, path, options, lock, foreground=foreground, device=device
         ):
             keep_after_jobs(path)
-            click.echo(
-                printable(f"{path} already serves this dataset, with its own options"), err=True
-            )
+            click.echo(printable(f"{path} already serves this dataset"), err=True)
     return 0
 
 
 def lock_for(path: Path, options: Options) -> MountLock:
     return MountLock(path, _LOCK_TIMEOUTS * options.fetch_timeout + _LOCK_SECONDS)
-
-
-def _check_same(mount: Mount, sources: Sequence[str], options: Options) -> None:
-    from mdsfs.stores.sources import endpoints_of
-
-    # Not the mount table, which has only the start of a long list of sources.
-    path, status = mount.path, mountpoint.read_status(mount.path)
-    busy = f"the mount point {path} is busy: it serves {mount.source}"
-    remedy = "run `mdsfs unmount` on it, or choose another"
-    if status["sources"] != [public_name(source) for source in sources]:
-        raise MdsfsError(f"{busy}; {remedy}")
-    if not options.offline and status["endpoints"] != endpoints_of(sources, options):
-        theirs = ", ".join(status["endpoints"]) or "the store's default one"
-        raise MdsfsError(f"{busy} from another endpoint, {theirs}; {remedy}")
-    if status["index_name"] != options.index_name:
-        raise MdsfsError(f"{busy} by another index, {status['index_name']}; {remedy}")
-    if options.expect_fingerprint not in (None, status["fingerprint"]):
-        raise MdsfsError(
-            f"{path} serves the version with fingerprint {status['fingerprint']}, not "
-            f"{options.expect_fingerprint}; run `mdsfs unmount` on it first"
-        )
 
 
 def mount_unless_served(
@@ -195,7 +168,10 @@ def mount_unless_served(
     if str(path) in names:
         raise UsageError("the source and the mount point are one folder; choose an empty folder")
     if mount := mountpoint.live_mount_on(path):
-        _check_same(mount, sources, options)
+        from mdsfs.cli.live_mount import check_same
+
+        if ignored := check_same(mount, sources, options, is_new=mount != lock.found):
+            log.warning("%s keeps its own %s until it is mounted again", path, ", ".join(ignored))
         return None
     service = Service(os.environ if foreground else {})
     versions = VersionGuard(path, names, service.pin_file)
@@ -222,7 +198,10 @@ def mount_unless_served(
             lock.release()
 
     request = MountRequest(sources, names, path, options, not foreground, device, bool(for_job))
-    Relay(request, command_log(), service, versions, on_mounted).run()
+    try:
+        Relay(request, command_log(), service, versions, on_mounted).run()
+    finally:
+        remove_decrypted(options.cache_dir)
     raise SystemExit(0)
 
 

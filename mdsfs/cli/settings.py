@@ -17,6 +17,9 @@ _IGNORED = re.compile(
     re.IGNORECASE,
 )
 _LIST_ITEM = re.compile(r'(?:"[^"]*"|[^,])+')
+# Unlike a plain space, one before a URL or an absolute path is hardly ever part of a name.
+_BETWEEN_SOURCES = re.compile(r"\s+(?=/|~/|[A-Za-z][A-Za-z0-9+.-]*://)")
+ENV_FILE_VARIABLE = "MDSFS_ENV_FILE"
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,11 @@ class Setting:
     text: str
     spelling: str
     """How the user named the option, for messages."""
+
+
+def split_sources(listed: str) -> list[str]:
+    """The sources in MDSFS_SOURCE or in fstab's first field."""
+    return _BETWEEN_SOURCES.split(listed.strip())
 
 
 def from_lists(lists: Iterable[str], *, sloppy: bool = False) -> list[Setting]:
@@ -59,7 +67,8 @@ def from_environment(environ: Mapping[str, str]) -> list[Setting]:
 
 def misspelt_variables(environ: Mapping[str, str]) -> dict[str, str]:
     """Maps each unknown MDSFS_* variable to the known one that it resembles, if any."""
-    known = [*(name.upper() for name in DECLARED), "SOURCE", "MOUNTPOINT", "DECRYPTION_PASSWORD"]
+    known = [*(name.upper() for name in DECLARED), "SOURCE", "MOUNTPOINT"]
+    known += [name.removeprefix("MDSFS_") for name in (PASSWORD_VARIABLE, ENV_FILE_VARIABLE)]
     return {
         variable: variable_of(nearest)
         for variable in environ

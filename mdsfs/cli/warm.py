@@ -47,6 +47,11 @@ async def _warm(start: int, stop: int | None, opened: "OpenDataset", shards: "Sh
     from mdsfs.scan.live import LiveScan
 
     dataset = opened.dataset
+    if not opened.options.keep_decrypted and any(s.index.is_encrypted for s in dataset.sources):
+        raise UsageError(
+            "this dataset is encrypted, so its shards would leave the cache when this command "
+            "ends. To leave them on the disk decrypted, give --keep-decrypted here and to the mount"
+        )
     if max(start + 1 if start else 0, stop or 0) > dataset.num_shards:
         raise UsageError(
             f"--shards goes past the end: the dataset has {counted(dataset.num_shards, 'shard')}"

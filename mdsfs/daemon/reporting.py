@@ -14,6 +14,7 @@ import trio
 from mdsfs.daemon.start import Start
 from mdsfs.errors import MdsfsError
 from mdsfs.journal import Journal
+from mdsfs.options import public_options
 from mdsfs.relay import protocol
 from mdsfs.shards.opening import OpenDataset
 from mdsfs.shards.versions.updates import has_newer_version
@@ -62,6 +63,7 @@ class Reporter:
             "sources": [public_name(source) for source in start.sources],
             "endpoints": json.loads(journal.items()[_ENDPOINTS]),
             "index_name": start.options.index_name,
+            "options": public_options(start.options),
             "fingerprint": dataset.fingerprint,
             "pid": start.relay_pid,
             "daemon_pid": os.getpid(),

@@ -200,6 +200,7 @@ class Index:
     """Each shard's size exactly as the index states it, whatever that size counts."""
     token_counts: Ints | None = None
     """The tokens in each shard, if the dataset is one token column and the index counts them."""
+    is_encrypted: bool = False
     exact_raw_sizes: bool = True
     """False if `raw_sizes` are estimates, which may be far too low: see `ShardEntry.unpack`.
 

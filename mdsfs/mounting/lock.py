@@ -6,13 +6,15 @@ import json
 import os
 import stat
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mdsfs.default_folders import outer_uid
 from mdsfs.errors import MdsfsError
+from mdsfs.mounts import mount_on
 
 _FOLDER = "mdsfs-mounts"
 
@@ -37,6 +39,8 @@ class MountLock:
     """A command holds this while it mounts, since every rank of a job may try to mount at once."""
 
     def __init__(self, mount_point: Path, seconds: float) -> None:
+        self.found = mount_on(mount_point)
+        """What was mounted there before we waited."""
         self._path = runtime_file(mount_point, ".lock")
         deadline = time.monotonic() + seconds
         while not self._try():
@@ -98,6 +102,24 @@ class Pin:
         draft.write_text(json.dumps(fields))
         os.utime(draft, (0, 0))
         draft.replace(self.path)
+
+    def hold(self) -> None:
+        """Locks the file until this process ends."""
+        fcntl.flock(os.open(self.path, os.O_RDONLY), fcntl.LOCK_SH)
+
+    @contextmanager
+    def awaiting_relay(self, seconds: float) -> Iterator[None]:
+        """After the block, waits for the relay to clean up. A bind mount may keep it running."""
+        with ExitStack() as stack:
+            file = None
+            with suppress(FileNotFoundError):
+                file = stack.enter_context(self.path.open("rb"))
+            yield
+            deadline = time.monotonic() + seconds
+            while file and time.monotonic() < deadline:
+                with suppress(BlockingIOError):
+                    return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                time.sleep(0.01)
 
     def note_reading(self) -> None:
         with suppress(OSError):

@@ -51,6 +51,7 @@ class VersionGuard:
     def record(self, fingerprint: str, moments: list[int], mount: Mount) -> None:
         version = {"fingerprint": fingerprint, "moments": moments}
         self._mount_pin.write(**version, device=mount.device, sources=self._sources)
+        self._mount_pin.hold()
         if self._service_pin:
             self._service_pin.write(**version)
 

@@ -1,13 +1,14 @@
 """Opens and closes a dataset, and the shard provider for it."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
 from functools import partial
 
 import msgspec
 import trio
 
+from mdsfs.cache.decrypted import DecryptedNote, remove_decrypted
 from mdsfs.cache.folder import CacheFolder
 from mdsfs.cache.saved_sources import SavedSource, save_source
 from mdsfs.cache.space import smallest_budget
@@ -57,15 +58,28 @@ async def open_dataset(
         else:
             dataset, earlier = restored
             await in_thread(partial(cache.rejoin, options.cache_size))
-        yield OpenDataset(dataset, cache, options, counters, trace or Trace(None), journal, earlier)
+        with closing(_note_decrypted(dataset, options, journal)) as note:
+            trace = trace or Trace(None)
+            yield OpenDataset(dataset, cache, options, counters, trace, journal, earlier, note)
     finally:
         cache.leave()
+
+
+def _note_decrypted(dataset: Dataset, options: Options, journal: Journal | None) -> DecryptedNote:
+    """Under --offline the shards were kept on purpose, and could not be fetched again."""
+    passing = [] if options.keep_decrypted else [s for s in dataset.sources if s.store]
+    versions = [source.version for source in passing if source.index.is_encrypted]
+    note = DecryptedNote(options.cache_dir, versions, journal)
+    with suppress(OSError):  # Each download tries again, and fails without it.
+        note.write()
+    return note
 
 
 def _join_cache(
     cache: CacheFolder, dataset: Dataset, saved: Sequence[SavedSource], options: Options
 ) -> dict[str, str]:
     """Saves each SOURCE for --offline, and gives the earlier names of their shards."""
+    remove_decrypted(cache.root)
     cache.join(options.cache_size, smallest_budget(dataset, range_reads=options.range_reads))
     found: dict[str, str] = {}
     for source in saved:

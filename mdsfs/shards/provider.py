@@ -234,6 +234,7 @@ class Shards:
             while True:
                 await trio.sleep(_TIDY_SECONDS)
                 await self._uses.save()
+                await in_thread(self._context.opened.cache.keep_reserve)
                 await self._open.drop_stale()
         finally:
             self._open.clear()

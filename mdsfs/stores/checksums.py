@@ -9,8 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import anycrc  # type: ignore[import-untyped]
-
 from mdsfs.errors import DamagedError
 
 _CRC_MODELS = {"crc32": "CRC32", "crc32c": "CRC32C", "crc64nvme": "CRC64-NVME"}
@@ -130,6 +128,8 @@ def _start(algorithm: str) -> _Running:
 
 class _Crc:
     def __init__(self, algorithm: str) -> None:
+        import anycrc  # type: ignore[import-untyped]
+
         self._model = anycrc.Model(_CRC_MODELS[algorithm])
         self._size = _DIGEST_BYTES[algorithm]
         self._value = 0

@@ -20,6 +20,7 @@ SECTIONS = (
     "order",
     "files",
     "cold",
+    "checksums",
     "start",
     "shards",
     "paced",

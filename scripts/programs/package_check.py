@@ -113,7 +113,7 @@ rmdir data
     def it_runs_as_a_service(self):
         self.run("/opt/mdsfs/bin/mdsfs install")
         self.node.write("/etc/mdsfs/corpus.env", self.settings + "MDSFS_MOUNTPOINT=/mnt/corpus\n")
-        self.run("systemctl enable --now mdsfs@corpus")
+        self.run("chmod 600 /etc/mdsfs/corpus.env; systemctl enable --now mdsfs@corpus")
         script = "point=/mnt/corpus; restart='systemctl reload mdsfs@corpus'"
         assert_right(self.run(script + READ_ACROSS_A_RESTART))
 

@@ -71,6 +71,8 @@ class Check:
         self.run("/opt/mdsfs/bin/mdsfs install")
         settings = f"MDSFS_MOUNTPOINT={POINT}\nMDSFS_ALLOW_OTHER=true\n"
         self.node.write("/etc/mdsfs/corpus.env", self.store_settings + settings)
+        self.run(f"chmod 644 /etc/mdsfs/corpus.env; ! systemctl start {UNIT}")
+        assert "chmod 600" in self.journal("err")
         self.run(f"chmod 600 /etc/mdsfs/corpus.env; systemctl enable --now {UNIT}")
 
     def another_user_reads_the_mount_but_not_the_cache(self):
@@ -236,6 +238,7 @@ class Check:
         point = "/home/bob/corpus"
         settings = f"{self.store_settings}MDSFS_MOUNTPOINT={point}\n"
         self.node.write("/home/bob/.config/mdsfs/corpus.env", settings)
+        self.run("cd /home/bob/.config/mdsfs; chown bob corpus.env; chmod 600 corpus.env")
         as_bob(f"systemctl --user enable --now {UNIT}")
         with self.under_a_reader(point, "bob"):
             as_bob(f"kill -9 {self.status(point, 'bob')['daemon_pid']}")

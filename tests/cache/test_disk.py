@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load
 
+from mdsfs.cache import placement
 from tests.rig.command import MDSFS
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
@@ -58,6 +59,28 @@ def test_a_disk_smaller_than_the_limit_makes_room_by_evicting(small_disk, data, 
     fill(small_disk / "someone else's")
     check(mounted, data, range(1, 8_000, 500))
     assert mounted.status()["failed_requests"] == 0
+
+
+@pytest.mark.parametrize("is_watched", [True, False])
+def test_the_cache_leaves_free_what_kubelet_wants(
+    is_watched, small_disk, data, store, client, monkeypatch
+):
+    def free_share():
+        return shutil.disk_usage(small_disk).free / shutil.disk_usage(small_disk).total
+
+    subprocess.run(["mount", "-o", "remount,size=3m", small_disk], check=True)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "unused")
+    if is_watched:
+        monkeypatch.setattr(placement, "_WATCHED_BY_KUBELET", [small_disk])
+    reader = client(store, cache_dir=small_disk / "cache", cache_size=100 << 30)
+    shares = []
+    for number, raw in enumerate(data.raw):
+        assert reader.read(number) == raw
+        shares.append(free_share())
+    assert (min(shares) > 0.15) == is_watched and min(shares) < 0.3
+    if is_watched:
+        (small_disk / "checkpoint").write_bytes(bytes(400_000))
+        wait_until(lambda: free_share() > 0.15, "the idle cache to give room back")
 
 
 def test_a_disk_that_stays_full_is_eio_until_there_is_room(small_disk, data, store, mount):

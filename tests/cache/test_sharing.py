@@ -252,6 +252,26 @@ def test_the_folder_is_private(store, client, cache_dir):
     assert not any(path.stat().st_mode & 0o077 for path in cache_dir.rglob("*"))
 
 
+def test_a_shared_folder_keeps_its_mode(store, client, cache_dir):
+    cache_dir.mkdir()
+    cache_dir.chmod(0o1777)
+    client(store).read(0)
+    assert stat.S_IMODE(cache_dir.stat().st_mode) == 0o1777
+    assert not any(path.stat().st_mode & 0o077 for path in cache_dir.rglob("*"))
+
+
+@pytest.mark.parametrize("content", [b"owes 5", b"owes 5\n" * 20], ids=len)
+def test_a_users_own_ledger_is_left_alone(content, store, client, mdsfs, cache_dir):
+    (cache_dir / "v1/shards").mkdir(parents=True)
+    (cache_dir / "v1/ledger").write_bytes(content)
+    before = {path: path.stat()[:7] for path in cache_dir.rglob("*")}
+    with pytest.raises(CacheError, match="ledger is not a file of mdsfs"):
+        client(store)
+    assert mdsfs("cache", "clear", cache_dir=cache_dir, check=False).returncode == 1
+    assert (cache_dir / "v1/ledger").read_bytes() == content
+    assert {path: path.stat()[:7] for path in cache_dir.rglob("*")} == before
+
+
 def test_another_users_folder_is_refused(store, client, cache_dir):
     need("root")
     cache_dir.mkdir()

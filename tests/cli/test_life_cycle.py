@@ -249,6 +249,34 @@ def test_the_same_url_at_another_endpoint_is_another_dataset(mdsfs, mount, fault
     assert f"another endpoint, {first.endpoint}" in refused.stderr
 
 
+def test_a_live_mount_is_refused_for_other_modes_or_types(mdsfs, mount, data, tmp_path):
+    own = {"allow_other": True, "column_dtype": "input_ids=int64"}
+    mounted = mount(data, range_reads=True, **own)
+    own["range_reads"] = True
+    for change, named in [
+        ({"file_mode": "440"}, "--file-mode is not given there, and 440 here"),
+        ({"allow_other": False}, "--allow-other is on there, and not given here"),
+        ({"column_dtype": "input_ids=uint64"}, "input_ids=int64 there, and input_ids=uint64 here"),
+        ({"range_reads": False}, "--range-reads is on there"),
+    ]:
+        refused = mdsfs("mount", data, mounted, check=False, **own | change)
+        assert refused.returncode == 1 and named in refused.stderr
+    same = mdsfs("mount", data, mounted, file_mode="0444", cache_size="1G", **own)
+    assert "keeps its own --cache-size until" in same.stderr
+
+
+def test_a_live_mount_is_refused_after_an_append_unless_it_is_named(mdsfs, mount, data, tmp_path):
+    mounted = mount(data)
+    served = mounted.status()["fingerprint"]
+    Corpus(shards=7, per_shard=20, mean_tokens=20).write(data)
+    for words in ["mount", data, mounted], ["run", data, mounted, "--", "touch", tmp_path / "ran"]:
+        refused = mdsfs(*words, check=False)
+        assert refused.returncode == 1 and "has changed since" in refused.stderr
+        assert f"--expect-fingerprint {served}" in refused.stderr
+    assert not (tmp_path / "ran").exists()
+    assert "warning" not in mdsfs("mount", data, mounted, expect_fingerprint=served).stderr
+
+
 def test_a_background_mount_lets_go_of_what_it_inherited_however_many(mdsfs, corpus, data, point):
     reading, writing = os.pipe()
     fill = 'ulimit -n 4096; for n in {20..1100}; do eval "exec $n<&0"; done; exec "$@"'

@@ -11,8 +11,8 @@ from exceptiongroup import ExceptionGroup
 
 from mdsfs import __version__
 from mdsfs.cli.app import COMMANDS
-from mdsfs.cli.mount import split_sources
 from mdsfs.cli.outcome import exit_status
+from mdsfs.cli.settings import split_sources
 from mdsfs.errors import MissingError
 from mdsfs.options import DECLARED, flag_of
 from tests.rig.command import MDSFS

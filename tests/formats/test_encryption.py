@@ -5,6 +5,7 @@ import hashlib
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.formats.oracle import SECRETS, read_folder
 from tests.formats.releases import samples
 from tests.formats.specimens import chunk, encrypt, pytree, write_litdata
 from tests.formats.test_releases import PASSWORD, STORED
+from tests.rig.environment import wait_until
 
 RELEASE = STORED / "litdata-0.2.78"
 KEY_FILE = RELEASE / "key.json"
@@ -56,6 +58,49 @@ def test_a_restart_and_offline_need_no_store_and_no_secret_is_shown(mount, mdsfs
     )
     for secret in (b"correct horse", salt.encode(), key, base64.urlsafe_b64encode(key)):
         assert secret not in shown
+
+
+def plain_files(cache):
+    files = (path for path in cache.rglob("*") if path.is_file())
+    return [p for p in files if p.suffix == ".shard" or samples.text(2).encode() in p.read_bytes()]
+
+
+def test_decrypted_shards_last_as_long_as_a_mount_uses_them(mount, mdsfs, point, tmp_path):
+    source, cache = RELEASE / "secret-chunk-zstd", tmp_path / "cache"
+    options = {"env": PASSWORD, "decryption_key_file": KEY_FILE, "cache_dir": cache}
+    mdsfs("mount", source, point, **options)
+    with mount(source, **options) as other:
+        assert row_of(other, 2)["text"] == samples.text(2)
+        (other / "parquet/000000.parquet").read_bytes()
+    mdsfs("restart", point)
+    mdsfs("cache", "list", cache_dir=cache)
+    assert len(plain_files(cache)) >= 2
+    shutil.rmtree(cache)
+    (point / "parquet/000001.parquet").read_bytes()
+    assert len(plain_files(cache)) >= 2
+    mdsfs("unmount", point)
+    assert plain_files(cache) == []
+
+
+def test_decrypted_shards_go_after_a_crash_or_a_command_unless_they_are_to_be_kept(
+    mount, mdsfs, tmp_path
+):
+    source, cache = RELEASE / "secret-sample", tmp_path / "cache"
+    options = {"env": PASSWORD, "decryption_key_file": KEY_FILE, "cache_dir": cache}
+    crashed = mount(source, **options)
+    assert row_of(crashed, 2)["text"] == samples.text(2)
+    daemon = crashed.daemon_pid
+    crashed.kill()
+    wait_until(lambda: not list(Path(f"/proc/{daemon}").glob("task/*/fd/*")), "the daemon to end")
+    assert plain_files(cache)
+    mdsfs("verify", RELEASE / "../litdata-0.2.12/labelled", cache_dir=cache)
+    assert plain_files(cache) == []
+    mdsfs("show", source, sample=2, **options)
+    assert "--keep-decrypted" in mdsfs("warm", source, check=False, **options).stderr
+    assert plain_files(cache) == []
+    mdsfs("warm", source, keep_decrypted=True, **options)
+    mdsfs("cache", "list", cache_dir=cache)
+    assert plain_files(cache)
 
 
 def test_a_changed_byte_fails_only_its_shard(mount, tmp_path):

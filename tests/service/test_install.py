@@ -21,6 +21,7 @@ def test_install_says_what_it_wrote_and_is_undone(node):
     said = node.run(MDSFS, "install").stdout.decode()
     assert all(f"wrote {path}" in said for path in WRITTEN)
     assert f'ExecStart="{MDSFS}" mount' in node.path(UNIT).read_text()
+    assert node.path("/etc/mdsfs/example.env").stat().st_mode & 0o777 == 0o600
     node.append("/etc/mdsfs/mine.env", "MDSFS_SOURCE=/data")
     node.run(MDSFS, "install")
 
@@ -100,3 +101,12 @@ def test_the_helper_takes_the_flags_of_mount(installed):
     assert "'cache_sise'; the nearest known one is cache_size" in refused.stderr
     assert b"mounting" in node.run(*mount, "-sfnv").stdout
     assert node.mounts() == []
+
+
+def test_a_password_in_fstab_is_refused(installed):
+    node, point = installed, installed.new_folder("point")
+    source = "http://me:hunter2@127.0.0.1:1/corpus"
+    node.run("mount", "-f", "-t", "mdsfs", source, point)
+    node.append("/etc/fstab", f"{source} {point} mdsfs noauto 0 0")
+    refused = node.run("mount", "-f", point, check=False)
+    assert refused.returncode == 2 and "other users can read" in refused.stderr

@@ -91,7 +91,10 @@ def parse_litdata(data: bytes, settings: Settings) -> Index:
     counts = (
         _token_counts(chunks) if is_bare and isinstance(schema.encodings[0], BareArray) else None
     )
-    return replace(index, conversions=records.conversions if records else {}, token_counts=counts)
+    conversions = records.conversions if records else {}
+    return replace(
+        index, conversions=conversions, token_counts=counts, is_encrypted=bool(decryptor)
+    )
 
 
 def _records(

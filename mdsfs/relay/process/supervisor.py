@@ -97,6 +97,8 @@ class Supervisor:
     def stop(self) -> None:
         for child in filter(None, (self._candidate, self._daemon)):
             child.end(protocol.STOP_SIGNAL, GRACE_SECONDS)
+        for file in self._kept.values():  # This frees their locks.
+            file.close()
 
     def _spawn(self, *, trial: bool) -> Child | None:
         try:

@@ -89,6 +89,7 @@ class Download:
             if partial is None:
                 return Blocked(False, progress_of(cache, partial_name(wanted.name)))
             try:
+                wanted.context.opened.decrypted.write()
                 self._check_fit(wanted.entry.raw_size)
                 if self._cancelled.is_set() or (unless_published and self._was_just_published()):
                     return Blocked(False)

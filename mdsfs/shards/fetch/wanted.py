@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 import trio
 import xxhash
 
+from mdsfs.cache.decrypted import DecryptedNote
 from mdsfs.cache.files import (
     AutoClosingFile,
     FileIdentity,
@@ -62,6 +63,7 @@ class OpenDataset:
     journal: Journal | None
     earlier_names: Mapping[str, str]
     """For a shard's name in the cache, the file of an earlier version that may hold its bytes."""
+    decrypted: DecryptedNote
 
     async def request(
         self, call: Callable[[Callable[[int], None]], T], *, for_reader: bool = False

@@ -33,6 +33,7 @@ from mdsfs.options import INDEX_NAME, Options
 from mdsfs.shards.retry import in_thread, retry_in_thread
 from mdsfs.stores.file_names import is_json_lines
 from mdsfs.stores.model import FileInfo, Store
+from mdsfs.stores.settings import check_one_recipient
 from mdsfs.stores.sources import open_source
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.counters import Counters
@@ -47,6 +48,7 @@ async def read_sources(
     sources: Sequence[str], options: Options, counters: Counters
 ) -> tuple[Dataset, list[SavedSource]]:
     """Gives the dataset, and each SOURCE in the form in which it is saved."""
+    check_one_recipient([*sources, *filter(None, [options.scan_file])], options)
     reader = _Reader(options, counters)
     dataset = Dataset([await reader.read(source) for source in sources])
     for name in options.column_dtype.keys() - dataset.columns.keys():

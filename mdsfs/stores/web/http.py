@@ -18,7 +18,7 @@ from mdsfs.stores.web.store import WebStore
 
 _LOGIN_HINT = (
     "check the URL's password or signature, which must be good for the whole folder, "
-    "or give --store-option header.Authorization=VALUE"
+    "or set MDSFS_STORE_OPTION=header.Authorization=VALUE"
 )
 
 

@@ -1,0 +1,43 @@
+"""What checking a store's checksum costs a cold epoch of zstd shards."""
+
+from functools import partial
+
+import boto3
+from botocore.config import Config
+
+from scripts.benchmark.sheet import time_ratios
+from tests.rig.s3 import minio_server
+
+UNCHECKED = "limit: no check"
+CHECK_NOTHING = """
+from mdsfs.stores import checksums
+checksums.stated_checksum = lambda *_, **__: None
+"""
+UPLOADS = {
+    "CRC32": {"ChecksumAlgorithm": "CRC32"},
+    "SHA-256": {"ChecksumAlgorithm": "SHA256"},
+    "MD5": {},
+}
+"""boto3's default; the Hub's; and Azure's, or an ETag. Without TLS, so that the ETag is checked."""
+
+
+def measure(bench, sheet):
+    def epoch(source, endpoint, patch=""):
+        with bench.mount(source, endpoint_url=endpoint, patch=patch) as mount:
+            return bench.batches(mount)
+
+    with bench.folder() as folder, minio_server(folder) as server:
+        only_as_told = Config(request_checksum_calculation="when_required")
+        client = boto3.client("s3", endpoint_url=server.endpoint, config=only_as_told)
+        contenders = {}
+        for name, settings in UPLOADS.items():
+            bucket = server.new_bucket()
+            for path in bench.data.mds_zstd(8).iterdir():
+                client.put_object(Bucket=bucket, Key=path.name, Body=path.read_bytes(), **settings)
+            contenders[f"mdsfs, {name}"] = run = partial(epoch, f"s3://{bucket}", server.endpoint)
+            contenders.setdefault(UNCHECKED, partial(run, CHECK_NOTHING))
+        runs = bench.alternate(contenders)
+    sheet.table("Batch files, cold store, by its checksum", "samples", runs, 1)
+    for name in UPLOADS:
+        ratios = time_ratios(runs[f"mdsfs, {name}"], runs[UNCHECKED])
+        sheet.figure(f"Cold epoch, time with {name} against no check", ratios, "×", "≤", 1.05)
