@@ -20,14 +20,13 @@ OFFSETS, SHAPES, PRESENT, DTYPES = ".offsets", ".shapes", ".present", ".dtypes"
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 """numpy has no such type, so this stands for it until the array becomes a tensor."""
 
-FILE_DTYPES: dict[str | None, np.dtype[Any]] = {
+FILE_DTYPES: dict[str, np.dtype[Any]] = {
     **{f"U{8 * size}": np.dtype(f"<u{size}") for size in (1, 2, 4, 8)},
     **{f"I{8 * size}": np.dtype(f"<i{size}") for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     "BF16": BFLOAT16,
     "BOOL": np.dtype("?"),
     "C64": np.dtype("<c8"),
-    None: np.dtype("<c16"),  # An older mount writes null, as safetensors has no name for it.
 }
 
 

@@ -9,6 +9,7 @@ import torch
 from mdsfs_loader.arrays import INDEX
 
 IGNORED = -100
+_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 
 
 def causal_lm(batch: Mapping[str, Any], flatten: bool = False) -> dict[str, Any]:
@@ -17,12 +18,17 @@ def causal_lm(batch: Mapping[str, Any], flatten: bool = False) -> dict[str, Any]
     The result has `input_ids`, `position_ids` that restart with each document, `labels`, and
     `use_cache=False`, without which transformers lets documents attend to each other. The labels
     are the packed column `labels` if there is one, and otherwise the tokens. They are not shifted.
-    Padding, each document's first token and all of a stand-in batch are labelled -100.
+    The label is -100 for padding, for each document's first token, for all of a stand-in batch,
+    and wherever `loss_mask`, `completion_mask` or `assistant_masks` is 0.
 
-    `flatten` joins the rows into one, and adds the documents' bounds. Flash attention needs that.
+    `flatten` joins the rows into one, and adds the documents' bounds, which flash attention
+    needs, and each token's document as `seq_idx`, which state-space and convolution layers need.
     """
     tokens = _tokens(batch).numpy().astype(np.int64)
     labels = batch["labels"].numpy().astype(np.int64) if "labels" in batch else tokens.copy()
+    for name in _MASKS:
+        if name in batch:
+            labels[batch[name].numpy() == 0] = IGNORED
     width, sizes = tokens.shape[1], []
     for row, row_labels in zip(batch["lengths"], labels, strict=True):
         lengths = row.tolist()
@@ -47,6 +53,8 @@ def causal_lm(batch: Mapping[str, Any], flatten: bool = False) -> dict[str, Any]
     if flatten:
         inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = torch.from_numpy(bounds).int()
         inputs["max_length_q"] = inputs["max_length_k"] = max(sizes)
+        numbers = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
+        inputs["seq_idx"] = torch.from_numpy(numbers.reshape(shape))
     if (labels == IGNORED).all():  # The mean of no losses would be NaN.
         inputs["num_items_in_batch"] = 1
     return inputs
@@ -55,10 +63,10 @@ def causal_lm(batch: Mapping[str, Any], flatten: bool = False) -> dict[str, Any]
 def _tokens(batch: Mapping[str, Any]) -> torch.Tensor:
     """Returns `input_ids`, or else the first packed column."""
     if isinstance(batch.get("lengths"), list):
-        for name in "input_ids", *batch:
+        for name in "input_ids", *(name for name in batch if name not in _MASKS):
             if isinstance(rows := batch.get(name), torch.Tensor) and rows.ndim == 2:
                 return rows
     raise ValueError(
-        "causal_lm takes a batch of packed rows, from a folder such as packed/length=4096,eos=0; "
+        "causal_lm takes a batch of packed rows, from a folder such as packed/length=4096; "
         f"this batch has {', '.join(batch)}"
     )

@@ -48,21 +48,11 @@ class BatchFiles:
 def _batches_folder(folder: Folder, size: int) -> str:
     """Returns the folder without shapes where that is enough, since its files are simpler."""
     columns = folder.description["columns"]
-    shaped = [name for name, facts in columns.items() if stores_shapes(facts)]
-    plain = f"{folder.path}/batches/{size}"
     # The columns of a packing have a fixed shape or one axis.
-    needs_shapes = shaped and "packing" not in folder.description
-    path = f"{folder.path}/batches/size={size},shapes=true" if needs_shapes else plain
-    try:
-        os.stat(path)
-    except OSError as error:
-        if error.errno == errno.ENOENT and needs_shapes and os.path.exists(plain):
-            raise ValueError(
-                f"the mount of {folder.path} is too old to give the shapes of the column "
-                f"{shaped[0]!r}: upgrade mdsfs, pack the column, or leave it out with "
-                "select/columns="
-            ) from None
-        raise folder.failure(error, f"cannot open {path}") from None
+    needs_shapes = "packing" not in folder.description and any(map(stores_shapes, columns.values()))
+    path = f"{folder.path}/batches/" + (f"size={size},shapes=true" if needs_shapes else str(size))
+    with closing(MountWatch(folder)) as watch:
+        watch.read(os.stat, path)
     return path
 
 

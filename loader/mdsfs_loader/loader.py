@@ -1,47 +1,45 @@
-"""The `Loader`: a schedule, a source of arrays, and the count of what the loop was given."""
+"""The `Loader`: a schedule, a reader of its batches, and the count of what the loop was given."""
 
 import operator
 import os
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import closing
 from copy import copy
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
-
-import torch
-import torch.distributed as dist
 
 from mdsfs_loader.arrays import INDEX
 from mdsfs_loader.columns import Batch, Columns
 from mdsfs_loader.direct import DirectReads
 from mdsfs_loader.folder import Folder
-from mdsfs_loader.lightning import follow_fit_loop
+from mdsfs_loader.lightning import for_lightning
+from mdsfs_loader.progress import Iteration, Progress
+from mdsfs_loader.ranks import check_same_version, default_place
 from mdsfs_loader.schedule import Schedule
-from mdsfs_loader.state import make_state, read_state
+from mdsfs_loader.state import Place, make_state, read_state
 from mdsfs_loader.workers import in_workers
 
 
-@dataclass(slots=True)
-class _Progress:
-    schedule: Schedule
-    steps: int = 0
+class UnequalStepsError(ValueError):
+    """Some rank would have no sample at the last step."""
 
 
 class Loader:
     """Gives one rank's batches of a mounted dataset. All ranks together get every sample once.
 
-    `path` is any folder of a mount that has a `dataset.json`. `rank` and `world_size` are the
-    data-parallel ones. By default they are those of `torch.distributed` when the loader is used,
-    or 0 and 1.
+    `path` is any folder of a mount that has a `dataset.json`. Each iteration is the next epoch,
+    which has a new order if the folder is a plan with no `epoch` in its name. `rank` and
+    `world_size` are the data-parallel ones. By default they are those of `torch.distributed` when
+    the loader is used, or else `RANK` and `WORLD_SIZE`, or else 0 and 1.
 
     A batch is a dictionary. `__index__`, numbers and arrays of a fixed shape are tensors. Every
     other column is a list: of tensors, strings, parsed JSON or bytes, with None where a value is
     absent. The loop gets `transform(batch)`, computed in `num_workers` processes if there are any.
 
-    All ranks take equal steps. A rank that has nothing left gets stand-in batches, whose
-    `__index__` is all -1. `drop_last` leaves out the steps that are not full on every rank.
+    All ranks take equal steps, so an epoch's last batches may be short. `drop_last` leaves out the
+    steps that are not full on every rank. With `stand_ins`, a rank that has run out gets batches of
+    repeated samples, whose `__index__` is all -1.
     """
 
     def __init__(
@@ -55,121 +53,189 @@ class Loader:
         num_workers: int = 0,
         pin_memory: bool = False,
         drop_last: bool = False,
+        stand_ins: bool = False,
     ) -> None:
         self.batch_size = _at_least(1, "batch_size", batch_size)
         self.num_workers = _at_least(0, "num_workers", num_workers)
         self.transform = transform
         self.pin_memory = pin_memory
         self.drop_last = drop_last
+        self.stand_ins = stand_ins
+        self.gave_stand_in = False
+        """Whether the batch that it gave last was a stand-in."""
         self._rank = None if rank is None else _at_least(0, "rank", rank)
         self._world_size = None if world_size is None else _at_least(1, "world_size", world_size)
-        if world_size is not None:
-            self._place()
+        if rank is not None and world_size is not None:
+            _below(world_size, "rank", "world_size", rank)
         self._folder = Folder(path)
         self._source = DirectReads(self._folder, self.batch_size)
-        self._loaded: list[int] | None = None
-        """What each lane had given in a loaded state, until an iteration takes it up."""
-        self._progress: _Progress | None = None
-        self._iterations = 0
-        self._has_warned = False
+        self._progress = Progress(Place(0, (0,) * self._folder.lanes), self._schedule)
+        self._has_checked_ranks = False
         self._files_in_a_row = 0
+
+    @property
+    def path(self) -> str:
+        return self._folder.path
+
+    @property
+    def num_samples(self) -> int:
+        """The samples of a whole epoch, on all ranks together."""
+        return self._folder.samples
+
+    @property
+    def rank(self) -> int:
+        rank = default_place()[0] if self._rank is None else self._rank
+        return _below(self.world_size, "rank", "world_size", rank)
+
+    @property
+    def world_size(self) -> int:
+        """It is looked up each time, since Lightning makes the process group after the loader."""
+        return self._world_size or default_place()[1]
 
     @property
     def direct(self) -> bool:
         """Whether it reads the mount's cached shards by itself, which is faster than files."""
         return self._source.is_in_use(self._files_in_a_row)
 
+    @property
+    def epoch(self) -> int:
+        """The epoch of the running iteration, or else of the next."""
+        return self._progress.epoch
+
+    @property
+    def steps_left(self) -> int:
+        """The steps that the running iteration has left, or else those of the next."""
+        return self._progress.steps_left
+
     def __len__(self) -> int:
-        """Returns the steps of a whole iteration from the beginning."""
-        return self._schedule(None).steps
+        """Returns the steps of a whole epoch."""
+        return self._schedule().steps
 
     def __iter__(self) -> Iterator[Any]:
-        """Goes on from a state that was just loaded, or else starts at the beginning."""
-        rank, world_size = self._place()
-        if self._folder.lanes % world_size and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"{world_size} ranks do not divide the {self._folder.lanes} lanes of "
-                f"{self._folder.path}, so several nodes will fetch each shard. Read a plan under "
-                "shuffled/ whose lanes are a multiple of the world size.",
-                stacklevel=2,
-            )
-        self._progress = _Progress(self._schedule(self._loaded))
-        follow_fit_loop(self, self._steps_left)
-        return self._iterate(self._progress, rank)
+        """Gives the next epoch, or the rest of one. Nothing changes until a batch is asked for."""
+        return for_lightning(self) or self._iterate()
+
+    def __copy__(self) -> "Loader":
+        """Returns a loader that starts where this one's next iteration would, and goes on alone."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other._progress = Progress(self._progress.next, other._schedule)
+        return other
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next iteration that epoch. A loaded state of the same epoch is kept."""
+        self._progress.set_epoch(_at_least(0, "epoch", epoch))
+
+    def skip(self, steps: int) -> None:
+        """Counts the next steps as given, without reading them. It stops at the epoch's end."""
+        self._progress.skip(_at_least(0, "steps", steps))
+
+    def indices(self, step: int, rank: int | None = None) -> Any:
+        """Returns the `__index__` of a step of the current epoch, and reads no shard.
+
+        Steps count from 0, at the epoch's beginning, on this world size and batch size.
+        """
+        import torch
+
+        schedule = self._schedule()
+        step = _below(schedule.steps, "step", "the steps of an epoch", _at_least(0, "step", step))
+        rank = self.rank if rank is None else _at_least(0, "rank", rank)
+        _below(self.world_size, "rank", "world_size", rank)
+        lanes = self._folder.lanes
+        positions = [
+            n * lanes + lane
+            for lane, first, count in schedule.spans(rank, step)
+            for n in range(first, first + count)
+        ]
+        if schedule.is_stand_in(rank, step):
+            return torch.tensor([-1] * len(positions))
+        return torch.tensor(self._folder.of_epoch(self.epoch).samples_at(positions))
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns what the loop has been given, as plain JSON. It is the same on every rank.
+        """Returns where the last iteration stopped, as plain JSON. It is the same on every rank.
 
         `state["position"]` is the earliest `until` at which the plan's current phase can end.
         """
-        if self._progress is None:
-            given = self._loaded or [0] * self._folder.lanes
-        else:
-            given = self._progress.schedule.given_after(self._progress.steps)
-        return make_state(self._folder.description, given)
+        folder = self._folder
+        return make_state(folder.description, self._progress.place(), folder.follows_epoch)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iteration give the remaining samples, on any world size and batch size.
+        """Makes the next iteration give the rest of that epoch, on any world size and batch size.
 
         It raises ValueError for a state from another order or other data.
         """
         try:
-            self._loaded = read_state(state, self._folder.description)
+            place = read_state(state, self._folder.description, self._folder.follows_epoch)
         except ValueError as error:
-            raise ValueError(f"the state does not fit {self._folder.path}: {error}") from None
-        self._progress = None
+            raise ValueError(f"the state does not fit {self.path}: {error}") from None
+        self._progress.load(place)
 
-    def _iterate(self, progress: _Progress, rank: int) -> Iterator[Any]:
-        # Frameworks make iterators that they never use, so a loaded state lasts until this point.
-        if self._progress is progress:
-            self._loaded = None
-        self._iterations += 1
-        schedule, columns = progress.schedule, Columns(self._folder.description["columns"])
-        produce = partial(_batches, self._source, schedule, rank, columns, self.transform)
+    def _iterate(self) -> Iterator[Any]:
+        rank = self.rank
+        self._check_ranks()
+        iteration = self._progress.begin()
+        try:
+            if iteration.schedule.is_too_short and not self.stand_ins:
+                raise UnequalStepsError(
+                    f"the samples of {self.path} cannot be dealt to {self.world_size} ranks in "
+                    f"equal steps, with batches of at most {self.batch_size}. Give drop_last=True "
+                    "to leave out the last step, or stand_ins=True to fill it with repeated "
+                    "samples, whose loss you must ignore."
+                )
+            if not iteration.schedule.steps:
+                self._progress.go_on(iteration)
+            while iteration.steps < iteration.schedule.steps:
+                yield from self._until_skipped(iteration, rank)
+        finally:
+            iteration.is_open = False
+
+    def _until_skipped(self, iteration: Iteration, rank: int) -> Iterator[Any]:
+        import torch
+
+        epoch, schedule = iteration.start.epoch, iteration.schedule
+        folder, steps = self._folder.of_epoch(epoch), range(iteration.steps, schedule.steps)
+        source = self._source if folder is self._folder else DirectReads(folder, self.batch_size)
+        columns = Columns(folder.description["columns"])
+        produce = partial(_batches, source, schedule, rank, columns, self.transform)
         if self.num_workers:
             # Drawing the seed from torch's generator would change the model's random numbers.
-            seed = (torch.initial_seed(), self._folder.path, rank, self._iterations, schedule.steps)
-            batches = in_workers(produce, schedule.steps, self.num_workers, repr(seed))
+            seed = repr((torch.initial_seed(), self.path, rank, epoch, len(steps)))
+            batches = in_workers(produce, steps, self.num_workers, seed)
         else:
-            batches = produce(range(schedule.steps))
+            batches = produce(steps)
         pin = self.pin_memory and getattr(torch, "accelerator", torch.cuda).is_available()
         with closing(batches):
-            for batch, self._files_in_a_row in batches:
+            for step, (batch, self._files_in_a_row) in enumerate(batches, steps.start + 1):
                 if pin:
                     batch = _pinned(batch)
-                progress.steps += 1
+                iteration.steps, self.gave_stand_in = step, schedule.is_stand_in(rank, step - 1)
                 yield batch
+                self._progress.go_on(iteration)
+                if iteration.steps != step:
+                    return
 
-    def _place(self) -> tuple[int, int]:
-        """Returns the rank and the world size. Lightning sets them up after the loader is made."""
-        rank, world_size = 0, 1
-        if dist.is_available() and dist.is_initialized():
-            rank, world_size = dist.get_rank(), dist.get_world_size()
-        rank, world_size = (
-            rank if self._rank is None else self._rank,
-            self._world_size or world_size,
-        )
-        if rank >= world_size:
-            raise ValueError(f"rank must be below world_size, which is {world_size}, not {rank}")
-        return rank, world_size
+    def _check_ranks(self) -> None:
+        if self._has_checked_ranks or self.world_size == 1:
+            return
+        check_same_version(self._folder)
+        self._has_checked_ranks = True
+        if self._folder.lanes % self.world_size:
+            warnings.warn(
+                f"{self.world_size} ranks do not divide the {self._folder.lanes} lanes of "
+                f"{self.path}, so several nodes will fetch each shard. Read a plan under "
+                "shuffled/ whose lanes are a multiple of the world size.",
+                stacklevel=3,
+            )
 
-    def _steps_left(self) -> int:
-        """Returns the steps of the next iteration."""
-        return self._schedule(self._loaded).steps
-
-    def _real_steps_left(self) -> int:
-        """Returns the step of the next iteration from which this rank has only stand-ins."""
-        return self._schedule(self._loaded).real_steps(self._place()[0])
-
-    def _schedule(self, given: list[int] | None) -> Schedule:
+    def _schedule(self, given: Sequence[int] | None = None) -> Schedule:
         return Schedule(
             self._folder.samples,
             given or [0] * self._folder.lanes,
             self.batch_size,
-            self._place()[1],
+            self.world_size,
             group=self._folder.plan.get("group", 1),
             drop_last=self.drop_last,
+            stand_ins=self.stand_ins,
         )
 
 
@@ -185,12 +251,11 @@ def _batches(
 
     It runs in the workers, if there are any.
     """
-    real_steps = schedule.real_steps(rank)
     with closing(source.read(map(partial(schedule.spans, rank), steps))) as all_arrays:
         for step, arrays in zip(steps, all_arrays, strict=True):
             batch = columns.batch(arrays)
-            if step >= real_steps:
-                batch[INDEX].fill_(-1)
+            if schedule.is_stand_in(rank, step):
+                batch[INDEX][:] = -1
             yield batch if transform is None else transform(batch), source.files_in_a_row
 
 
@@ -209,4 +274,10 @@ def _pinned(value: Any) -> Any:
 def _at_least(least: int, name: str, value: int) -> int:
     if (number := operator.index(value)) < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def _below(limit: int, name: str, limit_name: str, number: int) -> int:
+    if number >= limit:
+        raise ValueError(f"{name} must be below {limit_name}, which is {limit}, not {number}")
     return number

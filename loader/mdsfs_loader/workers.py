@@ -10,6 +10,7 @@ each batch that it takes.
 """
 
 import ctypes
+import fcntl
 import io
 import multiprocessing
 import multiprocessing.util
@@ -37,21 +38,21 @@ Produce = Callable[[range], Iterator[Any]]
 """Yields the batches of some steps."""
 
 
-def in_workers(produce: Produce, steps: int, count: int, seed: str) -> Generator[Any, None, None]:
-    """Yields what `produce(range(steps))` would. The workers end when this generator does."""
+def in_workers(produce: Produce, steps: range, count: int, seed: str) -> Generator[Any, None, None]:
+    """Yields what `produce(steps)` would. The workers end when this generator does."""
     workers: list[tuple[BaseProcess, socket.socket]] = []
     # At exit, this runs before multiprocessing waits for the workers. It does nothing in a fork.
     stop = multiprocessing.util.Finalize(None, _stop, (workers,), exitpriority=0)
     try:
-        for number in range(min(count, steps)):
+        for number in range(min(count, len(steps))):
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            arguments = (produce, range(number, steps, count), theirs, ours, f"{seed},{number}")
+            arguments = (produce, steps[number::count], theirs, ours, f"{seed},{number}")
             process = multiprocessing.Process(target=_work, args=arguments, daemon=True)
             with theirs:
                 process.start()
             workers.append((process, ours))
-        for step in range(steps):
-            yield _receive(*workers[step % count], step)
+        for turn, step in enumerate(steps):
+            yield _receive(*workers[turn % count], step)
     finally:
         stop()
 
@@ -94,6 +95,7 @@ def _work(
     produce: Produce, steps: range, connection: socket.socket, other_end: socket.socket, seed: str
 ) -> None:
     other_end.close()
+    _die_with_parent()
     # A scheduler signals the whole job, and the loop may want more batches before it checkpoints.
     for number in _JOB_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
@@ -110,6 +112,21 @@ def _work(
         # Closing a socket that has unread bytes would reset it, before the loop has every batch.
         while connection.recv(1):
             pass
+
+
+def _die_with_parent() -> None:
+    """Has the kernel kill this process when the pipe that multiprocessing's parent holds closes.
+
+    That works whatever `transform` is stuck in. PR_SET_PDEATHSIG would too, but it follows the
+    thread that started the worker, which may end long before the loop does.
+    """
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+    if not parent.is_alive():
+        os._exit(0)
 
 
 def _files(produce: Produce, steps: range) -> Iterator[tuple[int, int]]:

@@ -7,7 +7,6 @@ a checksum of each sample. A `Work` has the two steps that every contender share
 import fcntl
 import io
 import itertools
-import json
 import os
 from pathlib import Path
 
@@ -103,9 +102,7 @@ def mdsfs_loader(rank, world, work, size, epochs, plan, workers, direct=True):
         loader = Loader(
             path, size, rank=rank, world_size=world, transform=work.transform, num_workers=workers
         )
-        count = json.loads((path / "dataset.json").read_bytes())["num_samples"]
-        # Stop before any stand-in batch, which a peer does not have.
-        yield from itertools.islice(loader, -(-len(range(rank, count, world)) // size))
+        yield from loader
         assert loader.direct == direct
 
     return _epochs(work, map(epoch, range(epochs)))

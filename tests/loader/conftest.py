@@ -1,5 +1,6 @@
 import pytest
 
+from tests.loader.numbered import numbered
 from tests.rig.forks import Forks
 from tests.rig.needs import need
 
@@ -30,6 +31,11 @@ def with_torch():
     need("peers")
     with Forks(_PREAMBLE) as forks:
         yield forks
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory, module_mount):
+    return module_mount(numbered(tmp_path_factory.mktemp("data")))
 
 
 @pytest.fixture(scope="session")

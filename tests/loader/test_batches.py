@@ -7,9 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.rig.corpus import Corpus
 from tests.rig.mds import write_mds
-from tests.rig.releases import unpack_release
 
 COLUMNS = {
     "text": "str",
@@ -159,18 +157,3 @@ def test_bfloat16_becomes_torchs_own(with_torch):
         assert repr(given) == repr(values[:1] + values)
 
     with_torch(parse_both_forms)
-
-
-def test_a_mount_of_the_last_release_gives_all_that_needs_no_shapes(tmp_path, mount, load, mdsfs):
-    old = {"PYTHONPATH": str(unpack_release(tmp_path / "old"))}
-    source = Corpus(shards=3, per_shard=20, mean_tokens=30).write(tmp_path / "data")
-    scan = {"scan_file": tmp_path / "data.scan"}
-    mdsfs("scan", source, env=old, cache_dir=tmp_path / "cache", **scan)
-    before, now = mount(source, env=old, **scan), mount(source, **scan)
-    for path in "select/columns=id", "packed/length=16,eos=0/shuffled/seed=1,lanes=2":
-        _, state = load(before / path, 4, stop=3)
-        batches, _ = load(before / path, 3, state)
-        np.testing.assert_equal(batches, load(now / path, 3, state)[0])
-        assert len(batches) == len(load(now / path, 3)[0]) - 4
-    with pytest.raises(AssertionError, match=r"too old to give the shapes of .* 'input_ids'"):
-        load(before, 4)

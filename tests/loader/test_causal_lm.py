@@ -11,8 +11,9 @@ def inputs_of(columns, index=(0, 1), **options):
 
     batch = {"__index__": torch.tensor(index)}
     for name, rows in columns.items():
+        dtype = torch.bool if isinstance(rows[0][0], bool) else torch.int16
         is_list = name == "lengths"
-        batch[name] = list(map(torch.tensor, rows)) if is_list else torch.tensor(rows).short()
+        batch[name] = list(map(torch.tensor, rows)) if is_list else torch.tensor(rows, dtype=dtype)
     inputs = causal_lm(batch, **options)
     assert {inputs[name].dtype for name in ("input_ids", "position_ids", "labels")} == {torch.int64}
     assert inputs.get("cu_seq_lens_q", torch.zeros(1).int()).dtype == torch.int32
@@ -39,6 +40,7 @@ def test_flatten_gives_one_row_and_its_bounds(with_torch):
         "use_cache": False,
         **dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], [0, 2, 5, 6, 8, 10]),  # noqa: RUF024
         **dict.fromkeys(["max_length_q", "max_length_k"], 3),
+        "seq_idx": [[0, 0, 1, 1, 1, 2, 3, 3, 4, 4]],
     }
 
 
@@ -48,6 +50,15 @@ def test_a_packed_column_of_labels_is_used(with_torch):
     inputs = with_torch(inputs_of, packed)
     assert inputs["input_ids"] == PACKED["tokens"]
     assert inputs["labels"] == [[X, X, X, 18, 19], [X, X, 13, X, X]]
+
+
+@pytest.mark.parametrize("name", ["loss_mask", "completion_mask", "assistant_masks"])
+@pytest.mark.parametrize("kind", [bool, int])
+def test_a_token_whose_mask_is_zero_has_no_label(with_torch, name, kind):
+    mask = [list(map(kind, row)) for row in ([1, 0, 1, 0, 1], [0, 0, 1, 0, 0])]
+    inputs = with_torch(inputs_of, {name: mask} | PACKED)
+    assert inputs["input_ids"] == PACKED["tokens"]
+    assert inputs["labels"] == [[X, X, X, X, 9], [X, X, 3, X, X]]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The loader on a real mount: ranks, workers, resumes, refusals and errors."""
 
-import json
 import os
 import random
 from pathlib import Path
@@ -8,25 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.loader.numbered import SAMPLES, indexes, numbered
 from tests.rig.environment import wait_until
 from tests.rig.mds import write_mds
-
-SAMPLES = 101
-STORED = Path(__file__).with_name("stored")
-
-
-def numbered(folder, first=0, count=SAMPLES):
-    samples = ({"n": first + i, "text": "x" * (i % 5)} for i in range(count))
-    return write_mds(folder, {"n": "int", "text": "str"}, samples, per_shard=10)
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory, module_mount):
-    return module_mount(numbered(tmp_path_factory.mktemp("data")))
-
-
-def indexes(batches):
-    return [i for batch in batches for i in batch["__index__"].tolist()]
 
 
 def run_in_stages(path, stages):
@@ -41,7 +24,7 @@ def run_in_stages(path, stages):
     for world, size, workers, drop_last, stop in stages:
         states, steps = [], set()
         for rank in range(world):
-            options = {"num_workers": workers, "drop_last": drop_last}
+            options = {"num_workers": workers, "drop_last": drop_last, "stand_ins": True}
             loader = Loader(path, size, rank=rank, world_size=world, **options)
             if state:
                 loader.load_state_dict(json.loads(state))
@@ -90,94 +73,12 @@ def test_workers_give_the_same_batches_and_state(data, load):
     assert indexes(alone[0][:3]) == [*order[1:12:4], *order[3:12:4], *order[13:24:4]]
 
 
-def test_only_the_iteration_after_a_load_resumes(data, with_torch):
-    def iterate(path):
-        from mdsfs_loader import Loader
-
-        loader = Loader(path, 40)
-        start, whole = loader.state_dict(), [len(batch["n"]) for batch in loader]
-        end = loader.state_dict()
-        next(iter(loader))
-        middle, results = loader.state_dict(), [whole]
-        for state in start, middle, end:
-            loader.load_state_dict(state)
-            assert (loader.state_dict(), len(loader)) == (state, 3)
-            results.append([len(batch["n"]) for batch in loader])
-            assert loader.state_dict() == end
-            assert [len(batch["n"]) for batch in loader] == whole
-        return results, [state["position"] for state in (start, middle, end)]
-
-    results, positions = with_torch(iterate, str(data))
-    assert results == [[40, 40, 21], [40, 40, 21], [40, 21], []]
-    assert positions == [0, 40, SAMPLES]
-
-
-@pytest.mark.parametrize(
-    ("other", "reason"),
-    [
-        ("shuffled/seed=2,lanes=4", "has seed=1, and this has seed=2"),
-        ("shuffled/seed=1,lanes=2", "has lanes=4, and this has lanes=2"),
-        ("shuffled/seed=1,lanes=4,epoch=1", "has epoch=0"),
-        ("shuffled/seed=1,lanes=4,range=0:90", "has range="),
-        ("select/slice=0:0.9/shuffled/seed=1,lanes=4", "another order|other data"),
-        ("", "only one of the two folders is shuffled"),
-    ],
-)
-def test_state_from_another_order_is_refused(data, load, other, reason):
-    _, state = load(data / "shuffled/seed=1,lanes=4", 3, stop=2)
-    with pytest.raises(AssertionError, match=f"ValueError: the state does not fit .*({reason})"):
-        load(data / other, 3, state)
-
-
-def test_state_from_other_data_is_refused_unless_the_user_vouches_for_it(
-    data, load, mount, tmp_path
-):
-    _, state = load(data, 3, stop=2)
-    copy = mount(numbered(tmp_path / "data"))
-    with pytest.raises(AssertionError, match="it is from other data"):
-        load(copy, 3, state)
-    assert indexes(load(copy, 3, state | {"order": None})[0]) == list(range(6, SAMPLES))
-
-
-@pytest.mark.parametrize(
-    ("change", "reason"),
-    [
-        ({"version": 2}, "it is of version 2"),
-        ({"given": 7}, "not what Loader.state_dict returns"),
-        ({"position": 5}, "counts do not fit"),
-        ({"given": [[1, 200]], "position": 200}, "this folder ends at 101"),
-    ],
-)
-def test_a_state_that_was_altered_is_refused(data, load, change, reason):
-    with pytest.raises(AssertionError, match=reason):
-        load(data, 3, load(data, 3, stop=2)[1] | change)
-
-
-def test_phases_with_the_same_shares_are_one_phase(data, load):
-    whole = data / "shuffled/seed=1,lanes=4,share=2,until=90"
-    split = data / "shuffled/seed=1,lanes=4,until=7/then/share=0.3,until=90"
-    _, state = load(split, 3, stop=5)
-    np.testing.assert_equal(load(whole, 3, state), load(split, 3, state))
-
-
-def test_stored_states_are_read_and_written_as_they_were(with_torch):
-    def read_and_write(cases):
-        from mdsfs_loader.state import make_state, read_state
-
-        for case in cases:
-            assert read_state(case["state"], case["dataset.json"]) == case["given"]
-            assert make_state(case["dataset.json"], case["given"]) == case["state"]
-        return len(cases)
-
-    assert with_torch(read_and_write, json.loads((STORED / "state-1.json").read_text())) == 3
-
-
 @pytest.mark.parametrize(
     ("size", "options", "reason"),
     [
         (0, {}, "ValueError: batch_size must be at least 1"),
         (2.5, {}, "TypeError"),
-        (70_000, {}, "The mount's last error.*a batch size is a number from 1 to 65536"),
+        (70_000, {}, "batches/70000: a batch size is a number from 1 to 65536"),
         (1, {"rank": 2, "world_size": 2}, "ValueError: rank must be below world_size"),
     ],
 )
@@ -186,9 +87,24 @@ def test_bad_arguments_are_named(data, load, size, options, reason):
         load(data, size, **options)
 
 
-def test_a_bad_path_quotes_the_mounts_reason(data, load):
-    with pytest.raises(AssertionError, match=r"FileNotFoundError: .*a plan has no key 'sead'"):
-        load(data / "shuffled/sead=1", 3)
+def test_each_wrong_path_gets_its_own_reason(data, with_torch):
+    def errors(paths):
+        from mdsfs_loader import Loader
+
+        for path in paths:
+            try:
+                Loader(path, 3)
+            except FileNotFoundError as error:
+                paths[path] = error.strerror.partition("mdsfs mount: ")[2]
+        return paths
+
+    reasons = {f"shuffled/sead{n}=1": f"a plan has no key 'sead{n}'" for n in range(20)}
+    reasons["shuffled/seed=1/select/slice=0:0.5"] = "the steps of a path come in this order"
+    reasons["select/slice=2:3/shuffled/sead0=1"] = "slice"
+    reasons["nothing"] = "No such file or directory"
+    found = with_torch(errors, {str(data / path): None for path in reasons})
+    for (path, reason), message in zip(reasons.items(), found.values(), strict=True):
+        assert message.startswith(reason), path
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -290,14 +206,44 @@ def test_workers_outlive_a_jobs_signals_and_end_with_their_loop(data, peers, met
     """
     worker, firsts = peers.json(code, data, method)
     assert firsts == [5, 10, 15, 20, 25, 30]
+    wait_until(lambda: has_ended(worker), "the worker's end")
 
-    def has_ended():
-        try:
-            return Path(f"/proc/{worker}/stat").read_text().rpartition(") ")[2][0] == "Z"
-        except OSError:
-            return True
 
-    wait_until(has_ended, "the worker's end")
+def has_ended(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2][0] == "Z"
+    except OSError:
+        return True
+
+
+def test_workers_that_are_stuck_end_when_their_loop_is_killed(data, with_torch, tmp_path):
+    def get_stuck(path, folder):
+        import os
+        import re
+        import threading
+        import time
+
+        from mdsfs_loader import Loader
+
+        def transform(batch):
+            if batch["n"][0]:
+                os.mknod(f"{folder}/{os.getpid()}")
+                re.match("(a+)+b", "a" * 40)  # It holds the GIL for hours.
+
+        batches = iter(Loader(path, 5, num_workers=2, transform=transform))
+        # The workers must outlive the thread that started them.
+        (thread := threading.Thread(target=next, args=(batches,))).start()
+        thread.join()
+        while len(os.listdir(folder)) < 2:
+            time.sleep(0.02)
+        os.kill(os.getpid(), 9)
+
+    (folder := tmp_path / "workers").mkdir()
+    call = with_torch.start(get_stuck, str(data), str(folder))
+    wait_until(lambda: len(os.listdir(folder)) == 2, "two stuck workers", 90)
+    wait_until(lambda: all(map(has_ended, os.listdir(folder))), "the workers' end")
+    with pytest.raises(EOFError):
+        call.result()
 
 
 def test_pin_memory_reaches_each_tensor_only_if_there_is_an_accelerator(data, with_torch):
@@ -390,3 +336,25 @@ def test_a_lost_mount_is_waited_for_and_never_mistaken(
         assert (len(seen), error) == (SAMPLES, None)
     else:
         assert ("the mount is gone" if event == "stays away" else "other data is mounted") in error
+
+
+@pytest.mark.parametrize("steps", ["shuffled/seed=1", "shuffled/sead=1"])
+def test_a_new_loader_waits_for_a_mount_that_is_down(tmp_path, mount, with_torch, steps):
+    def count(path, folder):
+        import logging
+
+        from mdsfs_loader import Loader
+
+        logging.getLogger("mdsfs_loader").addHandler(logging.FileHandler(f"{folder}/log", delay=1))
+        try:
+            return len(list(Loader(path, 10)))
+        except FileNotFoundError as error:
+            return "no key 'sead'" in str(error)
+
+    first = mount(source := numbered(tmp_path / "data"))
+    first.kill()
+    call = with_torch.start(count, str(first / steps), str(tmp_path))
+    wait_until((tmp_path / "log").exists, "the loader's warning", 90)
+    first.close()
+    mount(source, mountpoint=first.path)
+    assert call.result() == (11 if "seed" in steps else True)

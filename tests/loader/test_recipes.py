@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,7 +52,8 @@ def corpus(mdsfs, module_mount, tmp_path_factory):
 
 
 def test_every_block_of_the_guide_is_under_a_heading_that_a_test_runs():
-    headings = ["The loader", "A torchrun loop", "Hugging Face's Trainer", "Lightning"]
+    headings = ["The loader", "A torchrun loop", "A validation loss for each source"]
+    headings += ["When the loss spikes", "Hugging Face's Trainer", "Lightning"]
     headings += [
         "Images, with latents from a second mount",
         "Batching by length",
@@ -87,10 +89,8 @@ def test_each_image_comes_once_with_its_caption_and_latents(tmp_path, mount, wit
     latents = mount(write_mds(tmp_path / "latents", {"latent": "ndarray:float16"}, rows))
     (code,) = code_blocks(PAGE, "python", "Images, with latents from a second mount")
     ranks = with_torch(on_two_ranks, scaled_down(code, images=images, latents=latents))
-    assert [[weight for *_, weight in calls] for calls in ranks] == [[1, 1, 1], [1, 1, 0]]
-    samples = [
-        row for *lists, weight in ranks[0] + ranks[1] if weight for row in zip(*lists, strict=True)
-    ]
+    assert list(map(len, ranks)) == [3, 3]
+    samples = [row for lists in ranks[0] + ranks[1] for row in zip(*lists, strict=True)]
     assert sorted(int(caption[2:]) for _, caption, _ in samples) == list(range(count))
     for image, caption, found in samples:
         i = int(caption[2:])
@@ -111,12 +111,36 @@ def test_batching_by_length_repeats_no_document_and_pads_little(corpus, with_tor
     assert sum(map(np.count_nonzero, rows)) > 0.85 * sum(map(len, rows))
 
 
+def go_round_a_spike(start, code):
+    import contextlib
+    import io
+
+    steps, printed = [], io.StringIO()
+    exec(start, names := {"spike": 5, "train_step": steps.append})
+    whole = [(inputs, names["loader"].state_dict()) for inputs in names["loader"]]
+    names["loader"].set_epoch(0)
+    with contextlib.redirect_stdout(printed):
+        exec(code, names | {"state": whole[2][1]})
+    return plain([inputs for inputs, _ in whole]), plain(steps), printed.getvalue()  # noqa: F821
+
+
+def test_the_batch_of_a_spike_is_found_and_skipped(corpus, with_torch):
+    start, code = (
+        scaled_down(code_blocks(PAGE, "python", heading)[0], corpus=corpus)
+        for heading in ("The loader", "When the loss spikes")
+    )
+    whole, resumed, printed = with_torch(go_round_a_spike, start, code)
+    np.testing.assert_equal(resumed, whole[3:5] + whole[6:])
+    commands = [line.split() for line in printed.splitlines()]
+    rows = Path(commands[0][2].partition("/shuffled")[0], "samples/input_ids/000000")
+    found = [np.load(rows / f"{int(command[-1]):010d}.npy") for command in commands]
+    np.testing.assert_equal(found, whole[5]["input_ids"])
+
+
 def test_batch_files_alone_give_each_row_once(corpus, with_torch):
     start = code_blocks(PAGE, "python", "The loader")[0]
     code = scaled_down(start + code_blocks(PAGE, "python", "Without the loader")[0], corpus=corpus)
     ranks = with_torch(on_two_ranks, code)
-    info = json.loads(
-        (corpus / "select/slice=0:0.9/packed/length=64,eos=0/dataset.json").read_text()
-    )
+    info = json.loads((corpus / "select/slice=0:0.9/packed/length=64/dataset.json").read_text())
     given = [i for calls in ranks for (batch,) in calls for i in batch["__index__"]]
     assert sorted(given) == list(range(info["num_samples"]))

@@ -1,7 +1,8 @@
 """The schedule's promises, over many lanes, world sizes, batch sizes and stopping points."""
 
 import runpy
-from itertools import groupby
+from functools import partial
+from itertools import cycle, groupby
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 from tests.rig.environment import ROOT
 
 # Importing the package would import torch, which the schedule does not need.
-Schedule = runpy.run_path(str(ROOT / "loader/mdsfs_loader/schedule.py"))["Schedule"]
+MODULE = runpy.run_path(str(ROOT / "loader/mdsfs_loader/schedule.py"))
+Schedule = partial(MODULE["Schedule"], stand_ins=False)
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
 SAMPLES, LANES = st.integers(0, 300), st.sampled_from([1, 2, 3, 4, 6, 12, 40])
@@ -27,7 +29,7 @@ def steps_of(schedule, world, lanes):
             n * lanes + lane for lane, first, count in spans for n in range(first, first + count)
         ]
         assert found
-        return found if step < schedule.real_steps(rank) else None
+        return None if schedule.is_stand_in(rank, step) else found
 
     return [[positions(rank, step) for rank in range(world)] for step in range(schedule.steps)]
 
@@ -50,9 +52,36 @@ def after(runs, samples, lanes, group):
 
 @seeded
 @given(SAMPLES, LANES, GROUPS, RUNS, WORLDS, SIZES)
-def test_after_any_resumes_each_sample_has_come_once(samples, lanes, group, runs, world, size):
+def test_after_any_resumes_every_rank_gets_real_samples_and_each_comes_once(
+    samples, lanes, group, runs, world, size
+):
     counts, seen = after(runs, samples, lanes, group)
     schedule = Schedule(samples, counts, size, world, group=group, drop_last=False)
+    steps = steps_of(schedule, world, lanes)
+    assert sorted(seen + flat(steps)) == list(range(samples))
+    left = samples - len(seen)
+    assert schedule.is_too_short == (left < schedule.steps * world)
+    assert schedule.is_too_short == (not all(map(all, steps)))
+    if group == 1:
+        assert schedule.is_too_short == bool(left % world if size == 1 else 0 < left < world)
+    if schedule.is_too_short:
+        return
+    batches = [batch for step in steps for batch in step]
+    assert all(len(batch) <= size for batch in batches)
+    if group == 1:
+        assert len(steps) == -(-left // (world * size))
+        assert all(len(batch) == size for batch in batches[: -2 * world])
+    else:
+        assert all(len({position % lanes for position in batch}) == 1 for batch in batches)
+    if lanes % world == 0 and not seen:
+        assert all(p % world == rank for step in steps for rank in range(world) for p in step[rank])
+
+
+@seeded
+@given(SAMPLES, LANES, GROUPS, RUNS, WORLDS, SIZES)
+def test_with_stand_ins_no_batch_is_shortened(samples, lanes, group, runs, world, size):
+    counts, seen = after(runs, samples, lanes, group)
+    schedule = Schedule(samples, counts, size, world, group=group, drop_last=False, stand_ins=True)
     steps = steps_of(schedule, world, lanes)
     assert sorted(seen + flat(steps)) == list(range(samples))
     assert all(any(step) for step in steps)
@@ -77,7 +106,9 @@ def test_an_unchanged_resume_has_the_unbroken_runs_batches(
     samples, lanes, group, runs, world, size, drop_last, fraction
 ):
     options = {"group": group, "drop_last": drop_last}
-    unbroken = Schedule(samples, after(runs, samples, lanes, group)[0], size, world, **options)
+    counts, _ = after(runs, samples, lanes, group)
+    options["stand_ins"] = Schedule(samples, counts, size, world, **options).is_too_short
+    unbroken = Schedule(samples, counts, size, world, **options)
     stop = round(fraction * unbroken.steps)
     resumed = Schedule(samples, unbroken.given_after(stop), size, world, **options)
     assert steps_of(resumed, world, lanes) == steps_of(unbroken, world, lanes)[stop:]
@@ -91,8 +122,8 @@ def test_an_unchanged_resume_has_the_unbroken_runs_batches(
 def test_drop_last_keeps_exactly_the_steps_that_are_full(samples, lanes, group, runs, world, size):
     counts, _ = after(runs, samples, lanes, group)
     whole, kept = (
-        steps_of(Schedule(samples, counts, size, world, group=group, drop_last=drop), world, lanes)
-        for drop in (False, True)
+        steps_of(Schedule(samples, counts, size, world, group=group, **options), world, lanes)
+        for options in ({"drop_last": False, "stand_ins": True}, {"drop_last": True})
     )
     assert kept == [step for step in whole if len(flat([step])) == world * size]
 
@@ -102,7 +133,7 @@ def test_drop_last_keeps_exactly_the_steps_that_are_full(samples, lanes, group, 
 def test_only_the_last_step_has_stand_ins(samples, lanes, world, size, first_world, fraction):
     for runs in [], [(first_world, size, True, fraction / 2)]:
         counts, _ = after(runs, samples, lanes, 1)
-        schedule = Schedule(samples, counts, size, world, group=1, drop_last=False)
+        schedule = Schedule(samples, counts, size, world, group=1, drop_last=False, stand_ins=True)
         # A resume can leave one rank a batch ahead, on top of the lanes' one extra sample.
         assert all(all(step) for step in steps_of(schedule, world, lanes)[: -1 - len(runs)])
 
@@ -118,6 +149,35 @@ def test_a_finished_run_that_is_made_longer_keeps_each_batch_in_one_group(
     assert sorted(seen + flat(steps)) == list(range(samples + 200))
     for batch in (batch for step in steps for batch in step if batch):
         assert len({(position % lanes, position // lanes // 8) for position in batch}) == 1
+
+
+CLUSTERS = st.tuples(st.sampled_from([1, 2, 3, 4, 8]), st.sampled_from([1, 2, 4]))
+
+
+@seeded
+@given(
+    st.integers(0, 1500),
+    st.sampled_from([1, 2, 3, 4, 8, 24]),
+    st.sampled_from([1, 4]),
+    st.lists(CLUSTERS, min_size=1, max_size=4),
+    st.booleans(),
+)
+def test_an_optimizer_step_has_the_same_samples_on_any_cluster(
+    samples, lanes, group, clusters, stand_ins
+):
+    """It resumes on the next of the clusters after each step."""
+    per_step, counts = 96, [0] * lanes
+    for first, (world, size) in zip(range(0, samples, per_step), cycle(clusters)):
+        if not stand_ins and 0 < samples - first - per_step < world:
+            return  # This step must leave some of its samples for the last.
+        options = {"group": group, "drop_last": False, "stand_ins": stand_ins}
+        schedule = Schedule(samples, counts, size, world, **options)
+        taken = min(per_step // (world * size), schedule.steps)
+        found = flat(steps_of(schedule, world, lanes)[:taken])
+        if group > 1 and samples - first < 2 * per_step:
+            return  # The lanes' short last batches are not joined.
+        assert sorted(found) == list(range(first, min(first + per_step, samples)))
+        counts = schedule.given_after(taken)
 
 
 def test_batches_are_the_mounts_batch_files_in_turn():

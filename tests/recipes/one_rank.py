@@ -124,7 +124,7 @@ def main(job):
 
     report["weights"] = model.lm_head.weight.flatten().tolist()
     if job["recipe"] == "loop":
-        report["validation"] = names["validation_loss"]
+        report["validation"], report["by_source"] = names["validation_loss"], names["by_source"]
     elif job["recipe"] == "trainer":
         trainer = names["trainer"]
         evaluations = [entry for entry in trainer.state.log_history if "eval_loss" in entry]
@@ -133,6 +133,10 @@ def main(job):
         report["predicted_labels"] = trainer.predict(trainer.eval_dataset).label_ids.tolist()
     valid = names["VALID"].replace(job["mounts"][rank], job["spare_mount"])
     report["true_validation"], report["true_labels"] = loss_and_labels(model.state_dict(), valid)
+    if job["recipe"] == "loop":
+        top = job["spare_mount"]
+        sources = (f"{top}/select/slice=0.9:1,sources={n}/packed/length=64" for n in range(2))
+        report["true_by_source"] = [loss_and_labels(model.state_dict(), s)[0] for s in sources]
     Path(f"{job['name']}.{rank}.json").write_text(json.dumps(report))
     dist.barrier()
 

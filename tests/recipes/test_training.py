@@ -4,14 +4,17 @@ import json
 import math
 import shutil
 import subprocess
-from contextlib import suppress
-from itertools import product
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import count, product
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from tests.loader.numbered import SAMPLES, numbered
+from tests.recipes.toy_run import toy_run
 from tests.rig.docs import code_blocks
 from tests.rig.environment import TOOLS
 from tests.rig.faulty import FaultyStore
@@ -28,7 +31,7 @@ HEADINGS = {
     "trainer": "Hugging Face's Trainer",
     "lightning": "Lightning",
 }
-LANES, SAVE_EVERY, KILL_AT = 4, 2, 5
+LANES, EPOCHS, SAVE_EVERY, KILL_AT = 4, 3, 2, 5
 SMALLER = {
     "length=4096": "length=64",
     "lanes=64": f"lanes={LANES}",
@@ -63,6 +66,8 @@ def scaled_down(text):
 
 def recipe(heading):
     blocks = code_blocks(PAGE, "python", "The loader") + code_blocks(PAGE, "python", heading)
+    if heading == HEADINGS["loop"]:
+        blocks += code_blocks(PAGE, "python", "A validation loss for each source")
     return list(map(scaled_down, blocks))
 
 
@@ -91,15 +96,19 @@ def corpus(mdsfs, module_mount, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pythons():
-    """For each major version of transformers, a `Forks` that has imported it."""
+    """For each release of transformers, a `Forks` that has imported it.
+
+    From 5.3.0 to 5.27.0, Trainer takes every epoch to be as long as the first.
+    """
     need("peers")
-    need((TOOLS / "transformers-5").exists(), "transformers 5: run scripts/setup --all")
     start = f"import runpy, mdsfs_loader.hf\nmain = runpy.run_path({str(ONE_RANK)!r})['main']\n"
-    with (
-        Forks(start + "import lightning", ON_CPU) as four,
-        Forks(start, ON_CPU | {"PYTHONPATH": TOOLS / "transformers-5"}) as five,
-    ):
-        yield {4: four, 5: five}
+    with ExitStack() as stack:
+        found = {4: stack.enter_context(Forks(start + "import lightning", ON_CPU))}
+        for version in 5, 5.3:
+            folder = TOOLS / f"transformers-{version}"
+            need(folder.exists(), f"transformers {version}: run scripts/setup --all")
+            found[version] = stack.enter_context(Forks(start, ON_CPU | {"PYTHONPATH": folder}))
+        yield found
 
 
 def as_rank(job, rank, world):
@@ -187,28 +196,25 @@ def steps_of(run):
 
 
 def rows_of(steps, key="input_ids"):
-    """Every row that was trained on. A step with no label trains on nothing."""
-    return np.concatenate([step[key] for step in steps if np.max(step["labels"]) >= 0])
+    return np.concatenate([step[key] for step in steps])
 
 
-def assert_each_token_once(steps, corpus):
+def assert_each_token_once_an_epoch(steps, corpus):
     rows = rows_of(steps)
     wanted = [DOCUMENTS[number] for number in range(TOTAL) if number not in corpus.held_out]
-    assert np.array_equal(np.sort(rows[rows > 0]), np.concatenate(wanted))
+    assert np.array_equal(np.sort(rows[rows > 0]), np.concatenate(wanted).repeat(EPOCHS))
 
 
-def test_every_token_of_the_split_is_trained_on_exactly_once(runs, corpus):
-    assert_each_token_once(steps_of(runs.unbroken), corpus)
+def test_every_token_of_the_split_is_trained_on_once_an_epoch(runs, corpus):
+    assert_each_token_once_an_epoch(steps_of(runs.unbroken), corpus)
     first, second = runs.unbroken
     assert len(first.steps) == len(second.steps)
     assert first.weights == second.weights and np.isfinite(first.weights).all()
 
 
-def test_a_stand_in_gives_no_loss_and_no_gradient(runs):
-    first, (*real, stand_in) = (rank.steps for rank in runs.unbroken)
-    assert np.max(stand_in["labels"]) == -100
-    assert (stand_in["loss"], stand_in["gradient"]) == (0, 0)
-    assert all(0 < step[key] < math.inf for step in first + real for key in ("loss", "gradient"))
+def test_every_step_of_every_rank_has_a_loss_and_a_gradient(runs):
+    steps = steps_of(runs.unbroken)
+    assert all(0 < step[key] < math.inf for step in steps for key in ("loss", "gradient"))
 
 
 def test_a_resumed_run_sees_and_learns_what_an_unbroken_one_did(runs):
@@ -220,14 +226,16 @@ def test_a_resumed_run_sees_and_learns_what_an_unbroken_one_did(runs):
         np.testing.assert_allclose(resumed.weights, unbroken.weights, rtol=0, atol=1e-6)
 
 
-def test_a_run_that_shrinks_and_grows_trains_on_each_token_once(runs, corpus):
-    assert_each_token_once(saved(runs.killed) + saved(runs.shrunk) + steps_of(runs.grown), corpus)
+def test_a_run_that_shrinks_and_grows_trains_on_each_token_once_an_epoch(runs, corpus):
+    assert_each_token_once_an_epoch(
+        saved(runs.killed) + saved(runs.shrunk) + steps_of(runs.grown), corpus
+    )
     first, second = runs.grown
     assert first.weights == second.weights
     if runs.recipe == "trainer":
-        assert (first.epoch, first.rate) == (1, 0)
+        assert (first.epoch, first.rate) == (EPOCHS, 0)
     if runs.recipe == "lightning":
-        assert first.last_batches == [False] * (len(first.steps) - 1) + [True]
+        assert first.last_batches[-1] and sum(first.last_batches) == EPOCHS
 
 
 def test_each_node_fetches_only_its_own_shards_and_each_once(runs, corpus):
@@ -244,6 +252,8 @@ def test_each_node_fetches_only_its_own_shards_and_each_once(runs, corpus):
 def test_validation_takes_each_held_out_label_once(runs):
     for rank in runs.unbroken + runs.grown:
         assert rank.validation == pytest.approx(rank.true_validation, rel=1e-5)
+        if runs.recipe == "loop":
+            assert rank.by_source == pytest.approx(rank.true_by_source, rel=1e-5)
         if runs.recipe == "trainer":
             assert sorted(rank.predicted_labels) == sorted(rank.true_labels)
 
@@ -295,10 +305,71 @@ def test_check_attention_raises_for_models_that_leak(pythons):
         assert ("sees later tokens" if kind == "bert" else "sees other documents") in verdict
 
 
+def hybrids_in_bfloat16():
+    import torch
+    import transformers
+    from mdsfs_loader.hf import check_attention
+
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"num_hidden_layers": 2, "intermediate_size": 32, "vocab_size": 64}
+    mamba = {"mamba_n_heads": 2, "mamba_d_head": 32, "mamba_d_state": 4, "mamba_chunk_size": 8}
+    kinds = {
+        "llama": {},
+        "mixtral": {},
+        "lfm2": {"full_attn_idxs": [1]},
+        "jamba": {"num_experts": 2, "use_mamba_kernels": False, "attn_layer_offset": 1},
+        "falcon_h1": mamba | {"mamba_d_ssm": 64},
+        "bamba": mamba | {"attn_layer_indices": [1]},
+    }
+    verdicts = {}
+    for kind, more in kinds.items():
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(kind, **sizes, **more)
+        model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+        for flatten in False, True:
+            try:
+                verdicts[kind, flatten] = check_attention(model, flatten=flatten)
+            except RuntimeError as error:
+                verdicts[kind, flatten] = str(error)
+    return verdicts
+
+
+def test_check_attention_finds_the_small_leaks_of_hybrid_models(pythons):
+    for (kind, _), verdict in pythons[4](hybrids_in_bfloat16).items():
+        assert verdict is None if kind in ("llama", "mixtral") else "by seq_idx" in verdict, kind
+
+
+def train_a_model_that_leaks(path, folder):
+    from mdsfs_loader import Loader, causal_lm
+    from mdsfs_loader.hf import Trainer
+    from transformers import OPTConfig, OPTForCausalLM, TrainingArguments
+
+    def transform(batch):
+        return causal_lm(batch | {"input_ids": batch["input_ids"].long() % 64})
+
+    sizes = {"hidden_size": 8, "ffn_dim": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model = OPTForCausalLM(OPTConfig(vocab_size=64, **sizes))
+    settings = TrainingArguments(folder, max_steps=1, report_to=[])
+    loader, results = Loader(path, 2, transform=transform), []
+    for options in {}, {"check_attention": False}:
+        try:
+            results.append(Trainer(model, settings, train_dataset=loader, **options).train()[0])
+        except RuntimeError as error:
+            results.append(str(error))
+    return results
+
+
+def test_trainer_checks_the_attention_unless_it_is_told_not_to(pythons, corpus, tmp_path):
+    rows = str(corpus.spare / "packed/length=64")
+    refusal, steps = pythons[4](train_a_model_that_leaks, rows, str(tmp_path))
+    assert "sees other documents" in refusal and "check_attention=False" in refusal
+    assert steps == 1
+
+
 def train_a_regression(path, folder):
     """Returns the samples of each of several runs on one rank, or the run's error."""
     import os
-    import warnings
+    from types import SimpleNamespace
 
     import torch
     from mdsfs_loader import Loader
@@ -310,22 +381,21 @@ def train_a_regression(path, folder):
             self.seen += numbers.tolist()
             return {"loss": super().forward(torch.ones(1)).sum()}
 
-    def run(size, resume=None, place=(0, 1), **arguments):
+    def run(size, resume=None, place=(0, 1), parallel=None, **arguments):
         rank, world_size = place
         loader = Loader(path, size, rank=rank, world_size=world_size)
         loader.transform = lambda batch: {"numbers": batch["__index__"]}
         model = Model(1, 1)
         model.seen = []
         settings = TrainingArguments(folder, save_steps=1, report_to=[], **arguments)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                Trainer(model, settings, train_dataset=loader).train(
-                    resume and f"{folder}/{resume}"
-                )
-            except ValueError as error:
-                return str(error)
-        return model.seen, any("more than once" in str(warning.message) for warning in caught)
+        trainer = Trainer(model, settings, train_dataset=loader)
+        if parallel:
+            trainer.accelerator.state.parallelism_config = SimpleNamespace(**parallel)
+        try:
+            trainer.train(resume and f"{folder}/{resume}")
+        except ValueError as error:
+            return str(error)
+        return model.seen
 
     results = {"two epochs": run(4, num_train_epochs=2)}
     results["from the second"] = run(3, "checkpoint-4", num_train_epochs=2)
@@ -336,6 +406,8 @@ def train_a_regression(path, folder):
     results["no state"] = run(2, "checkpoint-1")
     results["ignored"] = run(2, "checkpoint-1", max_steps=2, ignore_data_skip=True)
     results["world"] = run(2, place=(0, 2))
+    results["context"] = run(2, parallel={"cp_size": 2})
+    results["sequence"] = run(2, parallel={"sp_size": 2})
     return results
 
 
@@ -345,11 +417,122 @@ def test_trainer_counts_epochs_and_steps_across_batch_sizes(pythons, mount, tmp_
     results = pythons[version](train_a_regression, str(mounted), str(tmp_path / "run"))
     assert "set ignore_data_skip=True" in results.pop("no state")
     assert "give it the data-parallel rank" in results.pop("world")
+    assert "context parallelism drops the mask" in results.pop("context")
+    assert "sequence parallelism" in results.pop("sequence")
     assert results == {
-        "two epochs": ([*range(10)] * 2, True),
-        "from the second": ([*range(4, 10)], True),
-        "between the two": ([*range(10)], True),
-        "finished": ([], False),
-        "max_steps": ([4, 5, 6, 7], False),
-        "ignored": ([0, 1], False),
+        "two epochs": [*range(10)] * 2,
+        "from the second": [*range(4, 10)],
+        "between the two": [*range(10)],
+        "finished": [],
+        "max_steps": [4, 5, 6, 7],
+        "ignored": [0, 1],
     }
+
+
+@pytest.fixture(scope="module")
+def numbers(module_mount, tmp_path_factory):
+    return module_mount(numbered(tmp_path_factory.mktemp("numbers"))) / "shuffled/seed=1,lanes=4"
+
+
+@pytest.fixture
+def toy(pythons, numbers, tmp_path):
+    """`toy(kind, world, ...)` goes on from the last checkpoint, and gives rank 0's report.
+
+    Its `rows` are those of all ranks, step after step.
+    """
+    turns = count()
+
+    def run(kind, world=1, **options):
+        framework, version = kind
+        job = {"framework": framework, "path": str(numbers), "folder": str(tmp_path)}
+        job |= {"turn": next(turns), "world": world, **options}
+        calls = [pythons[version].start(toy_run, rank=rank, **job) for rank in range(world)]
+        reports = [call.result() for call in calls]
+        steps = zip(*(report["batches"] for report in reports), strict=True)
+        rows = [n for batches in steps for batch in batches for n in batch]
+        return SimpleNamespace(rows=rows, **reports[0])
+
+    return run
+
+
+TRAINERS, LIGHTNING = [("trainer", 4), ("trainer", 5.3), ("trainer", 5)], ("lightning", 4)
+each_of = partial(pytest.mark.parametrize, "kind", ids="{0[0]}-{0[1]}".format)
+
+
+def assert_epochs(rows, number=3):
+    epochs = [rows[first : first + SAMPLES] for first in range(0, len(rows), SAMPLES)]
+    assert list(map(sorted, epochs)) == [list(range(SAMPLES))] * number
+    assert len({frozenset(epoch[:16]) for epoch in epochs}) == number
+
+
+@each_of([*TRAINERS, LIGHTNING])
+def test_three_epochs_survive_crashes_in_and_between_epochs_on_any_world_size(toy, kind):
+    """An epoch has four optimizer steps of 24 samples, and one of 5."""
+    two, one = {"world": 2, "accumulate": 3}, {"world": 1, "accumulate": 6}
+    stages = (two, 2), (two, 5), (two, 7), (one, 10), (two, None)
+    runs = [toy(kind, crash_at=step, **cluster) for cluster, step in stages]
+    assert_epochs([n for run in runs for n in run.rows])
+    rates = [rate for run in runs for rate in run.rates]
+    assert rates == pytest.approx([1 - step / 15 for step in range(15)])
+    assert runs[-1].last_checkpoint == 15
+    validations = [rows for run in runs if run.world == 2 for rows in run.validations]
+    assert len(validations) > 1 and validations == validations[:1] * len(validations)
+
+
+@each_of(TRAINERS)
+def test_trainer_ends_its_schedule_with_the_data_on_another_batch_size(toy, kind):
+    first = toy(kind, accumulate=3, crash_at=2, epochs=2)
+    # 77 samples are 11 batches of 7, and 101 are 15.
+    rest = toy(kind, size=7, accumulate=4, epochs=2, counts_tokens=kind[1] == 4)
+    assert_epochs(first.rows + rest.rows, 2)
+    assert rest.rates[1:] == pytest.approx([1 - step / 9 for step in range(3, 9)])
+    assert rest.last_checkpoint == 9
+
+
+@each_of(TRAINERS[1:2])
+def test_trainer_needs_no_option_for_batches_of_one(toy, kind):
+    """Every sample moves the weight by as much, whether or not the other rank has a stand-in."""
+    run = toy(kind, world=2, size=1, epochs=1, saves_every=100)
+    assert sorted(n for n in run.rows if n >= 0) == list(range(SAMPLES))
+    assert run.weight == pytest.approx(-sum(run.rates) + run.rates[-1] / 2)
+
+
+@each_of([TRAINERS[1], LIGHTNING])
+def test_a_callback_can_skip_steps(toy, kind):
+    run = toy(kind, epochs=1, accumulate=3, skip_at=2, saves_every=100 if "trainer" in kind else 1)
+    whole = toy(kind, epochs=1, accumulate=3, is_new=True).rows
+    assert run.rows == whole[:24] + whole[40:]
+    assert (run.last_checkpoint, len(run.validations)) == (8, 1)
+
+
+def test_lightning_gives_each_short_epoch_its_own_order(toy, numbers):
+    orders = [np.load(f"{numbers},epoch={epoch}/order.npy") for epoch in range(5)]
+    firsts = [n for order in orders for lane in range(3) for n in order[lane:16:4]]
+    options = {"epochs": 5, "limit_train_batches": 3}
+    runs = [toy(LIGHTNING, crash_at=step, **options) for step in (4, 9, None)]
+    assert [n for run in runs for n in run.rows] == firsts
+
+
+@pytest.mark.parametrize("max_steps", [-1, 1000])
+@pytest.mark.parametrize("estimates", [False, True])
+def test_lightning_resumes_a_checkpoint_from_after_an_epoch(toy, estimates, max_steps):
+    options = {"saves_every": None, "estimates": estimates, "max_steps": max_steps}
+    first, rest = (toy(LIGHTNING, crash_at=step, **options) for step in (26, None))
+    assert_epochs(first.rows + rest.rows)
+    assert rest.last_checkpoint == 78
+
+
+@pytest.mark.parametrize("estimates", [False, True])
+def test_lightning_trains_the_rest_after_it_was_told_to_stop(toy, estimates):
+    """It stops one batch into its third step, and that batch's gradient is lost."""
+    options = {"epochs": 1, "accumulate": 2, "saves_every": 1000, "estimates": estimates}
+    first, rest = toy(LIGHTNING, stop_at=5, **options), toy(LIGHTNING, **options)
+    assert_epochs(first.rows[:16] + rest.rows, 1)
+    assert len(first.rates + rest.rates) == 13
+
+
+def test_lightning_refuses_a_resume_that_its_schedule_does_not_fit(toy):
+    first = toy(LIGHTNING, crash_at=10)
+    with pytest.raises(AssertionError, match=r"has 4 samples in an optimizer step, and this .* 8"):
+        toy(LIGHTNING, size=8)
+    assert_epochs(first.rows + toy(LIGHTNING, size=8, estimates=False).rows)

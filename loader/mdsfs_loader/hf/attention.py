@@ -10,6 +10,16 @@ from mdsfs_loader.causal import causal_lm
 _WIDTH = 16
 _LENGTHS = ([8, 3, 5], [11, 5])
 """The documents of the two rows."""
+_16_BIT = (torch.bfloat16, torch.float16)
+_HYBRID_REMEDY = (
+    "Its state-space or convolution layers keep documents apart only by seq_idx, and only with the "
+    "mamba-ssm and causal-conv1d kernels on a GPU. Install those, and give flatten=True to "
+    "causal_lm and to check_attention. If it still leaks, train on padded documents instead."
+)
+
+
+class CannotCheckError(TypeError):
+    """The model does not take the batches of `causal_lm` with no labels, or gives no logits."""
 
 
 def check_attention(model: torch.nn.Module, *, flatten: bool = False) -> None:
@@ -36,16 +46,23 @@ def check_attention(model: torch.nn.Module, *, flatten: bool = False) -> None:
     if not effect > 0:
         warnings.warn(f"cannot check {name}: its logits do not depend on its tokens", stacklevel=2)
         return
-    # Most models give the very same logits. A mixture of experts can round them differently.
-    is_exact = original.itemsize >= 4 and all(p.itemsize >= 4 for p in model.parameters())
-    limit = effect * (1e-4 if is_exact else 0.02)
+    # A dense model gives the very same logits. Experts get other tokens, and so may round them
+    # differently. But a state-space or convolution layer can leak less than that rounding.
+    is_hybrid = any(isinstance(module, torch.nn.Conv1d) for module in model.modules())
+    has_experts = any("expert" in name.lower() for name, _ in model.named_parameters())
+    # Autocast may hand back float32, so the values tell the precision, and not their dtype.
+    is_16_bit = any(original.equal(original.to(kind).to(original)) for kind in _16_BIT)
+    is_16_bit = is_16_bit or any(each.itemsize < 4 for each in model.parameters())
+    limit = effect * (0.02 if has_experts and is_16_bit and not is_hybrid else 1e-4)
     if _distance(later[:2], original[:2]) > limit:
         raise RuntimeError(
             f"in {name}, with {attention} attention, a token sees later tokens. Use a causal model "
             "(an encoder needs is_decoder=True), and pass it no attention mask of your own."
         )
     if _distance(first[8:_WIDTH], original[8:_WIDTH]) > limit:
-        if "flash" in attention and not flatten:
+        if is_hybrid:
+            remedy = _HYBRID_REMEDY
+        elif "flash" in attention and not flatten:
             remedy = (
                 "Flash attention keeps them apart only in a batch of one row: give flatten=True "
                 "to causal_lm and to check_attention."
@@ -71,8 +88,16 @@ def _logits(model: torch.nn.Module, changed: range, flatten: bool) -> torch.Tens
         for key, value in causal_lm(batch, flatten).items()
         if key != "labels"
     }
-    logits: torch.Tensor = model(**inputs).logits
-    return logits.flatten(0, 1)
+    name = type(model).__name__
+    try:
+        logits: torch.Tensor = model(**inputs).logits.flatten(0, 1)
+    except NotImplementedError as error:
+        if "seq_idx" not in str(error):
+            raise
+        raise RuntimeError(f"in {name}, a token sees other documents. {_HYBRID_REMEDY}") from error
+    except (TypeError, AttributeError) as error:
+        raise CannotCheckError(f"cannot check the attention of {name}: {error}") from error
+    return logits
 
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> float:

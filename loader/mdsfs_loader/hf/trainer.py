@@ -6,8 +6,9 @@ the loader's length. Both are wrong once the world size or the batch size has ch
 
 import json
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
+from copy import copy
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,14 @@ from accelerate.utils import find_batch_size, recursively_apply
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from mdsfs_loader.causal import IGNORED
-from mdsfs_loader.loader import Loader
+from mdsfs_loader.hf.attention import CannotCheckError, check_attention
+from mdsfs_loader.loader import Loader, UnequalStepsError
 
 _STATE_FILE = "mdsfs_loader.json"
-"""It has {"epoch": the iterations before this one, "loader": the loader's state}."""
+"""It has {"epoch": the run's epochs before this one, "loader": the loader's state}."""
+
+_HOOKS = ("_save_checkpoint", "_get_output_dir", "set_initial_training_values", "get_batch_samples")
+"""If Trainer stopped calling one of these, a run would go wrong with no error."""
 
 
 class _Batches:
@@ -29,42 +34,79 @@ class _Batches:
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
-        self.length = len(loader)
+        self._length = max(len(loader), loader.steps_left)
         self._stand_ins: list[Any] = []
 
     def __len__(self) -> int:
-        return self.length
+        return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        self.length, self._stand_ins = len(self.loader), []
-        real_steps = self.loader._real_steps_left()
-        for step, inputs in enumerate(self.loader):
-            if step >= real_steps:
-                self._stand_ins.append(inputs)
-            yield inputs
+        """It reads a copy, so each validation is the same, and counting tokens uses up nothing."""
+        return self.read(copy(self.loader))
+
+    def read(self, loader: Loader) -> Generator[Any, None, None]:
+        self._stand_ins = []
+        with closing(_in_equal_steps(loader)) as batches:
+            for inputs in batches:
+                if loader.gave_stand_in:
+                    self._stand_ins.append(inputs)
+                yield inputs
 
     def is_stand_in(self, inputs: Any) -> bool:
         return any(inputs is stand_in for stand_in in self._stand_ins)
 
 
+class _Filler(dict[str, Any]):
+    """Takes the place of a batch in Trainer's count, and is not trained on."""
+
+
 class _Run(transformers.TrainerCallback):
-    """Keeps the loader's place as of the last optimizer step, since Trainer fetches ahead."""
+    """Takes the loader through the epochs of one call of `train`."""
 
     def __init__(self, loader: Loader, epoch: int, first_step: int) -> None:
+        loader.set_epoch(loader.epoch)  # This sets aside an iterator that was kept from a look.
+        if not loader.steps_left:  # Trainer would take an empty epoch for the end of the run.
+            loader.set_epoch(loader.epoch + 1)
+            epoch += 1
+        self.loader = loader
         self.batches = _Batches(loader)
         self.first_step = first_step
-        self.saved = {"epoch": epoch, "loader": loader.state_dict()}
-        self.epoch = epoch
+        self.epoch = self.last_epoch = epoch
+        self.real_batches = 0
+        """How many the current optimizer step has."""
+        self._offset = loader.epoch - epoch
+        self._iterator: Generator[Any, None, None] | None = None
+        self._before_step: dict[str, Any] | None = None
+
+    def state(self) -> dict[str, Any]:
+        """Returns the place of the last optimizer step. A signal may ask for it during the next."""
+        return {"epoch": self.epoch, "loader": self._before_step or self.loader.state_dict()}
+
+    def take(self, count: int) -> list[Any]:
+        """The iterator is left open at the epoch's end, so that no look can displace its state."""
+        assert self._iterator is not None
+        self.real_batches = min(count, self.loader.steps_left)
+        if self.real_batches:
+            self._before_step = self.loader.state_dict()
+        return [next(self._iterator) for _ in range(self.real_batches)]
+
+    def close(self) -> None:
+        if self._iterator is not None:
+            self._iterator.close()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.close()
+        self.epoch += self._iterator is not None
+        self.loader.set_epoch(self.epoch + self._offset)
+        self._iterator = self.batches.read(self.loader)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        loader = self.batches.loader
-        place = loader.state_dict()
-        self.saved = {"epoch": self.epoch, "loader": place}
-        given = sum(lanes * count for lanes, count in place["given"])
-        state.epoch = self.epoch + given / loader._folder.samples
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.epoch += 1
+        self._before_step = None
+        given = sum(lanes * count for lanes, count in self.loader.state_dict()["given"])
+        is_over = not self.loader.steps_left
+        state.epoch = self.epoch + (1 if is_over else given / self.loader.num_samples)
+        if is_over and self.epoch == self.last_epoch:
+            state.max_steps = state.global_step  # After a skip, the last step comes sooner.
 
 
 class Trainer(transformers.Trainer):
@@ -74,40 +116,70 @@ class Trainer(transformers.Trainer):
     sets the batch size and the workers, so the arguments for those have no effect.
 
     Each checkpoint holds the loader's state. A resumed run trains on each remaining sample once, on
-    any world size, and its learning rate schedule ends where the data does. Stand-in batches count
-    neither in training nor in evaluation, where the loss is the mean over all labels.
+    any world size, and its learning rate schedule ends where the data does. A rank that has run out
+    of samples adds nothing to the gradient, or to the evaluation's loss, the mean over all labels.
+
+    Before the first step on packed rows it calls `check_attention`, unless that keyword is false.
     """
 
     _run: _Run | None = None
     _evaluated: _Batches | None = None
     _is_stand_in = False
 
+    def __init__(self, *args: Any, check_attention: bool = True, **options: Any) -> None:
+        for name in _HOOKS:
+            if not hasattr(transformers.Trainer, name):
+                raise RuntimeError(
+                    f"the Trainer of transformers {transformers.__version__} has no {name}, which "
+                    "this mdsfs-loader needs. Upgrade it, or install transformers 4.57 to 5.27."
+                )
+        super().__init__(*args, **options)
+        self._checks_attention = check_attention
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
         if not isinstance(loader := self.train_dataset, Loader):
             return super().train(resume_from_checkpoint, *args, **options)
         if resume_from_checkpoint is True:  # If there is no checkpoint, Trainer will say so.
             resume_from_checkpoint = get_last_checkpoint(self.args.output_dir) or True
+        self._check_parallelism(loader)
+        if not len(loader):
+            raise ValueError(f"{loader.path} has too few samples for a step")
         epoch = first_step = 0
         if not isinstance(resume_from_checkpoint, bool | None):
             folder = Path(resume_from_checkpoint)
             first_step = json.loads((folder / "trainer_state.json").read_bytes())["global_step"]
             if not self.args.ignore_data_skip:
                 epoch = _load_state(loader, folder)
-        self._check_world_size(loader)
-        self._run = run = _Run(loader, epoch, first_step)
+        run = _Run(loader, epoch, first_step)
         self.callback_handler.callbacks.insert(0, run)
         try:
-            with _set(self.args, "ignore_data_skip", True):
+            with closing(run), _set(self, "_run", run), _set(self.args, "ignore_data_skip", True):
                 return super().train(resume_from_checkpoint, *args, **options)
         finally:
             self.callback_handler.callbacks.remove(run)
-            self._run = None
 
     def get_train_dataloader(self) -> Any:
         if self._run is not None:
             return self._run.batches
         batches = _wrapped(self.train_dataset)
         return super().get_train_dataloader() if batches is None else batches
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
+        """Gives the batches of one optimizer step.
+
+        Most releases make that step only after as many batches as they asked for, which a resumed
+        epoch may not have at its end. Fillers go first, since gradients are shared after the last.
+        """
+        if (run := self._run) is None:
+            return super().get_batch_samples(epoch_iterator, num_batches, device)
+        batches, items = super().get_batch_samples(iter(run.take(num_batches)), num_batches, device)
+        if not batches:
+            return batches, items
+        if self._checks_attention and self.state.global_step == run.first_step:
+            self._check_attention(batches[0])
+        main_input = getattr(self.model, "main_input_name", "input_ids")
+        filler = _Filler({main_input: torch.empty(0, 0, dtype=torch.long)})
+        return [filler] * (num_batches - len(batches)) + batches, items
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen: Any = self.eval_dataset
@@ -122,7 +194,7 @@ class Trainer(transformers.Trainer):
 
     def num_examples(self, dataloader: Any) -> int:
         if isinstance(dataloader, _Batches):
-            return dataloader.loader._folder.samples
+            return dataloader.loader.num_samples
         return super().num_examples(dataloader)
 
     def set_initial_training_values(self, args: Any, *more: Any, **options: Any) -> Any:
@@ -130,31 +202,28 @@ class Trainer(transformers.Trainer):
         values = list(super().set_initial_training_values(args, *more, **options))
         if (run := self._run) is None:
             return values
-        loader, steps_per_epoch = run.batches.loader, values[1]
-        if not loader._steps_left():  # Trainer would take an empty epoch for the end of the run.
-            loader._loaded = None
-            run.epoch += 1
-        run.batches.length = loader._steps_left()
-        this_epoch = ceil(run.batches.length / args.gradient_accumulation_steps)
+        steps_per_epoch, this_epoch = (
+            ceil(batches / args.gradient_accumulation_steps)
+            for batches in (len(run.loader), run.loader.steps_left)
+        )
         if args.max_steps > 0:
             left = args.max_steps - run.first_step
         else:
             left = ceil(this_epoch + (args.num_train_epochs - run.epoch - 1) * steps_per_epoch)
         epochs = 1 + max(ceil((left - this_epoch) / steps_per_epoch), 0) if left > 0 else 0
-        if epochs > 1 or (epochs and run.epoch):
-            warnings.warn(
-                f"this run reads {loader._folder.path} more than once, in the same order. Set "
-                "num_train_epochs=1, and make the plan longer with until, size or repeat.",
-                stacklevel=2,
-            )
-        # Trainer begins at the epoch `global_step // steps_per_epoch`.
-        values[0] = run.first_step // steps_per_epoch + epochs
+        run.last_epoch = run.epoch + epochs - 1
+        # Trainer begins at the epoch `global_step // values[1]`, which means nothing here.
+        values[0] = run.first_step // values[1] + epochs
         values[-1] = run.first_step + max(left, 0)
         return values
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> torch.Tensor:
-        is_stand_in = self._run is not None and self._run.batches.is_stand_in(inputs)
-        with _set(self, "_is_stand_in", is_stand_in):
+        if (run := self._run) is None:
+            return super().training_step(model, inputs, *args, **options)
+        if isinstance(inputs, _Filler):
+            return torch.zeros((), device=self.args.device)
+        self.current_gradient_accumulation_steps = run.real_batches
+        with _set(self, "_is_stand_in", run.batches.is_stand_in(inputs)):
             return super().training_step(model, inputs, *args, **options)
 
     def compute_loss(
@@ -179,7 +248,7 @@ class Trainer(transformers.Trainer):
             return super().evaluation_loop(*arguments)
         if self.args.batch_eval_metrics:
             raise ValueError("batch_eval_metrics does not work with a Loader")
-        self._check_world_size(dataloader.loader)
+        self._check_parallelism(dataloader.loader)
         self._loss_and_weight = torch.zeros(2, dtype=torch.float64, device=self.args.device)
         with (
             _set(self, "_evaluated", dataloader),
@@ -226,17 +295,51 @@ class Trainer(transformers.Trainer):
             name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
             folder = Path(self._get_output_dir(trial), name)
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / _STATE_FILE).write_text(json.dumps(self._run.saved))
+            (folder / _STATE_FILE).write_text(json.dumps(self._run.state()))
         super()._save_checkpoint(model, trial, *args, **options)
 
-    def _check_world_size(self, loader: Loader) -> None:
-        per_replica = self._train_batch_size * self.args.gradient_accumulation_steps
-        replicas = self.get_total_train_batch_size(self.args) // per_replica
-        if (world_size := loader._place()[1]) != replicas:
+    def _check_attention(self, inputs: Any) -> None:
+        """Packed rows are known by their `position_ids`, with no mask to keep documents apart."""
+        is_packed = isinstance(inputs, Mapping) and inputs.get("position_ids") is not None
+        if not is_packed or inputs.get("attention_mask") is not None:
+            return
+        try:
+            check_attention(self.model_wrapped, flatten="cu_seq_lens_q" in inputs)
+        except CannotCheckError as error:
+            warnings.warn(str(error), stacklevel=2)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"{error} To train all the same, give Trainer check_attention=False."
+            ) from error
+
+    def _check_parallelism(self, loader: Loader) -> None:
+        config = getattr(self.accelerator, "parallelism_config", None)
+        context_size = getattr(config, "cp_size", None) or 1
+        if (getattr(config, "sp_size", None) or 1) > 1:
+            raise ValueError(
+                "a Loader does not work with DeepSpeed's sequence parallelism, which would train "
+                "on each batch several times"
+            )
+        if context_size > 1 and self._checks_attention:
+            raise ValueError(
+                "context parallelism drops the mask that keeps a row's documents apart. If tokens "
+                "may see other documents, give Trainer check_attention=False."
+            )
+        replicas = self.args.world_size // self.get_tp_size() // context_size
+        if loader.world_size != replicas:
             raise ValueError(
                 f"the run has {replicas} replicas of the model, but the Loader has a world size of "
-                f"{world_size}: give it the data-parallel rank and world_size"
+                f"{loader.world_size}: give it the data-parallel rank and world_size"
             )
+
+
+def _in_equal_steps(loader: Loader) -> Generator[Any, None, None]:
+    """Iterates with stand-ins if there is no other way, since Trainer knows to ignore them."""
+    try:
+        yield from loader
+    except UnequalStepsError:
+        with _set(loader, "stand_ins", True):
+            yield from loader
 
 
 def _wrapped(dataset: object) -> _Batches | None:
