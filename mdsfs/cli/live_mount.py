@@ -57,7 +57,7 @@ def check_same(
         )
     if not (is_new or options.offline or options.expect_fingerprint):
         _check_version(mount, served, sources, options)
-    for problem in status.get("changed_lists", {}).values():
+    for problem in status["changed_lists"].values():
         raise MdsfsError(f"{path}: {problem}")
     return [flag_of(name) for name in differing if name in asked.keys() - {"expect_fingerprint"}]
 

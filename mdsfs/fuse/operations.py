@@ -134,6 +134,8 @@ class Operations(pyfuse3.Operations):
         try:
             node = await self._node(inode)
             if isinstance(node, Live):
+                if node.refresh:
+                    await node.refresh()
                 return self._open_snapshot(
                     node.for_user(ctx.uid) if node.for_user else node.snapshot()
                 )

@@ -133,6 +133,8 @@ class Live:
     snapshot: Callable[[], bytes]
     for_user: Callable[[int], bytes] | None = None
     """Takes the place of `snapshot` when the file is opened, and is given the reader's uid."""
+    refresh: Callable[[], Awaitable[None]] | None = None
+    """Runs before the file is made, for the part of the work that may have to wait."""
 
 
 class Revised(ABC):

@@ -25,9 +25,9 @@ def build_tree(context: Context, status: Callable[[], bytes]) -> Folder:
     prefetcher = sequential_prefetcher(context, view)
     children: dict[str, Node] = {
         "dataset.json": DatasetJson(context),
-        "status.json": Live(status),
         **four_trees(context, view, PlainOrder(view, prefetcher)),
         **derived_folders(context, view),
+        "status.json": Live(status, refresh=context.counters.refresh_changed_lists),
         "keys": keys_folder(context),
         "parquet": parquet_folder(context, prefetcher),
         "tar": tar_folder(context, view, prefetcher),

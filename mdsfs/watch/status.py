@@ -153,7 +153,8 @@ class Status:
         status = {
             "verdict": verdict.name,
             "detail": verdict.detail,
-            "advice": list(counters.advice.values()),
+            "advice": [*counters.advice.values(), *counters.changed_lists.values()],
+            "changed_lists": counters.changed_lists,
             **self._facts,
             "version": __version__,
             "uptime_seconds": round(now.seconds, 1),

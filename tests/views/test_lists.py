@@ -17,6 +17,7 @@ from mdsfs.journal import MemoryJournal
 from mdsfs.views.derived import lists
 from mdsfs.views.derived.lists import Lists
 from mdsfs.views.nodes import CURRENT_LOOKUP
+from mdsfs.watch.counters import Counters
 from tests.rig.mds import write_mds
 from tests.rig.needs import need
 from tests.views.test_derived import at, facts_of, refusal
@@ -28,9 +29,7 @@ MASK = np.isin(np.arange(1000), [0, 5, 999])
 
 def read(folder, *names, journal=None, lookup=None):
     async def main():
-        async with trio.open_nursery() as nursery:
-            found = Lists(folder, DATASETS, ["Doc"], journal or MemoryJournal(), {}, nursery)
-            nursery.cancel_scope.cancel()
+        found = Lists(folder, DATASETS, ["Doc"], journal or MemoryJournal(), Counters())
         CURRENT_LOOKUP.set(lookup)
         return [await found.union(name.split("+")) for name in names]
 
@@ -132,10 +131,10 @@ def test_a_list_may_be_empty_with_a_warning(tmp_path, caplog, name, content):
     assert f"{name}' is empty" in caplog.text
 
 
-def test_zeros_and_ones_of_another_length_are_numbers_with_a_warning(tmp_path, caplog):
+def test_zeros_and_ones_of_another_length_are_refused_too(tmp_path):
     (tmp_path / "a.txt").write_text("0\n1\n1\n")
-    assert read(tmp_path, "a")[0].numbers.tolist() == [0, 1]
-    assert "not as a mask" in caplog.text
+    with pytest.raises(BadNameError, match="it is a mask"):
+        read(tmp_path, "a")
 
 
 def test_a_table_gives_way_to_a_list_of_its_name_and_parquet_needs_pyarrow(tmp_path, monkeypatch):
@@ -322,6 +321,29 @@ def sources(tmp_path):
         write_mds(tmp_path / f"source{count}", {"n": "int"}, [{"n": count}] * count)
         for count in (10, 20)
     ]
+
+
+def test_an_edited_list_stops_new_jobs_and_not_its_readers(mount, mdsfs, sources, tmp_path):
+    def refusals():
+        commands = ["mount", sources[0], mounted], ["run", sources[0], mounted, "--", "true"]
+        done = [
+            mdsfs(*words, env={"MDSFS_LISTS_DIR": str(tmp_path)}, check=False) for words in commands
+        ]
+        return [d.returncode == 1 and "the list 'a' has changed" in d.stderr for d in done]
+
+    (tmp_path / "a.txt").write_text("3\n1\n")
+    mounted = mount(sources[0], lists_dir=tmp_path)
+    assert np.load(mounted / "select/list=a/order.npy").tolist() == [1, 3]
+    (tmp_path / "a.txt").write_text("1\n3\n# saved again\n")
+    assert refusals() == [False, False]
+    (tmp_path / "a.txt").write_text("1\n4\n")
+    mounted.kill_daemon()
+    assert refusals() == [True, True]
+    assert np.load(mounted / "select/list=a,seed=1/order.npy").tolist() == [1, 3]
+    (tmp_path / "a.txt").rename(tmp_path / "b.txt")
+    assert mounted.status()["changed_lists"] == {}
+    np.save(tmp_path / "a.npy", [2])
+    assert list(mounted.status()["changed_lists"]) == ["a"]
 
 
 def test_another_users_private_list_cannot_be_read_through_the_mount(mount, sources, tmp_path):

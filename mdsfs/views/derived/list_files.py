@@ -81,8 +81,6 @@ def load_list(
         log.warning(
             "the list %r is empty: list= keeps no sample, and except= drops none", str(path)
         )
-    elif len(numbers) > 2 and numbers[-1] <= 1 and content.values.dtype != np.bool_:
-        log.warning("the list %r has only 0 and 1: it is read as numbers, not as a mask", str(path))
     return ListFile(path.name, version_of(status), without_repeats(numbers))
 
 
@@ -102,9 +100,8 @@ def _sample_numbers(content: Content, datasets: Mapping[str, int]) -> Ints:
             "for other data: mount the same SOURCEs in the same order, or make the list again"
         )
     samples = max((datasets[each] for each in fingerprints), default=max(datasets.values()))
-    has_an_entry_for_each = len(values) in datasets.values()
     if values.dtype == np.bool_:
-        if not has_an_entry_for_each:
+        if len(values) not in datasets.values():
             raise BadNameError(
                 f"is a mask, but not with one entry for each of the mount's {samples:,} samples"
             )
@@ -116,9 +113,9 @@ def _sample_numbers(content: Content, datasets: Mapping[str, int]) -> Ints:
             f"has a number that is negative or past the end: a list holds the mount's own "
             f"sample numbers, and they are below {samples:,}"
         )
-    if has_an_entry_for_each and len(values) > 2 and values[-1] <= 1:
+    if len(values) > 2 and values[-1] <= 1:
         raise BadNameError(
-            "has a 0 or 1 for each sample, so it is a mask and not sample numbers: save "
+            "has only 0 and 1, so it is a mask and not sample numbers: save "
             "np.flatnonzero(mask), or mask.astype(bool) as .npy"
         )
     return values

@@ -20,15 +20,16 @@ from mdsfs.formats.model import Ints
 from mdsfs.journal import Journal
 from mdsfs.once import Once
 from mdsfs.plans.selection import parse_selection
-from mdsfs.views.derived.list_files import FileVersion, load_list, version_of, without_repeats
+from mdsfs.views.derived.list_changes import ListChanges
+from mdsfs.views.derived.list_files import FileVersion, load_list, without_repeats
 from mdsfs.views.derived.list_formats import MAX_NUMBERS
 from mdsfs.views.nodes import CURRENT_LOOKUP
+from mdsfs.watch.counters import Counters
 
 log = logging.getLogger(__name__)
 
 MAX_LISTS = 1000
 
-_CHECK_SECONDS = 2.0
 _JOURNAL_STEP = 1 << 18
 _RECORD_KEY, _DROPPED_KEY = "list/", "dropped list/"
 
@@ -62,15 +63,14 @@ class Lists:
         datasets: Mapping[str, int],
         columns: Collection[str],
         journal: Journal,
-        advice: dict[str, str],
-        nursery: trio.Nursery,
+        counters: Counters,
     ) -> None:
         """`datasets` has the fingerprint and samples of each dataset that this one begins with."""
         self._folder = folder
         self._datasets = datasets
         self._columns = columns
         self._journal = journal
-        self._advice = advice
+        self._counters = counters
         saved = journal.items()
         self._records = {
             key.removeprefix(_RECORD_KEY): msgspec.json.decode(saved[key], type=_Record)
@@ -81,7 +81,8 @@ class Lists:
         self._once = Once()
         self._being_read: set[str] = set()
         if folder is not None:
-            nursery.start_soon(self._warn_of_changes, folder)
+            changes = ListChanges(folder, partial(self._digest_of_file, folder))
+            counters.refresh_changed_lists = partial(self._note_changes, changes)
 
     async def union(self, names: Collection[str], keep: Collection[str] = ()) -> SampleList | None:
         """Returns the samples that are in any of these lists, or None for no names.
@@ -189,36 +190,20 @@ class Lists:
             self._journal.delete(_part_key(name, start))
         self._in_use.pop(name, None)
 
-    async def _warn_of_changes(self, folder: Path) -> None:
-        """It polls, since the kernel remembers a selection and does not look it up again."""
-        warned: set[str] = set()
-        while True:
-            await trio.sleep(_CHECK_SECONDS)
-            watched = {name: self._records[name] for name in self._records.keys() - warned}
-            if not watched:
-                continue
-            for name in await trio.to_thread.run_sync(
-                _changed, folder, watched, abandon_on_cancel=True
-            ):
-                warned.add(name)
-                self._advice["list"] = (
-                    f"the file of the list {name!r} has changed since it was read, and this mount "
-                    "keeps the list as it was: save a new list under a new name"
-                )
-                log.warning("%s", self._advice["list"])
+    def _digest_of_file(self, folder: Path, name: str) -> str:
+        return _digest(load_list(folder, name, self._datasets, self._columns, None).numbers)
+
+    async def _note_changes(self, changes: ListChanges) -> None:
+        self._counters.changed_lists = {
+            name: f"the file of the list {name!r} has changed since this mount read it, and the "
+            "mount keeps the list as it was. Rename the file and use its new name, or unmount "
+            "between jobs and mount again"
+            for name in await changes.find(self._records)
+        }
 
 
 def _part_key(name: str, start: int) -> str:
     return f"list numbers/{name}/{start}"
-
-
-def _changed(folder: Path, records: dict[str, _Record]) -> list[str]:
-    changed = []
-    for name, record in records.items():
-        with suppress(OSError):  # Deleting a list that has been copied does no harm.
-            if version_of((folder / record.file_name).lstat()) != record.file_version:
-                changed.append(name)
-    return changed
 
 
 def _gone(folder: Path, records: dict[str, _Record]) -> list[str]:

@@ -61,8 +61,7 @@ class Selector:
             context.dataset.beginnings() if context.options.lists_dir else {},
             context.dataset.columns,
             context.opened.journal or MemoryJournal(),
-            context.counters.advice,
-            context.nursery,
+            context.counters,
         )
         # Each takes tens of megabytes while it opens, and more threads would only share the GIL.
         self._limiter = trio.CapacityLimiter(2)
