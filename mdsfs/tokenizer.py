@@ -3,72 +3,101 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from mdsfs.errors import MdsfsError, UsageError
 
+Ends = Mapping[str, int | None]
+"""The ids of "bos" and "eos". A key is absent if that cannot be told."""
+
 _FILE = "tokenizer.json"
 _SETTINGS = "tokenizer_config.json"
+_CHAT_FILES = ("chat_template.jinja", "special_tokens_map.json", "config.json")
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 _HUB_NAME = re.compile(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(.+))?", re.ASCII)
 
 
 class TextEncoder:
-    """Encodes on one core, and adds, pads and truncates nothing, whatever the file asks for.
+    """Encodes on one core, with no padding, truncation or dropout, whatever the file asks for.
 
-    A special token that is spelt out in a text is encoded like any other characters.
+    Unless `parse` is set, a special token that a text spells out is encoded like other characters.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._tokenizer = path, _load(path)
-        tokenizer = self._tokenizer
-        largest = max(tokenizer.get_vocab().values(), default=0)
-        self.dtype = np.dtype("<u2" if largest < 1 << 16 else "<u4")
+    def __init__(self, path: Path, *, parse: bool = False) -> None:
+        self._path, self._parse = path, parse
+        self._tokenizer, self.special = tokenizer, special = _load(path, hide_special=not parse)
+        self._vocabulary: dict[str, int] = tokenizer.get_vocab()
+        self.size = 1 + max([*self._vocabulary.values(), *special.values()], default=0)
+        self._spelling = re.compile("|".join(map(re.escape, sorted(special, key=len)[::-1])))
+        self._starts = {text[:2] for text in special}
         self._is_compiled = hasattr(tokenizer, "added_tokens")
         if not self._is_compiled:
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
             tokenizer.no_padding()
             tokenizer.no_truncation()
-            tokenizer.encode_special_tokens = True
+            tokenizer.encode_special_tokens = not parse
             self._encode_batch = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
         else:
             _library().set_max_threads(1)
 
-    def encode(self, text: str) -> NDArray[Any]:
+    def encode(self, text: str, *, with_own_ends: bool = False) -> NDArray[Any]:
         if not self._is_compiled:
-            return np.array(self._encode_batch([text], add_special_tokens=False)[0].ids, self.dtype)
+            encoded = self._encode_batch([text], add_special_tokens=with_own_ends)[0]
+            return np.array(encoded.ids, np.uint32)
         encoded = self._tokenizer.encode(
             text,
-            add_special_tokens=False,
-            encode_special_tokens=True,
+            add_special_tokens=with_own_ends,
+            encode_special_tokens=not self._parse,
             padding=None,
             truncation=None,
         )
         # Making a list of the ids would take twice as long as finding them.
-        return np.from_dlpack(encoded.ids_dlpack).astype(self.dtype)
+        return np.from_dlpack(encoded.ids_dlpack)
 
-    def eos(self) -> int | None:
-        """The end token that the model's settings name, or else its only one of a usual name."""
+    def spelt(self, text: str) -> list[str]:
+        """The special tokens that a text spells out."""
+        for start in self._starts:
+            # Python finds one character many times faster than two.
+            if start[0] in text and start[-1] in text and start in text:
+                return self._spelling.findall(text)
+        return []
+
+    def vocabulary_hash(self) -> str:
+        """A hash of the ordinary tokens and their ids. Datasets store it, so it may not change."""
+        special = set(self.special.values())
+        ordinary = sorted((n, text) for text, n in self._vocabulary.items() if n not in special)
+        return xxhash.xxh3_64_hexdigest(msgspec.msgpack.encode(ordinary))
+
+    def own_ends(self) -> Ends:
+        """What the tokenizer itself puts first, and the token that it names for the end."""
+        ends: dict[str, int | None] = {}
+        plain, whole = self.encode("a").tolist(), self.encode("a", with_own_ends=True).tolist()
+        for added in 0, 1:
+            if whole[added : added + len(plain)] == plain:
+                ends.setdefault("bos", whole[0] if added else None)
+        tokens = self._vocabulary | self.special
+        names = [name for name in _USUAL_END_TOKENS if name in (self.special or tokens)]
         with suppress(OSError, ValueError, KeyError, TypeError):
             named = json.loads(self._path.with_name(_SETTINGS).read_bytes())["eos_token"]
-            found: int | None = self._tokenizer.token_to_id(
-                named["content"] if isinstance(named, dict) else named
-            )
-            return found
-        ids: set[int] = set(map(self._tokenizer.token_to_id, _USUAL_END_TOKENS)) - {None}
-        return ids.pop() if len(ids) == 1 else None
+            if named:
+                names = [named["content"] if isinstance(named, dict) else named]
+        if len(ids := {tokens[name] for name in names if name in tokens}) == 1:
+            ends["eos"] = ids.pop()
+        return ends
 
 
 def load_decoder(name: str, *, offline: bool) -> Callable[[list[int]], str]:
-    tokenizer = _load(find_tokenizer(name, offline=offline))
+    tokenizer, _ = _load(find_tokenizer(name, offline=offline))
 
     def is_known(token: int) -> bool:
         return 0 <= token < 1 << 32 and tokenizer.id_to_token(token) is not None
@@ -85,8 +114,10 @@ def load_decoder(name: str, *, offline: bool) -> Callable[[list[int]], str]:
     return decode
 
 
-def find_tokenizer(name: str, *, offline: bool = False, with_settings: bool = False) -> Path:
-    """`with_settings` also downloads the file that names the end token, if the model has one."""
+def find_tokenizer(
+    name: str, *, offline: bool = False, with_settings: bool = False, for_chat: bool = False
+) -> Path:
+    """The last two also download the files that name the end token, and the chat template."""
     _library()
     path = Path(os.path.expanduser(name))
     if name and path.exists():
@@ -105,9 +136,9 @@ def find_tokenizer(name: str, *, offline: bool = False, with_settings: bool = Fa
             f"--tokenizer {name!r} is no file, and the Hub gave no {_FILE} for it: {cause} "
             "For a gated model, set HF_TOKEN."
         ) from None
-    if with_settings:
+    for other in (_SETTINGS,) * with_settings + _CHAT_FILES * for_chat:
         with suppress(Exception):
-            download(_SETTINGS)
+            download(other)
     return path
 
 
@@ -121,12 +152,24 @@ def _library() -> Any:
     return tokenizers
 
 
-def _load(path: Path) -> Any:
-    library = _library()
+def _load(path: Path, *, hide_special: bool = False) -> tuple[Any, dict[str, int]]:
+    """Returns the tokenizer, and its special tokens with their ids."""
+    library, as_parts = _library(), msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
     try:
-        loaded = library.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        parts: dict[str, Any] = as_parts(path.read_text("utf-8-sig"))
+        parts["model"] = model = dict[str, Any](as_parts(parts["model"]))
+        added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
+        special = {token["content"]: token["id"] for token in added if token["special"]}
+        if "dropout" in model:
+            model["dropout"] = None
+        # A Unigram model would find its special tokens in a text, as it finds any other piece.
+        if hide_special and "unk_id" in model:
+            pieces = msgspec.json.decode(model["vocab"])
+            model["vocab"] = [["\0" * (text in special) + text, score] for text, score in pieces]
+            parts["added_tokens"] = [token for token in added if not token["special"]]
+        loaded = library.Tokenizer.from_str(msgspec.json.encode(parts).decode())
         # Version 1.0 moved the work to a compiled tokenizer. transformers 4 still needs 0.x.
-        return loaded.compile() if hasattr(loaded, "compile") else loaded
+        return loaded.compile() if hasattr(loaded, "compile") else loaded, special
     except OSError:
         raise
     except Exception as error:  # The library raises no more specific type.

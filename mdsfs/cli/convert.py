@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +26,7 @@ _SHARD_SIZES = range(1 << 10, (2 << 30) + 1)
 @command(
     "convert",
     "mdsfs convert 'raw/*.jsonl.gz' corpus --tokenizer openai-community/gpt2",
+    "mdsfs convert chats.jsonl chats --tokenizer ./my-model --chat messages",
     "mdsfs convert s3://bucket/raw s3://bucket/corpus --map clean:keep_english --part 3/8",
     "mdsfs convert photos.zip photos --files --compression none",
 )
@@ -43,6 +44,20 @@ _SHARD_SIZES = range(1 << 10, (2 << 30) + 1)
     metavar="NAME",
     help="The column to tokenize. Default: text, or data with --files.",
 )
+@click.option(
+    "--chat",
+    metavar="COLUMN",
+    help="Render its messages by the model's template, and store input_ids and labels.",
+)
+@click.option("--eos", metavar="ID|none", help="Ends each document. Default: the tokenizer's.")
+@click.option(
+    "--bos", metavar="ID|none", help="Begins each document. Default: what the tokenizer puts first."
+)
+@click.option(
+    "--special-tokens",
+    type=click.Choice(["text", "parse"], case_sensitive=False),
+    help="What a special token is that a text spells out. Default: text.",
+)
 @click.option("--columns", metavar="A,B", help="Keep only these columns, and the tokens.")
 @click.option(
     "--map",
@@ -51,6 +66,11 @@ _SHARD_SIZES = range(1 << 10, (2 << 30) + 1)
     help="Takes a record, and returns or yields none, one or many.",
 )
 @click.option("--files", is_flag=True, help="Make a sample of each file, with path and data.")
+@click.option(
+    "--order",
+    type=click.Choice(["shuffled", "name"], case_sensitive=False),
+    help="Of the files under --files. Default: shuffled.",
+)
 @click.option(
     "--shard-size", metavar="SIZE", default="64M", help="Before compression. Default: 64M."
 )
@@ -72,6 +92,7 @@ def convert(
     output: str,
     tokenizer: str | None,
     text_column: str | None,
+    chat: str | None,
     columns: str | None,
     function: str | None,
     files: bool,
@@ -82,6 +103,7 @@ def convert(
     append: bool,
     as_json: bool,
     options: Options,
+    **settings: str | None,
 ) -> None:
     """Make an MDS dataset from JSON Lines, Parquet, files or a mount.
 
@@ -93,19 +115,26 @@ def convert(
     from mdsfs.tokenizer import find_tokenizer
 
     number, parts = parse_part(part)
-    if text_column is not None and tokenizer is None:
-        raise UsageError("--text-column names the column for --tokenizer: give that too")
+    typed = {name: value for name, value in settings.items() if value is not None}
+    _check_together(tokenizer, text_column, chat, files, typed)
     names = None if columns is None else tuple(filter(None, map(str.strip, columns.split(","))))
     if names == ():
         raise UsageError("--columns names no column")
+    path, name = None, ""
+    if tokenizer is not None:
+        path = find_tokenizer(tokenizer, with_settings=True, for_chat=chat is not None)
+        is_local = os.path.exists(local := os.path.abspath(os.path.expanduser(tokenizer)))
+        name = os.path.basename(local) if is_local else tokenizer.strip().removesuffix("/")
     request = conversion.Request(
         inputs,
         output,
         Recipe(
             function,
             names,
-            None if tokenizer is None else find_tokenizer(tokenizer, with_settings=True),
-            text_column or ("data" if files and not function else "text"),
+            path,
+            chat or text_column or ("data" if files and not function else "text"),
+            chat=chat is not None,
+            tokenizer_name=name,
         ),
         whole_files=files,
         shard_size=_shard_size(shard_size),
@@ -114,23 +143,56 @@ def convert(
         part=number,
         parts=parts,
         append=append,
+        typed=typed,
     )
     outcome = conversion.convert(request, options, partial(byte_progress, "converting"))
     facts = _facts(outcome, options)
     if as_json:
         return say_json(facts)
     wrote = f"wrote {counted(outcome.shards_written, 'shard')};"
-    if not outcome.index:
+    if outcome.passed_over:
+        say(f"passed over {counted(outcome.passed_over, 'input')} that the dataset has already")
+    if not outcome.dataset:
         waits = parts_text(outcome.missing_parts, parts)
         return say(f"{wrote} {outcome.url} is incomplete, and waits for {waits}")
+    if (records := facts["records_in"]) is not None:
+        say(f"{counted(records, 'record')} in, {counted(facts['samples_out'], 'sample')} out")
+    if spelt := facts["records_with_special_tokens"]:
+        assert outcome.finished
+        is_parsed = outcome.finished.settings.special_tokens == "parse"
+        result = "stored as that token" if is_parsed else "kept as plain text"
+        say(f"{counted(spelt, 'record')} spelt out a special token, which was {result}")
     say(
         f"{wrote} {outcome.url} is complete, with {counted(facts['num_samples'], 'sample')} in "
         f"{counted(facts['num_shards'], 'shard')} ({size_text(facts['stored_bytes'])})"
     )
     say("columns: " + ", ".join(f"{name} ({kind})" for name, kind in facts["columns"].items()))
-    if outcome.eos is not None:
+    if (stored := outcome.dataset.about.tokenizer) and stored.eos is not None:
+        begins = "" if stored.bos is None else f"begins with bos={stored.bos} and "
+        say(f"each document {begins}ends with eos={stored.eos}; pack it as packed/length=4096")
+    elif outcome.eos is not None:
         say(f"pack it with eos={outcome.eos}, as in packed/length=4096,eos={outcome.eos}")
     return say(facts["mount_command"])
+
+
+def _check_together(
+    tokenizer: str | None,
+    text_column: str | None,
+    chat: str | None,
+    files: bool,
+    typed: Mapping[str, str],
+) -> None:
+    given = {"text_column": text_column, "chat": chat, **typed}
+    flags = [flag_of(name) for name, value in given.items() if value is not None]
+    if "--order" in flags and not files:
+        raise UsageError("--order is for --files. To shuffle records, read shuffled/ in a mount")
+    for flag in flags:
+        if tokenizer is None and flag != "--order":
+            raise UsageError(f"{flag} is for --tokenizer: give that too")
+        if chat is not None and flag in ("--text-column", "--bos", "--eos"):
+            raise UsageError(f"with --chat, the template decides what is stored: drop {flag}")
+    if chat is not None and typed.get("special_tokens") == "text":
+        raise UsageError("a chat template parses all special tokens: drop --special-tokens text")
 
 
 def _shard_size(text: str) -> int:
@@ -146,15 +208,22 @@ def _shard_size(text: str) -> int:
 def _facts(outcome: "Outcome", options: Options) -> dict[str, Any]:
     facts: dict[str, Any] = {
         "url": outcome.url,
-        "complete": outcome.index is not None,
+        "complete": outcome.dataset is not None,
         "missing_parts": outcome.missing_parts,
         "shards_written": outcome.shards_written,
+        "inputs_passed_over": outcome.passed_over,
         "eos": outcome.eos,
     }
-    if outcome.index is None:
+    if outcome.dataset is None:
         return facts
-    shards = outcome.index["shards"]
+    from mdsfs.convert.recipe import READ, SPELT
+
+    shards, finished = outcome.dataset.shards, outcome.finished
+    records = finished.records if finished else {}
     return facts | {
+        "records_in": records.get(READ),
+        "samples_out": finished.samples if finished else 0,
+        "records_with_special_tokens": records.get(SPELT, 0),
         "num_samples": sum(shard["samples"] for shard in shards),
         "num_shards": len(shards),
         "stored_bytes": sum((s.get("zip_data") or s["raw_data"])["bytes"] for s in shards),

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from mdsfs.convert.inputs.model import Record, RecordError
 from mdsfs.formats.encodings.numbers import NUMBER_DTYPES
 
 Encoder = Callable[[Any], bytes]
@@ -19,6 +20,8 @@ Encoder = Callable[[Any], bytes]
 MISFITS = (TypeError, ValueError, OverflowError, RecursionError, struct.error)
 
 _EMPTY_LIST = "[]"
+_MASK = "ndarray:uint8"
+"""MDS has no arrays of booleans."""
 _WIDER = {
     "int": ("float64", "uint64"),
     "ndarray:int64": ("ndarray:float64",),
@@ -35,6 +38,8 @@ def guess(value: object) -> str:
         return "bytes"
     if isinstance(value, np.ndarray | np.generic) and value.dtype.name in NUMBER_DTYPES:
         return f"ndarray:{value.dtype.name}" if value.ndim else value.dtype.name
+    if isinstance(value, np.ndarray) and value.dtype == bool and value.ndim:
+        return _MASK
     if type(value) is int:
         return "uint64" if 1 << 63 <= value < 1 << 64 else "int"
     if type(value) is float:
@@ -43,7 +48,7 @@ def guess(value: object) -> str:
         if not value:
             return _EMPTY_LIST
         if (kinds := _number_kinds(value)) is not None:
-            return "ndarray:float64" if "f" in kinds else "ndarray:int64"
+            return _MASK if "b" in kinds else "ndarray:float64" if "f" in kinds else "ndarray:int64"
     return "json"
 
 
@@ -95,6 +100,11 @@ def shown(value: object) -> str:
     return "null" if value is None else reprlib.repr(value)
 
 
+def lacks(name: str, sample: Record, remedy: str) -> RecordError:
+    fields = shown(list(sample))
+    return RecordError(f"it has no field {name!r}, only {fields}. {remedy}, or add it with --map")
+
+
 def _array_type(encoding: str) -> tuple[np.dtype[Any] | None, tuple[int, ...] | None]:
     _, dtype, shape, *_ = f"{encoding}::".split(":")
     return (
@@ -104,8 +114,12 @@ def _array_type(encoding: str) -> tuple[np.dtype[Any] | None, tuple[int, ...] | 
 
 
 def _number_kinds(values: Sequence[object]) -> set[str] | None:
-    """numpy's letter for each kind of number in a list, or None if it has anything else."""
-    types = set(map(type, values))
+    """numpy's letter for each kind of number in a list, or None if it has anything else.
+
+    Booleans count only if all are.
+    """
+    if (types := set(map(type, values))) and types <= {bool, np.bool_}:
+        return {"b"}
     if all(one in (int, float) or issubclass(one, np.integer | np.floating) for one in types):
         return {np.dtype(one).kind for one in types}
     return None
@@ -131,6 +145,8 @@ def _number(layout: struct.Struct, value: Any) -> bytes:
 def _array(dtype: np.dtype[Any] | None, shape: tuple[int, ...] | None, value: Any) -> bytes:
     if isinstance(value, list | tuple):
         value = _list_as_array(value)
+    elif isinstance(value, np.ndarray) and value.dtype == bool:
+        value = value.astype(np.uint8)
     if not isinstance(value, np.ndarray) or value.dtype.name not in NUMBER_DTYPES:
         raise TypeError
     if not 0 < value.ndim <= _MAX_RANK or shape not in (None, value.shape):
@@ -165,8 +181,8 @@ def _builtin(value: object) -> object:
     return msgspec.to_builtins(value)
 
 
-# msgspec would write NaN as null. Sorted keys make the bytes independent of the input's order.
-_dumps = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=_builtin).encode
+# msgspec would write NaN as null. Keys keep their order, since a chat template renders it.
+_dumps = json.JSONEncoder(separators=(",", ":"), default=_builtin).encode
 
 
 def _json(value: object) -> bytes:

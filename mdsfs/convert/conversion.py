@@ -1,35 +1,34 @@
-"""Runs a conversion, or one part of it.
+"""Runs a conversion, or one part of it: finds what is left to do, does it, and publishes it."""
 
-    a thread reads a section in blocks --> workers parse, map, tokenize and encode the blocks
-    --> that thread fills shards with the results, in order --> another compresses and stores them
-
-All workers serve all sections, so one large compressed file keeps them as busy as many small ones.
-"""
-
-import threading
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 import xxhash
+from msgspec.structs import replace
 
-from mdsfs.convert import columns
-from mdsfs.convert.inputs.finding import find_inputs
-from mdsfs.convert.inputs.model import Advance, Input, Reading, RecordError, digest
-from mdsfs.convert.inputs.mounted import Mounted
+from mdsfs.convert import probing
+from mdsfs.convert.inputs.finding import find_inputs, shuffled, without
+from mdsfs.convert.inputs.model import Advance, Input, Reading, digest
+from mdsfs.convert.inputs.mounted import Mounted, tokenizer_of
 from mdsfs.convert.output_folder import OutputFolder
-from mdsfs.convert.recipe import TOKENS, Loaded, Recipe
-from mdsfs.convert.sections import PlacedBlock, cut_sections
-from mdsfs.convert.shards import FullShard, Position, ShardFiller, ShardFormat
-from mdsfs.convert.state import EMPTY, LAST, Done, Index, Manifest, State, receipt_bytes
+from mdsfs.convert.pipeline import Pipeline
+from mdsfs.convert.published import Finished, Manifest, Published, encodings_of
+from mdsfs.convert.receipts import Chain, is_whole
+from mdsfs.convert.recipe import CHANGED, Loaded, Recipe
+from mdsfs.convert.sections import cut_sections
+from mdsfs.convert.settings import choose_settings
+from mdsfs.convert.shards import ShardFormat
+from mdsfs.convert.state import State, inputs_digest
 from mdsfs.convert.workers import Workers
-from mdsfs.errors import DatasetError, MdsfsError, UsageError
-from mdsfs.formats.columns import check_column_names
+from mdsfs.errors import MdsfsError, UsageError
+from mdsfs.formats.facts import TOKEN_COLUMN, Origin
 from mdsfs.formats.limits import MAX_SHARDS
 from mdsfs.options import Options
+from mdsfs.scan import beside_index
 from mdsfs.stores.urls import locate
 
 ShowProgress = Callable[[int], AbstractContextManager[Advance]]
@@ -37,8 +36,7 @@ ShowProgress = Callable[[int], AbstractContextManager[Advance]]
 
 _BLOCK_BYTES = 1 << 20
 _MIN_BLOCK_BYTES = 4 << 10
-_TYPED_BY_MAP = 100
-"""Every part runs --map on this many first samples, in one worker, to learn the columns."""
+_RECEIPTS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -53,6 +51,8 @@ class Request:
     part: int
     parts: int
     append: bool
+    typed: Mapping[str, str]
+    """The fields of `Settings` that the command line gives."""
 
     def share(self, part: int, sections: int) -> range:
         return range((part - 1) * sections // self.parts, part * sections // self.parts)
@@ -62,48 +62,65 @@ class Request:
 class Outcome:
     url: str
     eos: int | None
+    """The id to pack with, whether or not it is stored."""
+    passed_over: int = 0
     shards_written: int = 0
     missing_parts: list[int] = field(default_factory=list)
-    index: Index | None = None
+    dataset: Published | None = None
     """None until all parts have finished."""
+    finished: Finished | None = None
+    """What this conversion added, if there was anything left to add."""
 
 
 def convert(request: Request, options: Options, show_progress: ShowProgress) -> Outcome:
     folder = OutputFolder(request.output, options)
-    inputs = [
-        found
-        for text in request.inputs
-        for found in find_inputs(text, folder.url, options, whole_files=request.whole_files)
-    ]
-    size = sum(source.size for source in inputs)
-    if size // request.shard_size > MAX_SHARDS:
-        raise UsageError(f"there would be over {MAX_SHARDS:,} shards: raise --shard-size")
+    inputs = find_inputs(request.inputs, folder.url, options, whole_files=request.whole_files)
+    size, recipe = sum(source.size for source in inputs), request.recipe
+    tokenizer = xxhash.xxh3_64_hexdigest(recipe.tokenizer.read_bytes()) if recipe.tokenizer else ""
     # A worker takes as long to start as to convert a few blocks, unless --map is slow.
-    useful = 1 + size // (_MIN_BLOCK_BYTES if request.recipe.map else _BLOCK_BYTES)
-    with Workers(min(request.workers, useful), request.recipe) as workers:
-        loaded: Loaded = workers.submit("loaded").result()
-        state = State(folder, _manifest(request, inputs, loaded), append=request.append)
-        outcome = Outcome(folder.url, loaded.eos)
-        if not state.is_finished:
-            _Conversion(request, inputs, workers, state, loaded).run(outcome, show_progress)
-    if state.is_finished:
-        state.clean_up()
-        outcome.index = state.index
+    useful = 1 + size // (_MIN_BLOCK_BYTES if recipe.map or recipe.chat else _BLOCK_BYTES)
+    with Workers(min(request.workers, useful), recipe) as workers:
+        loaded: Loaded
+        (loaded,) = workers.call(lambda: "at the start", "loaded")
+        command = _command(request, inputs, tokenizer)
+        state = State(folder, command, append=request.append, in_parts=request.parts > 1)
+        settings = choose_settings(
+            request.typed,
+            state.fixed_settings(),
+            state.usual_settings(),
+            loaded.tokenizer,
+            loaded.own_ends,
+        )
+        known = state.known(inputs, loaded.version)
+        eos = loaded.own_ends.get("eos") if settings.eos is None else settings.eos
+        outcome = Outcome(folder.url, eos, passed_over=len(known))
+        inputs = without(inputs, known)
+        manifest = Manifest(
+            command=command,
+            inputs=inputs_digest(inputs, loaded.version),
+            tokenizer=tokenizer,
+            settings=settings,
+        )
+        if inputs and not state.adopt(manifest):
+            if request.whole_files and settings.order == "shuffled":
+                inputs = [shuffled(inputs)]
+            conversion = _Conversion(request, inputs, workers, state, loaded)
+            if not conversion.run(outcome, show_progress, folder.at_once):
+                return outcome
+    state.clean_up()
+    outcome.dataset, outcome.finished = state.dataset, state.dataset.conversions.get(state.id)
     return outcome
 
 
-def _manifest(request: Request, inputs: Sequence[Input], loaded: Loaded) -> Manifest:
+def _command(request: Request, inputs: Sequence[Input], tokenizer: str) -> str:
     recipe = request.recipe
-    tokenizer = xxhash.xxh3_64_hexdigest(recipe.tokenizer.read_bytes()) if recipe.tokenizer else ""
     command = [
         [locate(text).url for text in request.inputs],
-        # One mount point serves one dataset after another, so its path does not name an input.
         [source.version for source in inputs if isinstance(source, Mounted)],
         [recipe.map, sorted(recipe.kept or ()), tokenizer, tokenizer and recipe.text_column],
         [request.whole_files, request.shard_size, request.compression],
     ]
-    versions = [loaded.map_version, [(source.name, source.version) for source in inputs]]
-    return Manifest(command=digest(command), inputs=digest(versions), tokenizer=tokenizer)
+    return digest(command + ["chat"] * recipe.chat)
 
 
 class _Conversion:
@@ -115,156 +132,111 @@ class _Conversion:
         state: State,
         loaded: Loaded,
     ) -> None:
-        self._request, self._workers, self._state = request, workers, state
-        self._sections = cut_sections(inputs, request.shard_size)
+        self._request, self._inputs, self._state = request, inputs, state
         size, recipe = sum(source.size for source in inputs), request.recipe
-        self._reading = Reading(
+        if size // request.shard_size + len(state.dataset.shards) > MAX_SHARDS:
+            raise UsageError(f"there would be over {MAX_SHARDS:,} shards: raise --shard-size")
+        self._sections = cut_sections(inputs, request.shard_size)
+        reading = Reading(
             block_bytes=min(max(size // (8 * workers.count), _MIN_BLOCK_BYTES), _BLOCK_BYTES),
-            columns=None if recipe.map else recipe.kept,
+            columns=None if recipe.map else recipe.needed,
             for_map=bool(recipe.map),
         )
-        encodings = self._choose_encodings(_TYPED_BY_MAP if recipe.map else inputs[0].typed_by)
-        self._format = ShardFormat(encodings, request.shard_size, request.compression)
-        common = [state.manifest.command, loaded.map_version, list(encodings.items())]
-        self._versions = [digest([common, section.version]) for section in self._sections]
-        self._failed = threading.Event()
-
-    def run(self, outcome: Outcome, show_progress: ShowProgress) -> None:
-        request, state, count = self._request, self._state, len(self._sections)
-        state.begin()
-        share = request.share(request.part, count)
-        done = state.progress(self._versions, clean=share)
-        # The last part removes the receipts after it has written the index.
-        if state.check_finished():
-            return
-        left = [number for number in share if not done[number].is_whole]
-        # One thread can decompress for about four workers, and a second hides a section's end.
-        readers = min(max(self._workers.count // 4, 2), 8)
-        with (
-            show_progress(sum(self._sections[number].size for number in left)) as advance,
-            ThreadPoolExecutor(readers) as threads,
-        ):
-            written = [threads.submit(self._convert, n, done[n], advance) for n in left]
-            outcome.shards_written = sum(future.result() for future in written)
-        # Each part looks after it has written, so the last to finish sees all the receipts.
-        done = state.progress(self._versions)
-        missing = [
-            part
-            for part in range(1, request.parts + 1)
-            if not all(done[number].is_whole for number in request.share(part, count))
-        ]
-        try:
-            if not missing:
-                state.finish(done, self._format.schema)
-        except MdsfsError:
-            # Another part may have finished at the same moment, and removed what we were reading.
-            if not state.check_finished():
-                raise
-        if not (state.is_finished or state.check_finished()):
-            outcome.missing_parts = missing
-
-    def _choose_encodings(self, samples: int) -> dict[str, str]:
-        guesses: list[dict[str, str]] = []
-        first = None
-        small = replace(self._reading, block_bytes=min(self._reading.block_bytes, 256 << 10))
-        for placed in (placed for section in self._sections for placed in section.blocks(small)):
-            asked = self._workers.submit("guesses", placed.block, samples - len(guesses))
-            guesses += _result(placed, asked)
-            first = first or (placed if guesses else None)
-            if len(guesses) == samples:
-                break
-        if not (first and guesses[0]):
-            raise DatasetError("the inputs give no sample, or the first sample has no field")
-        names = sorted(guesses[0])
-        check_column_names(names)
-        encodings = {
-            name: columns.settle([g[name] for g in guesses if name in g]) for name in names
-        }
-        if self._state.index and self._state.index["shards"]:
-            encodings = self._encodings_of_dataset(encodings, self._state.index["shards"][-1])
-            _result(first, self._workers.submit("encode", first.block, encodings, 0))
-        return encodings
-
-    def _encodings_of_dataset(
-        self, ours: Mapping[str, str], entry: Mapping[str, Any]
-    ) -> dict[str, str]:
-        """Under --append the dataset's encodings hold, as long as they take our kinds of values."""
-        theirs: dict[str, str] = dict(
-            zip(entry["column_names"], entry["column_encodings"], strict=True)
+        settings = state.manifest.settings
+        encodings = probing.choose_encodings(
+            self._sections, reading, workers, recipe, settings, self._earlier_encodings()
         )
+        self._tokenizer = None
+        if loaded.tokenizer:
+            self._tokenizer = replace(loaded.tokenizer, bos=settings.bos, eos=settings.eos)
+        elif TOKEN_COLUMN in encodings:
+            self._tokenizer = tokenizer_of(inputs)
+        if state.is_of_version_1:
+            self._tokenizer = None
+        state.check_fits(encodings, self._tokenizer)
+        self._format = ShardFormat(
+            encodings, request.shard_size, request.compression, workers.count
+        )
+        self._pipeline = Pipeline(workers, reading, self._format, settings, state.receipts)
+        common: list[object] = [state.manifest.command, loaded.version, list(encodings.items())]
+        common += [] if state.is_of_version_1 else [state.id, settings.effect]
+        self._versions = [digest([common, section.version]) for section in self._sections]
 
-        def agree(name: str) -> bool:
-            if name == TOKENS and self._request.recipe.tokenizer:
-                return ours[name] == theirs[name]
-            family = columns.family(ours[name])
-            return columns.family(theirs[name]) == family or (theirs[name], family) == (
-                "json",
-                "arrays",
-            )
-
-        if ours.keys() != theirs.keys() or not all(map(agree, ours)):
-            raise UsageError(
-                f"--append needs the dataset's columns, {theirs}, but the inputs give {ours}: "
-                "match them with --columns or --map"
-            )
-        return theirs
-
-    def _convert(self, section: int, done: Done, advance: Advance) -> int:
-        """Writes the shards that a section still lacks, and returns how many those were."""
+    def run(self, outcome: Outcome, show_progress: ShowProgress, at_once: int) -> bool:
+        """Returns whether the dataset now has the conversion."""
+        request, state, count = self._request, self._state, len(self._sections)
         try:
-            start = Position()
-            if done.receipts:
-                start = self._state.read_receipt(done.receipts[-1])[0].following or start
-            number, written = len(done.receipts), 0
-            with ThreadPoolExecutor(1) as writer:
-                storing: Future[None] | None = None
-                for shard in self._shards(section, start, advance):
-                    if storing:
-                        storing.result()
-                    storing = writer.submit(self._store, section, number + written, shard)
-                    written += bool(shard.samples)
-                    del shard
-                if storing:
-                    storing.result()
-            return written
-        except BaseException:
-            self._failed.set()
+            state.begin()
+            chains = state.receipts.chains(self._versions)
+            # The last part removes the receipts after it has written the index.
+            if state.check_finished():
+                return True
+            left = [n for n in request.share(request.part, count) if not is_whole(chains[n])]
+            with show_progress(sum(self._sections[n].size for n in left)) as advance:
+                outcome.shards_written = self._pipeline.run(
+                    [(n, self._sections[n], self._versions[n], chains[n]) for n in left], advance
+                )
+            # Each part looks after it has written, so the last to finish sees all the receipts.
+            chains = state.receipts.chains(self._versions)
+            missing = [
+                part
+                for part in range(1, request.parts + 1)
+                if not all(is_whole(chains[number]) for number in request.share(part, count))
+            ]
+            if not missing:
+                self._publish(chains, at_once)
+                return True
+        except MdsfsError:
+            # Another run may have finished in the meantime, and removed what we were using.
+            if state.check_finished():
+                return True
             raise
+        if state.check_finished():
+            return True
+        if request.part in missing:
+            raise MdsfsError(f"files were removed from {outcome.url}: run this command again")
+        outcome.missing_parts = missing
+        return False
 
-    def _shards(self, section: int, start: Position, advance: Advance) -> Iterator[FullShard]:
-        filler = ShardFiller(self._format, start)
-        pending = deque[tuple[PlacedBlock, Future[Any]]]()
+    def _earlier_encodings(self) -> dict[str, str] | None:
+        """Those of the dataset, or of the shards that version 1 has written."""
+        state, entry = self._state, None
+        if state.dataset.shards:
+            entry = state.dataset.shards[-1]
+        elif state.is_of_version_1:
+            entry = state.receipts.read(state.receipts.links()[0])[0].entry
+        return encodings_of(entry) if entry else None
 
-        def fill(keep: int) -> Iterator[FullShard]:
-            while len(pending) > keep:
-                placed, encoded = pending.popleft()
-                yield from filler.add(_result(placed, encoded), placed.position)
-
-        if self._failed.is_set():
-            return
-        for placed in self._sections[section].blocks(self._reading, advance):
-            if self._failed.is_set():
-                return
-            if (skip := start.record - placed.position) < placed.block.count:
-                job = self._workers.submit("encode", placed.block, self._format.encodings, skip)
-                pending.append((placed, job))
-                yield from fill(keep=self._workers.count + 2)
-        yield from fill(keep=0)
-        yield filler.last()
-
-    def _store(self, section: int, number: int, shard: FullShard) -> None:
-        ending, receipt = EMPTY, b""
-        if shard.samples:
-            name = self._state.name_of(section, number)
-            content, entry, record = self._format.finish(shard, name, min(self._workers.count, 4))
-            self._state.add_shard((entry["zip_data"] or entry["raw_data"])["basename"], content)
-            ending = "" if shard.following else LAST
-            receipt = receipt_bytes(entry, shard.following, record)
-        self._state.add_receipt(section, number, self._versions[section], ending, receipt)
-
-
-def _result(placed: PlacedBlock, job: Future[Any]) -> Any:
-    try:
-        return job.result()
-    except RecordError as error:
-        raise placed.located(error) from None
+    def _publish(self, chains: Sequence[Chain], at_once: int) -> None:
+        links = [(n, link) for n, chain in enumerate(chains) for link in chain]
+        shards, samples, records = [], Counter[Input](), Counter[str]()
+        is_counted, scan_hash = True, xxhash.xxh3_64()
+        with tempfile.TemporaryFile() as scan, ThreadPoolExecutor(at_once) as reads:
+            scan.write(beside_index.opening(self._format.schema))
+            for start in range(0, len(links), _RECEIPTS_AT_ONCE):
+                sections, some = zip(*links[start : start + _RECEIPTS_AT_ONCE], strict=True)
+                found = reads.map(self._state.receipts.read, some)
+                for section, (receipt, record) in zip(sections, found, strict=True):
+                    shards += [receipt.entry] if receipt.entry else []
+                    scan.write(record)
+                    scan_hash.update(record)
+                    if not receipt.counts:
+                        is_counted = False
+                        continue
+                    records.update(receipt.counts.records)
+                    for span, count in receipt.counts.samples.items():
+                        samples[self._sections[section].spans[span][0]] += count
+            origins = [Origin(source.name, samples[source]) for source in self._inputs]
+            if not is_counted:
+                origins, records = [Origin(None, sum(s["samples"] for s in shards))], Counter()
+            tokenizer = self._tokenizer
+            if tokenizer and records[CHANGED] and not self._request.recipe.tokenizer:
+                tokenizer = tokenizer.without_ends()
+            self._state.publish(
+                self._inputs,
+                shards,
+                origins,
+                dict(records),
+                tokenizer,
+                (scan, scan_hash.hexdigest()),
+            )

@@ -5,25 +5,31 @@ import os
 import struct
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from mdsfs.convert import columns
 from mdsfs.convert.inputs.model import Block, Record, RecordError
+from mdsfs.convert.settings import Settings
+from mdsfs.convert.tokenizing import Chats, Texts
 from mdsfs.errors import UsageError
+from mdsfs.formats.facts import TOKEN_COLUMN, TokenizerFacts
 from mdsfs.formats.model import Ints, bounds_of
-from mdsfs.tokenizer import TextEncoder
+from mdsfs.tokenizer import Ends
 
-TOKENS = "input_ids"
 MAX_SAMPLE_BYTES = (1 << 30) + (1 << 20)
 """The largest file that --files takes, and room for its path."""
+READ, SPELT, CHANGED = "read", "with_special_tokens", "with_changed_tokens"
+"""The kinds of records that are counted. The last are those whose `input_ids` --map changed."""
 
+_REPLY_BYTES = 16 << 20
 _DROP = "leave it out with --columns"
 
 
@@ -33,22 +39,40 @@ class Recipe:
     columns: tuple[str, ...] | None
     tokenizer: Path | None
     text_column: str
+    """It holds the messages if `chat` is set."""
+    chat: bool = False
+    tokenizer_name: str = ""
 
     @property
     def kept(self) -> set[str] | None:
         """The fields that go on to the tokenizer and the shards, or None for all."""
         if self.columns is None:
             return None
-        names = set(self.columns)
-        return names - {TOKENS} | {self.text_column} if self.tokenizer else names
+        if not self.tokenizer:
+            return set(self.columns)
+        return set(self.columns) - set((Chats if self.chat else Texts).MADE) | {self.text_column}
+
+    @property
+    def needed(self) -> set[str] | None:
+        """`kept`, and the fields that are used if a record has them."""
+        return self.kept and self.kept | set(Chats.OPTIONAL * self.chat)
 
 
 @dataclass(frozen=True)
 class Loaded:
     """What only a process that has loaded the recipe can tell."""
 
-    map_version: str
-    eos: int | None
+    version: str
+    """Changes with --map's module, and with the chat template."""
+    tokenizer: TokenizerFacts | None
+    own_ends: Ends
+
+
+class Guess(NamedTuple):
+    encodings: dict[str, str]
+    """The encoding that suits each value of one sample."""
+    spelt: str | None
+    """A special token that its text spells out."""
 
 
 @dataclass(frozen=True)
@@ -57,61 +81,93 @@ class Samples:
 
     data: bytes
     bounds: Ints
-    records: NDArray[np.int64]
+    records: Ints
     """For each sample, the number in its block of the record that gave it."""
+    ordinals: Ints
+    """For each sample, how many its record gave before."""
+    noted: dict[str, list[int]]
+    """The numbers of the records of each kind that is counted."""
 
 
 class Converter:
     """Lives in a worker. Its methods raise `RecordError`."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self._kept = recipe, recipe.kept
-        self._tokenizer = TextEncoder(recipe.tokenizer) if recipe.tokenizer else None
+    def __init__(self, recipe: Recipe, send: Callable[[Samples], None]) -> None:
+        """`send` takes the first parts of a result that is too large to hold."""
+        self._recipe, self._kept, self._needed, self._send = (
+            recipe,
+            recipe.kept,
+            recipe.needed,
+            send,
+        )
+        self._tokenizer: Texts | None = None
+        if recipe.tokenizer:
+            self._tokenizer = (Chats if recipe.chat else Texts)(
+                recipe.tokenizer, recipe.text_column
+            )
         self._map: Callable[[Record], Any] | None
         self._map, self._map_version = _load_function(recipe.map) if recipe.map else (None, "")
         self._number = 0
         """The record that is being worked on."""
+        self._noted: dict[str, list[int]] = defaultdict(list)
+        self._last_noted: dict[str, int] = {}
 
     def loaded(self) -> Loaded:
-        return Loaded(self._map_version, self._tokenizer.eos() if self._tokenizer else None)
+        if not (tokenizer := self._tokenizer):
+            return Loaded(self._map_version, None, {})
+        facts = tokenizer.facts(self._recipe.tokenizer_name)
+        return Loaded(self._map_version + tokenizer.version, facts, tokenizer.own_ends())
 
     def call(self, method: str, *arguments: Any) -> Any:
+        self._noted.clear()
+        self._last_noted.clear()
         try:
             return getattr(self, method)(*arguments)
         except RecordError as error:
             error.number = self._number
             raise
 
-    def guesses(self, block: Block, limit: int) -> list[dict[str, str]]:
-        """The encoding that suits each value of the block's first samples."""
-        found: list[dict[str, str]] = []
-        for record, sample in self._samples(block, 0):
-            guessed = {}
+    def guesses(self, block: Block, limit: int) -> list[Guess]:
+        found = []
+        for record, _, sample in islice(self._samples(block, range(block.count)), limit):
+            guessed, spelt = {}, None
+            if self._tokenizer:
+                guessed, spelt = dict(self._tokenizer.encodings), self._tokenizer.look_at(sample)
             for name, value in sample.items():
                 if not isinstance(name, str):
                     raise RecordError(f"--map gave a field the name {name!r}, which is not text")
                 is_untouched = name in block.encodings and name in record and record[name] is value
                 guessed[name] = block.encodings[name] if is_untouched else columns.guess(value)
-            if self._tokenizer:
-                guessed[TOKENS] = f"ndarray:{self._tokenizer.dtype.name}"
-            found.append(guessed)
-            if len(found) == limit:
-                break
+            found.append(Guess(guessed, spelt))
         return found
 
-    def encode(self, block: Block, encodings: Mapping[str, str], skip: int) -> Samples:
-        """Leaves out the first `skip` records. `encodings` is in the order of the shards."""
+    def encode(
+        self, block: Block, numbers: range, encodings: Mapping[str, str], settings: Settings
+    ) -> Samples:
+        """Converts the records with these numbers. `encodings` is in the order of the shards."""
         if not self._map:
             self._check_declared(block, encodings)
-        fields = [
-            (name, columns.encoder(encoding), columns.fixed_size(encoding) is None)
-            for name, encoding in encodings.items()
-        ]
-        if self._tokenizer:
-            fields[list(encodings).index(TOKENS)] = TOKENS, self._tokens, True
+        tokenizer = self._tokenizer
+        encoders = {name: columns.encoder(encoding) for name, encoding in encodings.items()}
+        if tokenizer:
+            encoders[TOKEN_COLUMN] = columns.shaped
+        fields = [(n, encoders[n], columns.fixed_size(encodings[n]) is None) for n in encodings]
         head = struct.Struct(f"<{sum(is_sized for _, _, is_sized in fields)}I")
-        names, pieces, sizes, numbers = encodings.keys(), [], [], []
-        for _, sample in self._samples(block, skip):
+        names, pieces, total = encodings.keys(), list[bytes](), 0
+        sizes, records, ordinals = list[int](), list[int](), list[int]()
+
+        def take() -> Samples:
+            arrays = [np.array(values, np.int64) for values in (sizes, records, ordinals)]
+            taken = Samples(
+                b"".join(pieces), bounds_of(arrays[0]), arrays[1], arrays[2], {**self._noted}
+            )
+            for values in pieces, sizes, records, ordinals, self._noted:
+                values.clear()
+            return taken
+
+        for _, ordinal, sample in self._samples(block, numbers):
+            if tokenizer and tokenizer.tokenize(sample, settings):
+                self._note(SPELT)
             if sample.keys() != names:
                 raise _other_fields(sample, names)
             values, value_sizes = [], []
@@ -119,7 +175,7 @@ class Converter:
                 try:
                     values.append(stored := encode(sample[name]))
                 except columns.MISFITS as error:
-                    raise self._misfit(name, sample[name], encodings[name], error) from None
+                    raise _misfit(name, sample[name], encodings[name], error) from None
                 if is_sized:
                     value_sizes.append(len(stored))
             if (size := head.size + sum(map(len, values))) > MAX_SAMPLE_BYTES:
@@ -127,49 +183,60 @@ class Converter:
             pieces.append(head.pack(*value_sizes))
             pieces += values
             sizes.append(size)
-            numbers.append(self._number)
-        bounds = bounds_of(np.array(sizes, np.int64))
-        return Samples(b"".join(pieces), bounds, np.array(numbers, np.int64))
+            records.append(self._number)
+            ordinals.append(ordinal)
+            if (total := total + size) > _REPLY_BYTES:
+                self._send(take())
+                total = 0
+        return take()
+
+    def _note(self, kind: str) -> None:
+        if self._last_noted.get(kind) != self._number:
+            self._last_noted[kind] = self._number
+            self._noted[kind].append(self._number)
 
     def _check_declared(self, block: Block, encodings: Mapping[str, str]) -> None:
         """Images of two formats are both bytes, so their values would not show the difference."""
         self._number = 0
-        for name in block.encodings.keys() & encodings.keys() - {TOKENS}:
+        for name in block.encodings.keys() & encodings.keys() - {TOKEN_COLUMN}:
             if columns.family(block.encodings[name]) != columns.family(encodings[name]):
                 raise RecordError(
                     f"the column {name!r} is {block.encodings[name]} here, and {encodings[name]} "
                     f"in the first input: {_DROP}"
                 )
 
-    def _samples(self, block: Block, skip: int) -> Iterator[tuple[Record, Record]]:
-        """Yields each sample after its record. The text is under `TOKENS`, but is still text."""
-        kept, self._number = self._kept, 0
-        text = self._recipe.text_column if self._tokenizer else None
-        for record in block.records():
-            if record is not None and self._number >= skip:
-                for sample in self._mapped(record) if self._map else (record,):
-                    if kept is not None:
+    def _samples(self, block: Block, numbers: range) -> Iterator[tuple[Record, int, Record]]:
+        """Yields each sample after its record and its ordinal. It is not tokenized yet."""
+        kept, needed, self._number = self._kept, self._needed, 0
+        for record in islice(block.records(), numbers.stop):
+            if record is not None and self._number >= numbers.start:
+                self._noted[READ].append(self._number)
+                for ordinal, sample in (
+                    enumerate(self._mapped(record)) if self._map else ((0, record),)
+                ):
+                    if kept and needed:
                         if missing := kept - sample.keys():
-                            raise _lacks(min(missing), sample, "Check --columns")
-                        sample = {name: sample[name] for name in kept}
-                    if text is not None:
-                        if text not in sample:
-                            raise _lacks(text, sample, "Name the text's field with --text-column")
-                        if TOKENS in sample and text != TOKENS:
-                            raise RecordError(
-                                f"it has a field {TOKENS!r} already. Drop --tokenizer, or {_DROP}"
-                            )
-                        sample[TOKENS] = sample.pop(text)
-                    yield record, sample
+                            raise columns.lacks(min(missing), sample, "Check --columns")
+                        sample = {name: sample[name] for name in needed if name in sample}
+                    yield record, ordinal, sample
             self._number += 1
 
     def _mapped(self, record: Record) -> Iterator[Record]:
         assert self._map
+        tokens = (
+            record[TOKEN_COLUMN].copy()
+            if isinstance(record.get(TOKEN_COLUMN), np.ndarray)
+            else None
+        )
         try:
             result = self._map(dict(record))
             is_many = isinstance(result, Iterable) and not isinstance(result, Mapping | str | bytes)
             for sample in result if is_many else (result,):
                 if isinstance(sample, Mapping):
+                    if TOKEN_COLUMN in sample and not (
+                        tokens is not None and np.array_equal(tokens, sample[TOKEN_COLUMN])
+                    ):
+                        self._note(CHANGED)
                     yield dict(sample)
                 elif sample is not None:
                     raise RecordError(
@@ -177,44 +244,22 @@ class Converter:
                     )
         except RecordError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             frames = traceback.extract_tb(error.__traceback__)[1:]
             where = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
             raise RecordError(f"--map raised {error!r:.500}{where}") from None
 
-    def _tokens(self, text: Any) -> bytes:
-        assert self._tokenizer
-        if isinstance(text, bytes):
-            text = text.decode("utf-8-sig")
-        if not isinstance(text, str):
-            raise TypeError
-        try:
-            return columns.shaped(self._tokenizer.encode(text))
-        except columns.MISFITS:
-            raise
-        except Exception as error:  # The library raises no more specific type.
-            raise RecordError(f"the tokenizer failed ({error!s:.200})") from None
 
-    def _misfit(self, name: str, value: object, encoding: str, error: Exception) -> RecordError:
-        if self._tokenizer and name == TOKENS:
-            problem = f"the text, {self._recipe.text_column!r}, is {columns.shown(value)}"
-            return RecordError(
-                f"{problem}, which is not valid Unicode text. Mend or drop the record with --map"
-            )
-        cause = f"the first records made that column {encoding}"
-        if isinstance(error, UnicodeError):
-            cause = "that is not valid Unicode"
-        elif encoding == "json":
-            cause = f"that has no form in JSON ({error})"
-        return RecordError(
-            f"the field {name!r} is {columns.shown(value)}, but {cause}. "
-            f"Give it one type with --map, or {_DROP}"
-        )
-
-
-def _lacks(name: str, sample: Record, remedy: str) -> RecordError:
-    fields = columns.shown(list(sample))
-    return RecordError(f"it has no field {name!r}, only {fields}. {remedy}, or add it with --map")
+def _misfit(name: str, value: object, encoding: str, error: Exception) -> RecordError:
+    cause = f"the first records made that column {encoding}"
+    if isinstance(error, UnicodeError):
+        cause = "that is not valid Unicode"
+    elif encoding == "json":
+        cause = f"that has no form in JSON ({error})"
+    return RecordError(
+        f"the field {name!r} is {columns.shown(value)}, but {cause}. "
+        f"Give it one type with --map, or {_DROP}"
+    )
 
 
 def _other_fields(sample: Record, names: Iterable[str]) -> RecordError:
@@ -238,7 +283,7 @@ def _load_function(name: str) -> tuple[Callable[[Record], Any], str]:
     sys.path.insert(0, os.path.abspath(folder))
     try:
         module = importlib.import_module(module_name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"--map cannot import {module_name!r}: {error!r:.500}") from None
     function = getattr(module, function_name, None)
     source = getattr(module, "__file__", None)

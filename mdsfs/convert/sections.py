@@ -6,6 +6,7 @@ however the work is shared. How they are cut is part of the format of an unfinis
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -23,12 +24,23 @@ class PlacedBlock:
     """The number of its first record in the section. Blank lines count."""
     source: Input
     span: range
+    span_number: int
     in_span: int
 
-    def located(self, error: RecordError) -> DatasetError:
-        return DatasetError(
-            f"{self.source.place(self.span, self.in_span + error.number)}: {error}."
-        )
+    def place(self, numbers: range | None = None) -> str:
+        """Names these records of the block, or all of them."""
+        numbers = numbers or range(self.block.count)
+        ends = (self.source.place(self.span, self.in_span + n) for n in (numbers[0], numbers[-1]))
+        return " to ".join(dict.fromkeys(ends)).replace(f" to {self.source.name}, ", " to ")
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Adds its record's place to a worker's error."""
+        try:
+            yield
+        except RecordError as error:
+            place = self.source.place(self.span, self.in_span + error.number)
+            raise DatasetError(f"{place}: {error}.") from None
 
 
 @dataclass(frozen=True)
@@ -47,11 +59,11 @@ class Section:
         self, reading: Reading, advance: Advance = lambda size: None
     ) -> Iterator[PlacedBlock]:
         position = 0
-        for source, span in self.spans:
+        for number, (source, span) in enumerate(self.spans):
             in_span = 0
             try:
                 for block in source.blocks(span, reading, advance):
-                    yield PlacedBlock(block, position + in_span, source, span, in_span)
+                    yield PlacedBlock(block, position + in_span, source, span, number, in_span)
                     in_span += block.count
             except RecordError as error:
                 raise DatasetError(f"{source.place(span, in_span)}: {error}.") from None

@@ -1,10 +1,12 @@
 """Fills MDS shards with encoded samples. `formats.framing` draws their layout."""
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import xxhash
 import zstandard
@@ -24,18 +26,31 @@ class Position(NamedTuple):
     samples: int = 0
 
 
+class Counts(msgspec.Struct, frozen=True):
+    """What went into a shard."""
+
+    samples: dict[int, int]
+    """For each span of the section, by its number."""
+    records: dict[str, int]
+    """For each kind that `Samples.noted` has."""
+
+
 @dataclass(frozen=True)
 class FullShard:
     raw: bytearray
     samples: int
     following: Position | None
     """Where the next shard begins, or None if this is the section's last."""
+    counts: Counts
 
 
 class ShardFormat:
     """What all shards of a conversion have in common."""
 
-    def __init__(self, encodings: Mapping[str, str], size: int, compression: str | None) -> None:
+    def __init__(
+        self, encodings: Mapping[str, str], size: int, compression: str | None, cores: int
+    ) -> None:
+        self._threads = min(cores, 4)
         self.encodings, self.size, self.compression = encodings, size, compression
         names, sizes = list(encodings), list(map(fixed_size, encodings.values()))
         self._facts = {
@@ -51,16 +66,13 @@ class ShardFormat:
         self.preamble = json.dumps(self._facts).encode()
         self.schema = Framing(names, list(map(mds_encoding, encodings.values(), sizes)), sizes)
 
-    def finish(
-        self, shard: FullShard, name: str, threads: int
-    ) -> tuple[bytes | memoryview, dict[str, Any], bytes]:
-        """Returns the file to store, its entry in the index, and what a scan would record."""
+    def finish(self, shard: FullShard) -> tuple[bytes | memoryview, dict[str, Any], bytes]:
+        """Returns the file to store, its entry with no names yet, and what a scan would record."""
 
-        def described(basename: str, content: bytes | bytearray) -> dict[str, Any]:
-            hashes = {HASH: xxhash.xxh3_64_hexdigest(content)}
-            return {"basename": basename, "bytes": len(content), "hashes": hashes}
+        def described(content: bytes | bytearray) -> dict[str, Any]:
+            return {"bytes": len(content), "hashes": {HASH: xxhash.xxh3_64_hexdigest(content)}}
 
-        raw = described(name, shard.raw)
+        raw = described(shard.raw)
         entry = {**self._facts, "samples": shard.samples, "raw_data": raw, "zip_data": None}
         view = memoryview(shard.raw)
         record = record_of(
@@ -70,8 +82,8 @@ class ShardFormat:
         if not self.compression:
             return view, entry, record
         # zstd gives the same bytes for any number of threads from 1 up, but others for 0.
-        stored = zstandard.ZstdCompressor(threads=threads).compress(view)
-        entry["zip_data"] = described(f"{name}.{self.compression}", stored)
+        stored = zstandard.ZstdCompressor(threads=self._threads).compress(view)
+        entry["zip_data"] = described(stored)
         return stored, entry, record
 
 
@@ -83,11 +95,16 @@ class ShardFiller:
         self._body = bytearray()
         self._ends: list[Ints] = []
         self._count = 0
+        self._by_span = Counter[int]()
+        self._noted: dict[str, list[Ints]] = defaultdict(list)
 
-    def add(self, samples: Samples, position: int) -> Iterator[FullShard]:
+    def add(self, samples: Samples, position: int, span: int) -> Iterator[FullShard]:
         """Takes the samples of the block at `position`, and yields the shards that they fill."""
         bounds, records = samples.bounds, samples.records + position
-        first = min(self._start.samples, int(records.searchsorted(self._start.record, "right")))
+        for kind, numbers in samples.noted.items():
+            self._noted[kind].append(np.array(numbers, np.int64) + position)
+        is_stored = (records == self._start.record) & (samples.ordinals < self._start.samples)
+        first = int(np.count_nonzero(is_stored))
         with_offsets = bounds + 4 * np.arange(len(bounds))
         while first < len(records):
             room = self._format.size - self._head_size() - len(self._body)
@@ -96,9 +113,9 @@ class ShardFiller:
             self._ends.append(bounds[first + 1 : stop + 1] - bounds[first] + len(self._body))
             self._body += memoryview(samples.data)[bounds[first] : bounds[stop]]
             self._count += stop - first
+            self._by_span[span] += stop - first
             if stop < len(records):
-                earlier = stop - int(records.searchsorted(records[stop]))
-                yield self._take(Position(int(records[stop]), earlier))
+                yield self._take(Position(int(records[stop]), int(samples.ordinals[stop])))
             first = stop
 
     def last(self) -> FullShard:
@@ -112,6 +129,15 @@ class ShardFiller:
         head = np.concatenate([[self._count], offsets]).astype("<u4").tobytes()
         # This moves the samples in place, where joining the parts would hold them twice.
         self._body[:0] = head + self._format.preamble
-        shard = FullShard(self._body, self._count, following)
-        self._body, self._ends, self._count = bytearray(), [], 0
+        records = {}
+        for kind, pieces in self._noted.items():
+            # The record that the next shard begins with counts there, as it does after a resume.
+            numbers = np.concatenate(pieces)
+            pieces[:] = [
+                later := numbers[numbers >= following.record] if following else numbers[:0]
+            ]
+            records[kind] = len(numbers) - len(later)
+        counts = Counts(dict(+self._by_span), dict(+Counter(records)))
+        shard = FullShard(self._body, self._count, following, counts)
+        self._body, self._ends, self._count, self._by_span = bytearray(), [], 0, Counter()
         return shard

@@ -1,293 +1,306 @@
-"""What a conversion keeps in OUTPUT, so that any run on any machine can go on with it.
+"""Decides whether a conversion may write OUTPUT, and adds its result to the index exactly once.
 
-This is a stored format, of version 1: docs/convert.md describes it.
-
-    shard.SECTION.NUMBER.mds[.zstd]
-    .mdsfs-convert/FIRST.json     a `Manifest` for each conversion, named for its first section
-    .mdsfs-convert/FIRST/SECTION.NUMBER.VERSION[.last|.empty]     a receipt for each shard
-
-A receipt is written after its shard, and is a frame of `Receipt` and then the shard's scan record.
-Its name tells all that a run needs to see what is left to do. Receipts go once the index is there.
+Any number of runs may be at work, and any may be slow or killed. Every file but the index is named
+for its content, and the index is replaced only if it is still the one that was read. A conversion
+removes only files of its own, and only once the index has it.
 """
 
 import json
 import logging
 import re
-import tempfile
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import msgspec
+import xxhash
+from msgspec.structs import asdict, replace
 
-from mdsfs.convert.output_folder import OutputFolder
-from mdsfs.convert.shards import Position
-from mdsfs.errors import DatasetError, DeniedError, MissingError, UsageError
-from mdsfs.formats.encodings.arrays import reader_of
-from mdsfs.formats.limits import MAX_SHARDS
-from mdsfs.formats.model import Schema
+from mdsfs.convert.inputs.model import Input, Member, digest
+from mdsfs.convert.output_folder import NOTES, OutputFolder
+from mdsfs.convert.published import (
+    Entry,
+    Finished,
+    Manifest,
+    Published,
+    encodings_of,
+    hashes_of,
+    members_file,
+    section_in_version_1,
+)
+from mdsfs.convert.receipts import Receipts
+from mdsfs.errors import DeniedError, UsageError
+from mdsfs.formats.facts import Origin, TokenizerFacts
 from mdsfs.options import INDEX_NAME
 from mdsfs.scan import beside_index
-from mdsfs.scan.file_format import ScanError, ScanFile, json_frame
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
-FOLDER = ".mdsfs-convert"
-LAST, EMPTY = ".last", ".empty"
-
-_MANIFEST = re.compile(r"\d+\.json")
-_RECEIPT = re.compile(r"(\d+)\.(\d+)\.([0-9a-f]+)(\.last|\.empty|)")
-
-Index = dict[str, Any]
-
-
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    version: int = VERSION
-    command: str
-    """A hash of the arguments that decide the result, which tells one conversion from another."""
-    inputs: str
-    """A hash of the versions of the input files and of --map's module."""
-    tokenizer: str
-    first_section: int = 0
-
-
-class Receipt(msgspec.Struct, frozen=True):
-    entry: dict[str, Any]
-    following: Position | None
-
-
-@dataclass(frozen=True)
-class Done:
-    """How far a section has come."""
-
-    receipts: list[str]
-    is_whole: bool
-
-
-def shard_name(section: int, number: int) -> str:
-    return f"shard.{section:05d}.{number:05d}.mds"
-
-
-def _sections_of(names: Iterable[str]) -> set[int]:
-    return {int(found[1]) for name in names if (found := beside_index.SHARD_NAME.fullmatch(name))}
-
-
-def _shard_names(index: Index | None) -> list[str]:
-    return [shard["raw_data"]["basename"] for shard in index["shards"]] if index else []
+_MANIFEST = re.compile(r"(\d+)\.json")
+_BESIDE_INDEX = re.compile(r"index\.(\d+)\.[0-9a-f]{16}\.mdsfs-(scan|inputs)")
+_MAX_SEARCH = 1_000_000
 
 
 class State:
-    """Sections are numbered from 0 in the methods' arguments, and from FIRST in the folder."""
-
-    def __init__(self, folder: OutputFolder, wanted: Manifest, *, append: bool) -> None:
+    def __init__(self, folder: OutputFolder, command: str, *, append: bool, in_parts: bool) -> None:
         """Refuses a folder that is not this conversion's to write. It writes nothing yet."""
-        self._folder, self._append = folder, append
-        # Other parts may be at work. If we see a shard of theirs, we will see its manifest too.
-        names = folder.names() - {FOLDER, "lost+found"}
-        manifests = [self._manifest(n) for n in folder.names(FOLDER) if _MANIFEST.fullmatch(n)]
-        self.index = self._read_index()
-        indexed = _sections_of(_shard_names(self.index))
-        finished = [m for m in manifests if m.first_section <= max(indexed, default=-1)]
-        begun = next((m for m in manifests if m not in finished), None)
-        ours = next((m for m in manifests if m.command == wanted.command), None)
-        first = 1 + max(indexed | _sections_of(names), default=-1)
-        if earlier := ours or begun:
-            first = earlier.first_section
-        self.manifest = msgspec.structs.replace(wanted, first_section=first)
-        self._receipts = f"{FOLDER}/{first:05d}"
-        self._found = ours
-        self.is_finished = ours in finished
-        if self.is_finished:
-            if ours != self.manifest:
-                raise self._refusal(
-                    "was made from these inputs, but they or --map's module have changed since",
-                    "convert into a new folder, or --append only the new files",
-                )
-            return
-        if begun and not ours and max(_sections_of(names), default=-1) >= first:
-            undo = f"remove {self._receipts}* and the shards from {shard_name(first, 0)} on"
-            remedy = undo if self.index else "remove the folder"
-            raise self._refusal(
-                "holds an unfinished conversion with other arguments",
-                f"run that command again to finish it, or {remedy}",
-            )
-        if self.index is None:
-            if ours:
-                names = {n for n in names - {beside_index.NAME} if not _sections_of([n])}
+        self._folder, self._command, self._append = folder, command, append
+        # Other runs may be at work. If we see a shard of theirs, we will see its manifest too.
+        names = folder.names() - {NOTES, "lost+found"}
+        listed = [found[1] for found in map(_MANIFEST.fullmatch, folder.names(NOTES)) if found]
+        self.dataset = dataset = Published(folder)
+        manifests = {id: self._read_manifest(id) for id in listed if id not in dataset.conversions}
+        self._finished: dict[str, Manifest] = {
+            id: manifests.pop(id) for id in sorted(manifests) if dataset.has(id, manifests[id])
+        } | dataset.conversions
+        self._same = {id: m for id, m in self._finished.items() if m.command == command}
+        # One command can append again and again, as its pattern matches more files. The name is
+        # in decimal so that release 0.3.0 reads the manifest, and refuses to add to the dataset.
+        self.id = f"{int(digest([command, len(self._same)]), 16):020d}"
+        self.id = next((id for id, m in manifests.items() if m.command == command), self.id)
+        self.receipts = Receipts(folder, self.id)
+        folder.scratch = self.receipts.path
+        self._found = manifests.pop(self.id, None)
+        self.begun = self._found if self._found and self.receipts.links() else None
+        """This conversion's manifest, if it has stored anything."""
+        self._has_scan_of_version_1 = beside_index.NAME in names and bool(dataset.shards)
+
+        if self._same and not append:
+            self.begun = next(iter(self._same.values()))
+        elif dataset.content is not None and not append:
+            raise self._holds_a_dataset()
+        elif dataset.content is None:
+            if listed:
+                names = {name for name in names if not _is_ours(name)}
             if names:
-                raise self._refusal(f"holds {min(names)!r}", "give a new or an empty folder")
-        elif not append:
-            raise self._refusal("holds a dataset", "give a new folder, or add to it with --append")
-        elif beside_index.NAME in names and not manifests:
-            with tempfile.TemporaryFile() as copy:
-                self._copy_earlier_records(copy)  # It refuses a file that is not ours.
-        if wanted.tokenizer and {m.tokenizer for m in finished} - {"", wanted.tokenizer}:
-            raise self._refusal("was made with another tokenizer", "convert into a new folder")
+                raise folder.refusal(f"holds {min(names)!r}", "give a new or an empty folder")
+        # Parts that were given different commands would wait for each other for ever.
+        if not (self._found or self._same) and (in_parts or not append):
+            for other in manifests:
+                if Receipts(folder, other).links():
+                    undo = f"remove {NOTES}/{other}*" if dataset.shards else "remove the folder"
+                    raise folder.refusal(
+                        "holds an unfinished conversion with other arguments",
+                        f"run that command again to finish it, or {undo}",
+                    )
+
+    @property
+    def is_of_version_1(self) -> bool:
+        return bool(self.begun and self.begun.version == 1)
+
+    def fixed_settings(self) -> dict[str, Any]:
+        fixed = asdict(self.begun.settings) if self.begun else {}
+        if fixed.get("special_tokens", "") is None:
+            del fixed["special_tokens"]
+        if self.dataset.shards and self._append:
+            stored = self.dataset.about.tokenizer
+            fixed |= {"bos": stored and stored.bos, "eos": stored and stored.eos}
+        return fixed
+
+    def usual_settings(self) -> dict[str, Any]:
+        """Those of the conversion that began the dataset."""
+        for first in self._finished.values():
+            chosen = first.settings.special_tokens if first.version > 1 else None
+            return {"order": first.settings.order, "special_tokens": chosen}
+        return {}
+
+    def known(self, inputs: Sequence[Input], map_version: str) -> set[str]:
+        """The identities of the input files that --append passes over. Refuses a changed one."""
+        if not self._append:
+            return set()
+        known = self._recorded([member for source in inputs for member in source.members])
+        for id, manifest in self._finished.items():
+            if id not in self.dataset.conversions:
+                run = _run_with_digest(inputs, map_version, manifest.inputs)
+                if id in self._same and not run:
+                    raise self._changed_since()
+                known |= {member.identity for source in run for member in source.members}
+        return known
+
+    def adopt(self, wanted: Manifest) -> bool:
+        """Returns whether the dataset has this conversion already."""
+        self.manifest = wanted
+        if self._same and not self._append:
+            if not any(_same_result(wanted, finished) for finished in self._same.values()):
+                raise self._changed_since()
+            return True
+        if self.begun and self.is_of_version_1:
+            self.manifest = replace(self.begun, inputs=wanted.inputs)
+        return False
+
+    def check_fits(self, encodings: Mapping[str, str], tokenizer: TokenizerFacts | None) -> None:
+        """Refuses samples that would make the dataset untrue to what it says of itself."""
+        if not self.dataset.shards:
+            return
+        if encodings != (theirs := encodings_of(self.dataset.shards[-1])):
+            raise UsageError(
+                f"--append needs the dataset's columns, {theirs}, but the inputs give "
+                f"{dict(encodings)}: match them with --columns or --map"
+            )
+        finished = *self._finished.values(), *self.dataset.conversions.values()
+        files = {manifest.tokenizer for manifest in (*finished, self.manifest)} - {""}
+        stored = self.dataset.about.tokenizer
+        if stored:
+            fits = tokenizer and replace(tokenizer, name=stored.name) == stored
+        else:
+            fits = not tokenizer or tokenizer == tokenizer.without_ends()
+        if self.manifest.tokenizer and len(files) > 1:
+            raise self._folder.refusal(
+                "was made with another tokenizer", "convert into a new folder"
+            )
+        if not fits:
+            raise self._folder.refusal(
+                f"has tokens {_described(stored)}, but the inputs give tokens "
+                + _described(tokenizer),
+                "convert into a new folder, and mount both",
+            )
 
     def begin(self) -> None:
         if self._found != self.manifest:
-            if self._found:
+            if self.begun and self.begun.inputs != self.manifest.inputs:
                 log.warning("the inputs have changed since the last run: converting those again")
-            self._write(f"{self._receipts}.json", msgspec.json.encode(self.manifest))
-
-    def progress(self, versions: Sequence[str], clean: range = range(0)) -> list[Done]:
-        """What is done of the sections with these versions.
-
-        Outdated receipts in `clean` are removed, as their shards are about to be written over.
-        """
-        valid: dict[int, dict[int, str]] = defaultdict(dict)
-        outdated = []
-        receipts, stored = self._folder.names(self._receipts), self._folder.names()
-        for found in filter(None, map(_RECEIPT.fullmatch, receipts)):
-            section, number = int(found[1]) - self.manifest.first_section, int(found[2])
-            raw = shard_name(int(found[1]), number)
-            if section < len(versions) and found[3] == versions[section]:
-                if stored & {raw, f"{raw}.zstd"} or found[4] == EMPTY:
-                    valid[section][number] = found[0]
-            elif section in clean:
-                outdated.append(f"{self._receipts}/{found[0]}")
-        self._folder.remove(outdated)
-        return [_done(valid[section]) for section in range(len(versions))]
-
-    def name_of(self, section: int, number: int) -> str:
-        return shard_name(self.manifest.first_section + section, number)
-
-    def add_shard(self, name: str, content: bytes | memoryview) -> None:
-        self._check_owner()
-        self._write(name, content)
-
-    def add_receipt(
-        self, section: int, number: int, version: str, ending: str, content: bytes
-    ) -> None:
-        section += self.manifest.first_section
-        self._write(f"{self._receipts}/{section:05d}.{number:05d}.{version}{ending}", content)
-
-    def read_receipt(self, name: str) -> tuple[Receipt, bytes]:
-        """Returns the receipt and the scan record."""
-        path = f"{self._receipts}/{name}"
-        content = self._folder.read(path) or b""
-        try:
-            receipt, end = ScanFile(reader_of(content), len(content)).decode(0, Receipt)
-        except ScanError:
-            raise MissingError(f"{self._folder.url}/{path} is damaged: remove it") from None
-        return receipt, content[end:]
+            self._folder.write(f"{self.receipts.path}.json", msgspec.json.encode(self.manifest))
 
     def check_finished(self) -> bool:
-        """Looks whether another part has written the index in the meantime."""
-        self.index = self._read_index()
-        self.is_finished = (
-            max(_sections_of(_shard_names(self.index)), default=-1) >= self.manifest.first_section
-        )
-        return self.is_finished
+        """Looks whether another run of this command has written the index in the meantime."""
+        self.dataset = Published(self._folder)
+        finished = self.dataset.conversions.get(self.id)
+        if finished and not _same_result(finished, self.manifest):
+            raise self._folder.refusal(
+                "has just been finished by a run that found other inputs or settings",
+                "run this command again, with --append",
+            )
+        return self.dataset.has(self.id, self.manifest)
 
-    def finish(self, done: Sequence[Done], schema: Schema) -> None:
-        """Writes what lies beside the index, and then the index."""
-        names = [name for one in done for name in one.receipts if not name.endswith(EMPTY)]
-        entries = []
-        if len(names) + len(_shard_names(self.index)) > MAX_SHARDS:
-            raise DatasetError(f"there would be over {MAX_SHARDS:,} shards: raise --shard-size")
-        with tempfile.TemporaryFile() as records, ThreadPoolExecutor(self._folder.at_once) as reads:
-            recorded: set[str] = set()
-            if self._copy_earlier_records(records):
-                # A run that ended just before it wrote the index has left our records there too.
-                earlier = ScanFile.of(records, beside_index.MAGIC).records(with_frames=False)
-                recorded = {record.notes.entry for record in earlier}
-            else:
-                records.write(beside_index.opening(schema))
-            for start in range(0, len(names), 64):
-                for receipt, record in reads.map(self.read_receipt, names[start : start + 64]):
-                    entries.append(receipt.entry)
-                    if receipt.entry["raw_data"]["hashes"][beside_index.HASH] not in recorded:
-                        records.write(record)
-            self._check_owner()
-            unused = self._shards_without(entries)
-            if self.check_finished():
-                return
-            self._folder.remove(unused)
-            if self.index and not self._append:
-                raise self._refusal(
-                    "has been given an index by another program", "give a new folder"
+    def publish(
+        self,
+        inputs: Sequence[Input],
+        shards: Sequence[Entry],
+        origins: Sequence[Origin],
+        records: dict[str, int],
+        tokenizer: TokenizerFacts | None,
+        scan: tuple[IO[bytes], str],
+    ) -> None:
+        """Writes what lies beside the index, and then the index. `scan` comes with its hash."""
+        members = members_file(inputs)
+        scan_name = f"index.{self.id}.{scan[1]}.mdsfs-scan"
+        finished = Finished(
+            **asdict(self.manifest),
+            id=self.id,
+            members=f"index.{self.id}.{xxhash.xxh3_64_hexdigest(members)}.mdsfs-inputs",
+            samples=sum(shard["samples"] for shard in shards),
+            records=records,
+        )
+        scans = [beside_index.NAME] * self._has_scan_of_version_1 + [scan_name]
+        self._folder.create(scan_name, scan[0])
+        self._folder.create(finished.members, members)
+        while not self.check_finished():
+            old = self.dataset.content
+            if old is not None and not self._append:
+                raise self._holds_a_dataset()
+            if self._recorded([member for source in inputs for member in source.members]):
+                raise self._folder.refusal(
+                    "has just been given some of these inputs by another run",
+                    "run this command again, to add the rest",
                 )
-            self._folder.write(beside_index.NAME, records, self._receipts)
-        index = self.index or {"shards": [], "version": 2}
-        index["shards"] += entries
-        self._write(INDEX_NAME, json.dumps(index, sort_keys=True).encode())
-        self.index, self.is_finished = index, True
+            if shards:
+                self.check_fits(encodings_of(shards[0]), tokenizer)
+            new = self.dataset.extended(finished, shards, origins, tokenizer, scans)
+            if old is not None:
+                self._folder.create(kept := f"index.{self.dataset.about.revision}.json", old)
+                if self._folder.read(kept) != old:
+                    raise self._folder.refusal(
+                        f"holds a {kept} that is not a copy of {INDEX_NAME}", "rename it"
+                    )
+            self._folder.replace(INDEX_NAME, old, new)
 
     def clean_up(self) -> None:
+        """Removes what the finished conversions of this command no longer need."""
+        about = self.dataset.about
+        ours = self._same | {c.id: c for c in about.conversions if c.command == self._command}
+        used = {*self.dataset.names, *about.scans, *(c.members for c in about.conversions)}
+        firsts = [manifest.first_section for manifest in ours.values() if manifest.version == 1]
+
+        def is_unused(name: str) -> bool:
+            if found := _BESIDE_INDEX.fullmatch(name):
+                return found[1] in ours and name not in used
+            # Version 1 wrote a shard before its receipt, and had one conversion at a time.
+            is_late = self.id in ours and any(section_in_version_1(name) >= n for n in firsts)
+            return is_late and name.removesuffix(".zstd") not in used
+
         try:
-            self._folder.remove_folder(self._receipts)
+            self._folder.remove(filter(is_unused, self._folder.names()))
+            for id in list(ours)[-1:]:
+                Receipts(self._folder, id).remove(self.dataset.names)
         except (DeniedError, OSError) as error:
-            log.warning("%s is no longer needed, but cannot be removed: %s", self._receipts, error)
+            log.warning("files that are no longer needed cannot be removed: %s", error)
 
-    def _write(self, name: str, content: bytes | memoryview) -> None:
-        self._folder.write(name, content, self._receipts)
+    def _recorded(self, members: Sequence[Member]) -> set[str]:
+        known: set[str] = set()
+        recorded = self.dataset.members()
+        for member in members if recorded else ():
+            identity, version = hashes_of(member)
+            if recorded.get(identity, version) != version:
+                raise self._folder.refusal(
+                    f"has the samples of {member.url!r} already, but that has changed since, or "
+                    "is another copy",
+                    "leave it out, and give new data a new name",
+                )
+            if identity in recorded:
+                known.add(member.identity)
+        return known
 
-    def _shards_without(self, entries: Sequence[dict[str, Any]]) -> list[str]:
-        """The shards that an earlier run made of inputs that have changed since."""
-        used = {entry["raw_data"]["basename"] for entry in entries}
-        return [
-            name
-            for name in self._folder.names()
-            if max(_sections_of([name]), default=-1) >= self.manifest.first_section
-            and name.removesuffix(".zstd") not in used
-        ]
-
-    def _check_owner(self) -> None:
-        if self._manifest(f"{self.manifest.first_section:05d}.json") != self.manifest:
-            raise self._refusal(
-                "has been taken over by a run with other arguments or changed inputs",
-                "give every part the same command",
-            )
-
-    def _copy_earlier_records(self, target: IO[bytes]) -> bool:
-        if not (self.index and self._folder.read_into(beside_index.NAME, target)):
-            return False
+    def _read_manifest(self, id: str) -> Manifest:
         try:
-            target.seek(target.truncate(beside_index.undamaged_size(target)))
-        except ScanError as error:
-            raise self._refusal(f"has an {beside_index.NAME} that {error}", "remove it") from None
-        return True
-
-    def _manifest(self, name: str) -> Manifest:
-        try:
-            fields = json.loads(self._folder.read(f"{FOLDER}/{name}") or b"")
-            if fields["version"] != VERSION:
-                raise self._refusal("was written by a later release of mdsfs", "upgrade this one")
+            fields = json.loads(self._folder.read(f"{NOTES}/{id}.json") or b"")
+            if fields["version"] not in (1, 2):
+                raise self._folder.refusal(
+                    "was written by a later release of mdsfs", "upgrade this one"
+                )
             return msgspec.convert(fields, Manifest)
         except (ValueError, KeyError, TypeError, msgspec.ValidationError):
-            raise self._refusal(f"has a damaged {FOLDER}/{name}", "give a new folder") from None
-
-    def _read_index(self) -> Index | None:
-        if (content := self._folder.read(INDEX_NAME)) is None:
-            return None
-        try:
-            index: Index = json.loads(content)
-            if any(shard["format"] != "mds" for shard in index["shards"]) or index["version"] != 2:
-                raise ValueError
-            _shard_names(index)
-        except (ValueError, KeyError, TypeError):
-            raise self._refusal(
-                f"holds an {INDEX_NAME} that is not MDS", "give a new folder"
+            raise self._folder.refusal(
+                f"has a damaged {NOTES}/{id}.json", "give a new folder"
             ) from None
-        return index
 
-    def _refusal(self, problem: str, remedy: str) -> UsageError:
-        return UsageError(f"{self._folder.url} {problem}: {remedy}")
+    def _holds_a_dataset(self) -> UsageError:
+        return self._folder.refusal(
+            "holds a dataset", "give a new folder, or add to it with --append"
+        )
+
+    def _changed_since(self) -> UsageError:
+        return self._folder.refusal(
+            "was made from these inputs, but they, --map or the options have changed since",
+            "convert into a new folder, or --append only the new files",
+        )
 
 
-def receipt_bytes(entry: dict[str, Any], following: Position | None, record: bytes) -> bytes:
-    return json_frame(Receipt(entry, following)) + record
+def inputs_digest(inputs: Sequence[Input], map_version: str) -> str:
+    return digest([map_version, [(source.name, source.version) for source in inputs]])
 
 
-def _done(receipts: dict[int, str]) -> Done:
-    """Only receipts that follow one another from the first count."""
-    names: list[str] = []
-    while name := receipts.get(len(names)):
-        names.append(name)
-        if name.endswith((LAST, EMPTY)):
-            return Done(names, True)
-    return Done(names, False)
+def _run_with_digest(inputs: Sequence[Input], map_version: str, wanted: str) -> Sequence[Input]:
+    """Finds the consecutive inputs that have this `inputs_digest`, all that version 1 recorded."""
+    pairs = [json.dumps((source.name, source.version)).encode() for source in inputs]
+    for start in range(min(len(pairs), 1 + _MAX_SEARCH // len(pairs))):
+        begun = xxhash.xxh3_64(json.dumps([map_version, []]).encode().removesuffix(b"]]"))
+        for stop in range(start, len(pairs)):
+            begun.update(b", " * (stop > start) + pairs[stop])
+            (whole := begun.copy()).update(b"]]")
+            if whole.hexdigest() == wanted:
+                return inputs[start : stop + 1]
+    return []
+
+
+def _same_result(one: Manifest, other: Manifest) -> bool:
+    return (one.inputs, one.settings.effect) == (other.inputs, other.settings.effect)
+
+
+def _is_ours(name: str) -> bool:
+    beside = name == beside_index.NAME or _BESIDE_INDEX.fullmatch(name)
+    return bool(beside or beside_index.SHARD_NAME.fullmatch(name))
+
+
+def _described(tokenizer: TokenizerFacts | None) -> str:
+    if not tokenizer:
+        return "of an unknown tokenizer"
+    return f"of {tokenizer.name!r} with bos {tokenizer.bos} and eos {tokenizer.eos}"

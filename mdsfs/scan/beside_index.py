@@ -7,19 +7,18 @@ ETag, so it holds wherever the dataset is copied.
 
 import re
 from collections.abc import Iterable
-from contextlib import suppress
-from typing import IO
 
 from msgspec.structs import replace
 
 from mdsfs.formats.model import Column, Read, Schema, ShardEntry
-from mdsfs.scan.file_format import Header, ScanError, ScanFile, encode_opening, json_frame
+from mdsfs.scan.file_format import Header, encode_opening, json_frame
 from mdsfs.scan.measure import measure_table
 
 NAME = "index.mdsfs-scan"
+"""The only such file of a dataset whose index names none."""
 MAGIC = b"MDSFCONV"
 HASH = "xxh3_64"
-SHARD_NAME = re.compile(r"shard\.(\d{5,})\.\d{5,}\.mds(?:\.zstd)?")
+SHARD_NAME = re.compile(r"shard\.\d{5,}\.\d{5,}(\.[0-9a-f]{16})?\.mds(\.zstd)?")
 
 
 def dtype_names(columns: Iterable[Column]) -> dict[str, str | None]:
@@ -33,13 +32,3 @@ def opening(schema: Schema) -> bytes:
 def record_of(shard: ShardEntry, read: Read) -> bytes:
     notes, frames = measure_table(shard.schema, shard.schema.table(read, shard), read, first=0)
     return json_frame(replace(notes, entry=shard.raw_hashes[HASH])) + frames
-
-
-def undamaged_size(content: IO[bytes]) -> int:
-    """Where the file's first damaged record begins. Raises `ScanError` if it is no such file."""
-    file = ScanFile.of(content, MAGIC)
-    stop = file.header()[1]
-    with suppress(ScanError):
-        for record in file.records():
-            stop = record.stop
-    return stop

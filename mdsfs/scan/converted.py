@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import IO
 
@@ -56,40 +57,47 @@ def keep_joined(path: Path, dataset: Dataset, step: Callable[[], None]) -> None:
 def join(file: IO[bytes], dataset: Dataset, scratch: Path, step: Callable[[], None]) -> None:
     """Writes a scan whose tags are all empty, since the index's hashes vouch for the shards."""
 
-    def download(source: Source) -> ScanFile | None:
-        if not len(source.index.samples):
-            return None
-        if source.store is None:
+    def download(number: int, name: str) -> ScanFile:
+        if (store := dataset.sources[number].store) is None:
             raise ScanError("is not in the cache")
-        return ScanLocation(source.store, NAME, MAGIC).open(scratch, lambda _: step())
+        return ScanLocation(store, name, MAGIC).open(scratch, lambda _: step())
 
+    files = [
+        (number, name)
+        for number, source in enumerate(dataset.sources)
+        for name in (source.index.facts.scans or [NAME])
+        if len(source.index.samples)
+    ]
+    wanted: list[dict[str, list[int]]] = [defaultdict(list) for _ in dataset.sources]
+    for number, shards in enumerate(pairwise(dataset.first_shards)):
+        for shard in range(*shards):
+            wanted[number][dataset.entry(shard).raw_hashes.get(HASH, "").lower()].append(shard)
     writer = ScanWriter(file, header_for(dataset), SCAN_MAGIC)
     with ThreadPoolExecutor(_DOWNLOADS) as downloads:
-        for start in range(0, len(dataset.sources), _DOWNLOADS):
-            files = downloads.map(download, dataset.sources[start : start + _DOWNLOADS])
-            for number, found in enumerate(files, start):
-                if found is not None:
-                    shards = range(*dataset.first_shards[number : number + 2])
-                    _adopt(found, dataset, shards, writer, step)
+        for start in range(0, len(files), _DOWNLOADS):
+            numbers, names = zip(*files[start : start + _DOWNLOADS], strict=True)
+            for number, found in zip(numbers, downloads.map(download, numbers, names), strict=True):
+                _adopt(found, dataset, dataset.sources[number], wanted[number], writer, step)
+    if any(wanted):
+        raise ScanError(OTHER_VERSION)
     writer.complete(writer.scan_summary(token_dtypes(dataset.columns.values())))
 
 
 def _adopt(
-    file: ScanFile, dataset: Dataset, shards: range, writer: ScanWriter, step: Callable[[], None]
+    file: ScanFile,
+    dataset: Dataset,
+    source: Source,
+    wanted: dict[str, list[int]],
+    writer: ScanWriter,
+    step: Callable[[], None],
 ) -> None:
-    """Raises `ScanError` unless the file has a record for each of these shards."""
+    """Takes from `wanted` the shards, listed by their hashes, that the file has a record for."""
     dtypes = file.header()[0].dtypes
-    schemas = dataset.source_of(shards.start).index.schemas
-    if any(dtype_names(schema.columns) != dtypes for schema in schemas):
+    if any(dtype_names(schema.columns) != dtypes for schema in source.index.schemas):
         raise ScanError("has other columns, or --column-dtype changes them")
-    wanted = defaultdict(list)
-    for shard in shards:
-        wanted[dataset.entry(shard).raw_hashes.get(HASH, "").lower()].append(shard)
     for record in file.records():
         step()
         for shard in wanted.pop(record.notes.entry, ()):
             if record.notes.sized != sized_columns(dataset.schema(shard)):
                 raise ScanError(OTHER_VERSION)
             writer.add(renumbered(record.notes, shard, int(dataset.firsts[shard])), record.frames)
-    if wanted:
-        raise ScanError(OTHER_VERSION)

@@ -20,7 +20,7 @@ from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import ChangedError, MdsfsError, MissingError, TryAgainError
 from mdsfs.formats.model import Read
 from mdsfs.options import DECLARED, Options, flag_of
-from mdsfs.scan import beside_index, converted
+from mdsfs.scan import converted
 from mdsfs.scan.file_format import ScanError, ScanFile, Summary
 from mdsfs.scan.location import (
     ScanLocation,
@@ -153,7 +153,7 @@ class LiveScan:
             await in_thread(partial(self._take_up, path, str(path)))
         except (MdsfsError, OSError) as error:
             problem = str(error) if isinstance(error, ScanError) else f"cannot be read ({error})"
-            self._advise(beside_index.NAME, problem)
+            self._advise("index.*.mdsfs-scan", problem)
             if not isinstance(error, TryAgainError):
                 # It may be copied there later. A large, stale one must not be fetched all the time.
                 now = trio.current_time()

@@ -24,11 +24,11 @@ TEXT = ROOT / "docs/*.md"
 TOKENIZER = ROOT / "scripts/byte-tokenizer.json"
 TRAINING = """\
 from mdsfs_loader import Loader, causal_lm
-loader = Loader("mount/packed/length=512,eos=256/shuffled/seed=7", 8, transform=causal_lm)
+loader = Loader("mount/packed/length=512/shuffled/seed=7", 8, transform=causal_lm)
 batches = [batch["input_ids"] for batch in loader]
 print(len(batches), "batches of", batches[0].shape, "such as", batches[0], sep="\\n")
 """
-BATCH = "mount/packed/length=512,eos=256/shuffled/seed=7/batches/4/000000/0000000000.safetensors"
+BATCH = "mount/packed/length=512/shuffled/seed=7/batches/4/000000/0000000000.safetensors"
 TO_PASTE = f"""\
 cd {{folder}}
 PATH={{programs}}:$PATH
@@ -66,7 +66,7 @@ def read(mount: Path, server_log: Path) -> None:
         tokens = np.load(path)
         print(f'\n>>> np.load("{path}")')
         print(np.array2string(tokens, threshold=6), f"{len(tokens):,} tokens of {name.read_text()}")
-        if bytes(tokens.tolist()) != (ROOT / "docs" / name.read_text()).read_bytes():
+        if tokens.tolist() != [*(ROOT / "docs" / name.read_text()).read_bytes(), 256]:
             sys.exit("These are not the tokens of that file.")
         show_fetches(server_log)
 

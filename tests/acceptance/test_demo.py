@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from tests.convert.datasets import read
 from tests.rig.command import MDSFS
 from tests.rig.docs import code_blocks
 from tests.rig.environment import ROOT, environment_with
@@ -51,7 +52,9 @@ def test_its_last_lines_print_a_packed_batch_when_pasted(output, kept):
     # numpy prints the first and last three tokens of each row.
     runs = re.findall(r"\[ *(\d+ +\d+ +\d+) \.\.\. +(\d+ +\d+ +\d+)\]", done.stdout)
     assert len(runs) == 4, done.stdout
-    tokens = np.concatenate([[*page.read_bytes(), 256] for page in PAGES] + [[256] * 512])
+    pages = [ROOT / "docs" / sample["path"] for sample in read(kept / "corpus")]
+    assert sorted(pages) == PAGES
+    tokens = np.concatenate([[*page.read_bytes(), 256] for page in pages] + [[256] * 512])
     for first, last in runs:
         expected = zip((0, 1, 2, 509, 510, 511), f"{first} {last}".split(), strict=True)
         assert np.all([tokens[at : at - 512] == int(token) for at, token in expected], 0).any()

@@ -4,30 +4,34 @@ import contextlib
 import pickle
 import sys
 import threading
-from concurrent.futures import Future
 
 import pytest
 
 from mdsfs.convert import conversion
 from mdsfs.convert.recipe import Converter, Recipe
+from mdsfs.convert.settings import Settings
 from mdsfs.options import Options
 
 
 class InlineWorkers(contextlib.AbstractContextManager):
     def __init__(self, count, recipe):
-        self.count, self._converter, self._lock = count, Converter(recipe), threading.Lock()
+        self.count, self._recipe, self._lock = count, recipe, threading.Lock()
+        self._converter = Converter(recipe, lambda reply: self._replies.append(reply))
 
     def __exit__(self, *_):
         pass
 
-    def submit(self, *request):
-        future = Future()
-        try:
-            with self._lock:
-                future.set_result(self._converter.call(*pickle.loads(pickle.dumps(request))))
-        except Exception as error:
-            future.set_exception(error)
-        return future
+    def stop(self):
+        pass
+
+    def renew(self):
+        pass
+
+    def call(self, place, *request):
+        with self._lock:
+            self._replies = replies = []
+            replies.append(self._converter.call(*pickle.loads(pickle.dumps(request))))
+        yield from replies
 
 
 @pytest.fixture
@@ -41,15 +45,19 @@ def convert(tmp_path, monkeypatch):
     monkeypatch.setattr(conversion, "Workers", InlineWorkers)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    written = []
 
     def run(*paths, code=None, columns=None, tokenizer=None, text="text", options=None, **given):
         *inputs, output = map(str, paths)
-        if code:
+        if code and code not in written[-1:]:
+            written.append(code)
             (tmp_path / "user_map.py").write_text(f"import numpy as np\n{code}")
             sys.modules.pop("user_map", None)
-        recipe = Recipe(code and f"{tmp_path}/user_map.py:f", columns, tokenizer, text)
+        function, name = code and f"{tmp_path}/user_map.py:f", tokenizer.name if tokenizer else ""
+        recipe = Recipe(function, columns, tokenizer, text, tokenizer_name=name)
         settings = {"whole_files": False, "shard_size": 1 << 20, "compression": "zstd"}
-        settings |= {"workers": 1, "part": 1, "parts": 1, "append": False}
+        typed = {name: given.pop(name) for name in Settings.__struct_fields__ if name in given}
+        settings |= {"typed": typed, "workers": 1, "part": 1, "parts": 1, "append": False}
         request = conversion.Request(inputs, output, recipe, **settings | given)
         return conversion.convert(
             request, options or Options(), lambda total: contextlib.nullcontext(lambda size: None)

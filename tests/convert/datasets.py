@@ -11,8 +11,11 @@ import zstandard
 from tests.rig.environment import ROOT, TOOLS
 
 BYTE_TOKENIZER = ROOT / "scripts/byte-tokenizer.json"
-GPT2 = TOOLS / "gpt2/tokenizer.json"
-_WORDS = ["the", "naïve", "cat", "猫", "\n", "\u2028", '"', "🙂", "<|endoftext|>", "sat", "1984"]
+GPT2, ROBERTA, T5, SMOL = (
+    TOOLS / "tokenizers" / name / "tokenizer.json"
+    for name in ("gpt2", "roberta-base", "t5-small", "SmolLM2-135M-Instruct")
+)
+_WORDS = ["the", "naïve", "cat", "猫", "\n", "\u2028", '"', "🙂", "<|end", "sat", "1984"]
 
 
 def records(count, seed=0):
@@ -45,6 +48,16 @@ def files(folder, pattern="[!.]*"):
 
 def shards(folder):
     return json.loads((folder / "index.json").read_text())["shards"]
+
+
+def about(folder):
+    return json.loads((folder / "index.json").read_text())["mdsfs"]
+
+
+def stored(folder):
+    """The bytes of each shard, and then of each scan. Their names depend on the inputs' names."""
+    names = [(shard["zip_data"] or shard["raw_data"])["basename"] for shard in shards(folder)]
+    return [(folder / name).read_bytes() for name in names + about(folder)["scans"]]
 
 
 def encodings(folder):

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import gzip
+import itertools
 import json
 import math
 import zipfile
@@ -17,7 +18,7 @@ import zstandard
 from mdsfs.convert.inputs import json_lines
 from mdsfs.errors import DatasetError, MdsfsError
 from mdsfs.options import Options
-from tests.convert.datasets import encodings, files, lines, read, records, shards, write
+from tests.convert.datasets import about, encodings, lines, read, records, shards, stored, write
 from tests.rig.mds import write_mds
 
 ROWS = records(300)
@@ -30,7 +31,7 @@ SAVED = {
     "blank.ndjson": b"\n \n" + CLEAN.replace(b"\n", b"\n\r\n"),
     "unended.json": CLEAN.rstrip(),
     "escaped.jsonl": "\n".join(json.dumps(row) for row in ROWS).encode(),
-    "sorted.jsonl": "\n".join(json.dumps(row, sort_keys=True) for row in ROWS).encode(),
+    "sorted.jsonl": lines(dict(sorted(row.items())) for row in ROWS),
     "members.jsonl.gz": gzip.compress(CLEAN[:777]) + gzip.compress(CLEAN[777:]),
     "frames.json.zst": zstandard.compress(CLEAN[:777]) + zstandard.compress(CLEAN[777:]),
 }
@@ -39,12 +40,20 @@ SAVED = {
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_as_people_save_it_gives_the_bytes_of_a_clean_one(tmp_path, convert, out, name):
     convert(write(tmp_path / "clean.jsonl", CLEAN), tmp_path / "clean", shard_size=8192)
-    for other in name, "README.md", "_SUCCESS", ".hidden.jsonl", "_temporary/0.jsonl":
+    for other in (
+        name,
+        "README.md",
+        "_SUCCESS",
+        ".a.jsonl.crc",
+        "_temporary/0.jsonl",
+        ".git/x",
+        "dataset_infos.json",
+    ):
         write(tmp_path / "in" / other, SAVED.get(other, b"no JSON"))
     convert(f"{tmp_path}/in/", out, shard_size=8192)
     assert read(out) == ROWS
     assert len(shards(out)) > 3
-    assert files(out) == files(tmp_path / "clean")
+    assert stored(out) == stored(tmp_path / "clean")
 
 
 def test_a_cut_at_any_byte_of_a_line_loses_and_repeats_nothing(tmp_path, convert):
@@ -63,7 +72,7 @@ def test_inputs_keep_their_order_and_small_files_share_shards(tmp_path, convert)
         write(tmp_path / "in" / name, [{"name": name}] * (name != "empty.jsonl"))
     cases = {
         ("",): [1, 0, 2, 3],
-        ("b[1]", "a/2.jsonl", "a/2.jsonl"): [3, 0, 0],
+        ("b[1]", "a/2.jsonl", "a/2.jsonl", "a"): [3, 0, 1, 2],
         ("a/*.jsonl",): [1, 0],
         ("*/?.jsonl",): [0, 3],
         ("**/[xy].jsonl",): [2, 3],
@@ -232,7 +241,7 @@ def test_files_and_their_zip_give_the_same_samples_in_order_of_name(tmp_path, co
         for name, data in (contents | {"d0/.DS_Store": b"x"}).items():
             archive.write(write(tmp_path / "in" / name, data), name)
     for source, out in ("in.ZIP", "zipped"), ("in", "in/out"), ("in", "in/out"):
-        convert(tmp_path / source, tmp_path / out, whole_files=True, shard_size=2048)
+        convert(tmp_path / source, tmp_path / out, whole_files=True, shard_size=2048, order="name")
         assert read(tmp_path / out) == [{"data": d, "path": n} for n, d in sorted(contents.items())]
 
 
@@ -256,7 +265,7 @@ def test_objects_that_mark_folders_in_s3_are_not_files(convert, moto, out):
     for key, content in objects.items():
         moto.client.put_object(Bucket=bucket, Key=key, Body=content)
     options = Options(endpoint_url=moto.endpoint)
-    convert(f"s3://{bucket}/raw", out, whole_files=True, options=options)
+    convert(f"s3://{bucket}/raw", out, whole_files=True, options=options, order="name")
     assert read(out) == [{"path": "a/x", "data": b"1"}, {"path": "empty", "data": b""}]
 
 
@@ -290,3 +299,77 @@ def test_a_folder_of_a_mount_keeps_its_order_and_encodings(tmp_path, convert, md
 
     convert(top.path, mapped := tmp_path / "mapped", code="f = lambda r: r | {'x': str(r['x'])}")
     assert encodings(mapped) == columns | {"x": "str"}
+
+
+@pytest.mark.parametrize(
+    ("others", "pattern", "message"),
+    [
+        (["b.jsonl.lz4"], "", "left out: 'b.jsonl.lz4'"),
+        (["b.jsonl.lz4"], "*", "left out: 'b.jsonl.lz4'"),
+        (["_extra/b.jsonl"], "", "left out: '_extra/b.jsonl'"),
+        (["deep/.b.jsonl"], "", "left out: 'deep/.b.jsonl'"),
+        ([".old/b.jsonl"], "", "left out: '.old'"),
+        (["a.jsonl.gz"], "", "two copies"),
+        (["a.parquet"], "*", "two copies"),
+        (["train-0.jsonl", "test-0.jsonl"], "", r"splits.*in/train-0\.jsonl"),
+        (["train/0.jsonl", "val/0.jsonl"], "*/*.jsonl", "several splits"),
+        (["_delta_log/0.json"], "", "Delta"),
+        (["_delta_log/0.json"], "*.jsonl", "Delta"),
+        ([".hoodie/x"], "", "Hudi"),
+        (["metadata/v1.metadata.json"], "", "Iceberg"),
+    ],
+)
+def test_data_is_neither_left_out_nor_merged(tmp_path, convert, out, others, pattern, message):
+    for name in "a.jsonl", *others:
+        write(tmp_path / "in" / name, ROWS[:3])
+    with pytest.raises(MdsfsError, match=message):
+        convert(tmp_path / "in" / pattern, out)
+    assert not out.exists()
+
+
+def test_what_a_folder_would_refuse_is_read_if_it_is_named(tmp_path, convert, out):
+    names = "train.jsonl", "test.jsonl", ".more.jsonl", "_extra/a.jsonl"
+    for n, name in enumerate(names):
+        write(tmp_path / "in" / name, [{"n": n}] * (n + 1))
+    (tmp_path / "link").symlink_to("in")
+    inputs = "in/train*", "in/test*", "in/.more.jsonl", "in/_extra", "link/train.jsonl"
+    convert(*(tmp_path / name for name in inputs), out)
+    assert read(out) == [{"n": n} for n in range(4) for _ in range(n + 1)]
+    assert about(out)["inputs"] == [
+        {"url": str(tmp_path / "in" / name), "samples": n + 1} for n, name in enumerate(names)
+    ]
+
+
+def test_whole_files_are_neither_left_out_nor_merged(tmp_path, convert, out):
+    for name in "train/test_tube/1.jpg", "train/cat/.2.jpg", "val/cat/3.jpg":
+        write(tmp_path / "in" / name, b"x")
+    with pytest.raises(MdsfsError, match=r"left out: 'cat/\.2\.jpg'"):
+        convert(tmp_path / "in/train", out, whole_files=True)
+    with pytest.raises(MdsfsError, match="several splits"):
+        convert(tmp_path / "in/*", out, whole_files=True)
+    convert(tmp_path / "in/train/*", out, whole_files=True)
+    assert read(out) == [{"path": "test_tube/1.jpg", "data": b"x"}]
+
+
+def test_class_folders_are_mixed_as_by_a_uniform_shuffle(tmp_path, convert):
+    names = [f"{label:02d}/{n:02d}" for label in range(100) for n in range(20)]
+    for tree, name in itertools.product("ab", names):
+        write(tmp_path / tree / name, f"{name}{tree * 99}".encode())
+    convert(tmp_path / "a", tmp_path / "a.mds", whole_files=True, shard_size=8192)
+    convert(*sorted((tmp_path / "b").iterdir()), tmp_path / "b.mds", whole_files=True)
+    order, other = ([row["data"][:5].decode() for row in read(tmp_path / f"{t}.mds")] for t in "ab")
+    assert order == other
+    assert sorted(order) == names
+    assert order[:3] == ["65/17", "92/00", "91/05"], "a released order may never change"
+    classes = [len({name[:2] for name in order[n : n + 128]}) for n in range(0, 1920, 128)]
+    # A uniform shuffle gives 73.5 on average.
+    assert 70 < np.mean(classes) < 77
+
+
+def test_masks_are_arrays_and_nested_keys_keep_their_order(tmp_path, convert, out):
+    call = {"name": "save", "arguments": {"path": "a.txt", "content": "hi"}}
+    rows = [{"loss_mask": [False, True], "call": call}, {"loss_mask": [], "call": call}]
+    convert(write(tmp_path / "in.jsonl", rows), out)
+    assert encodings(out) == {"call": "json", "loss_mask": "ndarray:uint8"}
+    assert read(out) == rows
+    assert json.dumps(read(out)[0]["call"]) == json.dumps(call)

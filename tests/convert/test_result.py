@@ -9,19 +9,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.convert.datasets import BYTE_TOKENIZER, GPT2, encodings, read, records, write
+from tests.convert.datasets import BYTE_TOKENIZER, GPT2, about, encodings, read, records, write
 from tests.rig.command import MDSFS
 from tests.rig.docs import code_blocks
-from tests.rig.environment import ROOT, environment_with, wait_until
+from tests.rig.environment import environment_with, wait_until
 from tests.rig.needs import need
 
 STORED = Path(__file__).with_name("stored") / "version-1"
 ROWS = records(200)
-BESIDE = "index.mdsfs-scan"
 PEERS_READ = """
     import json, shutil, sys, litdata, streaming, tokenizers
-    from pathlib import Path
-    from mdsfs.tokenizer import TextEncoder
 
     def plain(dataset):
         samples = (dataset[n].items() for n in range(len(dataset)))
@@ -35,9 +32,7 @@ PEERS_READ = """
         found.append(plain(streaming.StreamingDataset(local=folder, validate_hash="xxh3_64")))
     theirs = tokenizers.Tokenizer.from_file(path)
     theirs.encode_special_tokens = True
-    ours = TextEncoder(Path(path))
     ids = [theirs.encode(text, add_special_tokens=False).ids for text in texts]
-    assert [ours.encode(text).tolist() for text in texts] == ids
     print(json.dumps([found, ids]))
 """
 
@@ -70,15 +65,15 @@ def test_the_peers_read_the_values_and_gpt2s_own_tokens(tmp_path, convert, peers
     convert(source, tmp_path / "simple", columns=("id", "text", "meta"), shard_size=8192)
     (recipe,) = code_blocks("docs/convert.md", "python", "Reading it with litdata")
     given = [[*folders, tmp_path / "simple"], GPT2, [row["text"] for row in ROWS], recipe]
-    (simple, *found), ids = peers.json(PEERS_READ, json.dumps(given, default=str), cwd=ROOT)
+    (simple, *found), ids = peers.json(PEERS_READ, json.dumps(given, default=str))
     assert simple == [{name: row[name] for name in ("id", "text", "meta")} for row in ROWS]
     assert [] in ids
-    assert not any(50256 in tokens for tokens in ids)
+    ids = [[*tokens, 50256] for tokens in ids]
     kept = [{name: row[name] for name in ("id", "meta", "score")} for row in ROWS]
     assert found == [[row | {"input_ids": i} for row, i in zip(kept, ids, strict=True)]] * 3
 
 
-def test_a_tokenizers_file_cannot_add_pad_or_truncate(tmp_path, convert, out):
+def test_a_tokenizers_file_cannot_pad_or_truncate(tmp_path, convert, out):
     words = {"[S]": 0, "a": 1, "big": 70_000, "end": 5}
     start = {"SpecialToken": {"id": "[S]", "type_id": 0}}
     text = {"Sequence": {"id": "A", "type_id": 0}}
@@ -109,9 +104,9 @@ def test_a_tokenizers_file_cannot_add_pad_or_truncate(tmp_path, convert, out):
     tokenizer = write(tmp_path / "tokenizer.json", [settings])
     write(tmp_path / "tokenizer_config.json", [{"eos_token": {"content": "end"}}])
     source = write(tmp_path / "in.jsonl", [{"body": "a big a big", "id": 1, "other": 2}])
-    assert convert(source, out, tokenizer=tokenizer, text="body", columns=("id",)).eos == 5
+    convert(source, out, tokenizer=tokenizer, text="body", columns=("id",), bos="none")
     assert encodings(out)["input_ids"] == "ndarray:uint32"
-    assert read(out) == [{"id": 1, "input_ids": [1, 70_000, 1, 70_000]}]
+    assert read(out) == [{"id": 1, "input_ids": [1, 70_000, 1, 70_000, 5]}]
 
 
 def test_the_command_shows_progress_and_ends_with_a_line_that_mounts(tmp_path, mdsfs):
@@ -124,7 +119,7 @@ def test_the_command_shows_progress_and_ends_with_a_line_that_mounts(tmp_path, m
     script = f"{done.stdout.splitlines()[-1]}; cat {point}/rows/*/*; mdsfs unmount {point}"
     environment = environment_with({"HOME": tmp_path, "PATH": f"{MDSFS.parent}:/usr/bin:/bin"})
     shown = subprocess.check_output(["sh", "-c", script], env=environment, text=True)
-    assert '{"input_ids":[195,169],"path":"a.txt"}' in shown
+    assert '{"input_ids":[195,169,256],"path":"a.txt"}' in shown
 
 
 def test_copied_and_appended_sources_are_packed_with_no_scan(
@@ -135,7 +130,7 @@ def test_copied_and_appended_sources_are_packed_with_no_scan(
     convert(write(tmp_path / "more.jsonl", more), tokenized, tokenizer=BYTE_TOKENIZER, append=True)
     store, cache = faulty(tmp_path / "bucket"), tmp_path / "cache"
     top = mount(store / "copy", tokenized, cache_dir=cache)
-    count = sum(len(row["text"].encode()) for row in ROWS + ROWS + more)
+    count = len(flat(ROWS + ROWS + more))
     assert (top / "tokens/input_ids/all.bin").stat().st_size == 2 * count
     assert store.gets("*shard*") == []
     assert packed_tokens(top) == flat(ROWS + ROWS + more)
@@ -157,25 +152,26 @@ def test_copied_and_appended_sources_are_packed_with_no_scan(
 def test_a_mount_serves_whatever_lies_beside_the_index(
     tmp_path, tokenized, convert, faulty, mount, fault
 ):
-    store, beside = faulty(tokenized), tokenized / BESIDE
+    (name,) = about(tokenized)["scans"]
+    store, beside = faulty(tokenized), tokenized / name
     if fault == "missing":
         beside.unlink()
     elif fault == "stale":
         convert(write(tmp_path / "b.jsonl", ROWS[::-1]), tmp_path / "b", tokenizer=BYTE_TOKENIZER)
-        shutil.copy(tmp_path / "b" / BESIDE, beside)
+        shutil.copy(tmp_path / "b" / about(tmp_path / "b")["scans"][0], beside)
     elif fault == "damaged":
         beside.write_bytes(beside.read_bytes()[:-1] + b"\xff")
     elif fault == "denied":
-        store.inject("denied", BESIDE, times=math.inf, method=None)
-    with store.hold(BESIDE if fault == "stalled" else "nothing"):
+        store.inject("denied", name, times=math.inf, method=None)
+    with store.hold(name if fault == "stalled" else "nothing"):
         top = mount(store)
         assert top.describe()["num_samples"] == len(ROWS)
-        assert np.load(top.sample("input_ids", 9)).tolist() == list(ROWS[9]["text"].encode())
+        assert np.load(top.sample("input_ids", 9)).tolist() == flat(ROWS[9:10])
     if fault == "stalled":
         assert packed_tokens(top) == flat(ROWS)
     else:
         assert not (top / "packed/length=64").exists()
-        wait_until(lambda: BESIDE in top.log and "mdsfs scan" in top.log)
+        wait_until(lambda: "mdsfs-scan" in top.log and "mdsfs scan" in top.log)
 
 
 def test_a_warmed_dataset_is_packed_offline(tmp_path, tokenized, faulty, mdsfs, mount):

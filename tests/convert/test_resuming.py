@@ -15,7 +15,17 @@ from mdsfs.convert.output_folder import OutputFolder
 from mdsfs.errors import ChangedError, DatasetError, DeniedError, TryAgainError, UsageError
 from mdsfs.options import Options
 from mdsfs.stores.s3.store import S3Store
-from tests.convert.datasets import BYTE_TOKENIZER, files, lines, read, records, shards, write
+from tests.convert.datasets import (
+    BYTE_TOKENIZER,
+    about,
+    files,
+    lines,
+    read,
+    records,
+    shards,
+    stored,
+    write,
+)
 from tests.rig.command import MDSFS, arguments
 from tests.rig.environment import wait_until
 from tests.rig.mds import write_mds
@@ -42,14 +52,14 @@ def expected(tmp_path, source, convert):
 
 
 def failing_after(monkeypatch, writes):
-    left, real = itertools.count(writes, -1), OutputFolder.write
+    left, real = itertools.count(writes, -1), OutputFolder._put
 
     def write_or_fail(*arguments):
         if next(left) <= 0:
             raise DeniedError("no room")
-        real(*arguments)
+        return real(*arguments)
 
-    monkeypatch.setattr(OutputFolder, "write", write_or_fail)
+    monkeypatch.setattr(OutputFolder, "_put", write_or_fail)
 
 
 def test_shards_are_full_and_never_over_their_size(tmp_path, expected):
@@ -67,12 +77,12 @@ def test_parts_in_any_order_give_the_same_bytes(source, convert, expected, out):
         assert outcome.missing_parts == missing
         assert outcome.shards_written
     assert files(out) == expected
-    assert os.listdir(out / ".mdsfs-convert") == ["00000.json"]
+    assert list(out.glob(".mdsfs-convert/*/")) == []
     assert convert(source, out, shard_size=2048, part=1, parts=50).shards_written == 0
 
 
 def test_a_shard_that_several_threads_compress_has_the_same_bytes(tmp_path, convert):
-    source = write(tmp_path / "in.jsonl", [{"text": lines(ROWS).decode()}] * 300)
+    source = write(tmp_path / "in.jsonl", [{"text": lines(ROWS).decode()}] * 350)
     for workers in 1, 4:
         convert(source, tmp_path / str(workers), shard_size=64 << 20, workers=workers)
     assert shards(tmp_path / "1")[0]["raw_data"]["bytes"] > 20 << 20
@@ -83,14 +93,14 @@ def test_a_failure_at_any_write_is_resumed_to_the_same_bytes(tmp_path, convert, 
     source = write(tmp_path / "in.jsonl", [{"id": n, "text": "x" * 90} for n in range(160)])
     settings = {"shard_size": 1100 * 4, "code": REPEATING}
     total = convert(source, tmp_path / "whole", **settings).shards_written
-    # The manifest, a shard and a receipt each, what lies beside the index, and the index.
-    for writes in range(2 * total + 3):
+    # The manifest, a receipt and a shard each, two files beside the index, and the index.
+    for writes in range(2 * total + 4):
         out = tmp_path / str(writes)
         with monkeypatch.context() as patch, pytest.raises(DeniedError):
             failing_after(patch, writes)
             convert(source, out, **settings)
         assert not (out / "index.json").exists()
-        kept = len(list(out.glob(".mdsfs-convert/00000/*")))
+        kept = len(list(out.glob("shard.*")))
         assert convert(source, out, workers=5, **settings).shards_written == total - kept
         assert files(out) == files(tmp_path / "whole")
 
@@ -111,7 +121,8 @@ def test_real_workers_share_one_gzip_file_and_die_with_a_killed_command(tmp_path
         try:
             wait_until(lambda: len(list(tmp_path.glob("out/.mdsfs-convert/*/0*.*.*"))) > 2)
             workers = set(family(running.pid)) - {running.pid}
-            wait_until(lambda: set(map(int, os.listdir(tmp_path / "pids"))) == workers)
+            # One more has looked at the first records, and is gone.
+            wait_until(lambda: set(map(int, os.listdir(tmp_path / "pids"))) > workers)
         finally:
             running.send_signal(signal.SIGKILL)
     assert len(workers) == 2
@@ -129,7 +140,7 @@ def test_real_workers_share_one_gzip_file_and_die_with_a_killed_command(tmp_path
     assert facts["num_samples"] == 1200
     assert 0 < facts["shards_written"] < facts["num_shards"]
     convert(source, tmp_path / "whole", shard_size=4096)
-    assert files(tmp_path / "out") == files(tmp_path / "whole")
+    assert stored(tmp_path / "out") == stored(tmp_path / "whole")
 
 
 def test_a_disk_that_fills_leaves_no_index(source, convert, expected, out):
@@ -147,19 +158,18 @@ def test_a_disk_that_fills_leaves_no_index(source, convert, expected, out):
         subprocess.run(["umount", "-l", out], check=True)
 
 
-def test_parts_at_once_write_the_same_bytes_to_s3(source, minio, expected, mdsfs):
+def test_parts_at_once_write_the_same_bytes_to_s3(tmp_path, source, minio, expected, out):
     bucket = minio.upload(source, prefix="raw").url.split("/")[2]
     urls = f"s3://{bucket}/raw/*", f"s3://{bucket}/out/"
     words = arguments("convert", *urls, shard_size="2K", endpoint_url=minio.endpoint, workers=1)
     parts = [subprocess.Popen([MDSFS, *words, f"--part={k}/2"]) for k in (1, 2)]
     assert [part.wait(100) for part in parts] == [0, 0]
     listed = minio.client.list_objects_v2(Bucket=bucket, Prefix="out/")["Contents"]
-    stored = {
-        one["Key"][4:]: minio.client.get_object(Bucket=bucket, Key=one["Key"])["Body"].read()
-        for one in listed
-    }
-    assert stored.pop(".mdsfs-convert/00000.json")
-    assert stored == expected
+    for key in (one["Key"] for one in listed):
+        write(tmp_path / key, minio.client.get_object(Bucket=bucket, Key=key)["Body"].read())
+    assert stored(out) == stored(tmp_path / "expected")
+    assert len(files(out)) == len(expected)
+    assert list(out.glob(".mdsfs-convert/*/")) == []
 
 
 def test_a_store_that_fails_for_a_while_is_waited_for(source, convert, minio, monkeypatch):
@@ -174,8 +184,8 @@ def test_a_store_that_fails_for_a_while_is_waited_for(source, convert, minio, mo
     monkeypatch.setattr(S3Store, "put", put)
     bucket = minio.new_bucket()
     outcome = convert(source, f"s3://{bucket}", options=Options(endpoint_url=minio.endpoint))
-    stored = minio.client.get_object(Bucket=bucket, Key="index.json")["Body"].read()
-    assert json.loads(stored) == outcome.index
+    index = minio.client.get_object(Bucket=bucket, Key="index.json")["Body"].read()
+    assert index == outcome.dataset.content
 
 
 def test_a_mended_input_is_converted_again_and_the_rest_is_kept(
@@ -194,6 +204,8 @@ def test_a_mended_input_is_converted_again_and_the_rest_is_kept(
 
     write(source / "c.jsonl", ROWS[:10])
     with pytest.raises(UsageError, match="have changed since"):
+        convert(source, out, shard_size=2048)
+    with pytest.raises(UsageError, match=r"c\.jsonl' already, but that has changed since"):
         convert(source, out, shard_size=2048, append=True)
 
 
@@ -229,24 +241,23 @@ def test_append_replaces_only_the_index_and_happens_once(
     tmp_path, source, convert, out, monkeypatch
 ):
     convert(source, out)
-    before, more = files(out, "**/*"), write(tmp_path / "more.jsonl", records(50, seed=1))
+    before, more = files(out), write(tmp_path / "more.jsonl", records(50, seed=1))
     with pytest.raises(UsageError, match="needs the dataset's columns"):
         convert(more, out, append=True, columns=("id",))
     with pytest.raises(DatasetError, match="line 1: the field 'id'"):
         convert(more, out, append=True, code="f = lambda record: record | {'id': 0.5}")
-    assert files(out, "**/*") == before
+    assert files(out) == before
     with monkeypatch.context() as patch, pytest.raises(DeniedError):
         failing_after(patch, 3)
         convert(more, out, append=True)
-    assert files(out, "**/*").items() > before.items()
+    assert files(out).items() > before.items()
     for _ in range(2):
         convert(more, out, append=True)
         assert read(out) == ROWS + records(50, seed=1)
-    after = files(out, "**/*")
-    assert {name for name in before if after[name] != before[name]} == {
-        "index.json",
-        "index.mdsfs-scan",
-    }
+    after = files(out)
+    assert {name for name in before if after[name] != before[name]} == {"index.json"}
+    assert after["index.1.json"] == before["index.json"]
+    assert about(out)["revision"] == 2
 
 
 def test_an_append_that_fails_at_the_index_is_resumed_to_the_same_bytes(
@@ -257,7 +268,7 @@ def test_an_append_that_fails_at_the_index_is_resumed_to_the_same_bytes(
         convert(source, folder)
     convert(more, tmp_path / "whole", append=True)
     with monkeypatch.context() as patch, pytest.raises(DeniedError):
-        failing_after(patch, 4)  # The manifest, a shard, its receipt and index.mdsfs-scan.
+        failing_after(patch, 6)  # The manifest, a receipt, its shard, and three beside the index.
         convert(more, out, append=True)
     assert read(out) == ROWS
     convert(more, out, append=True)
@@ -289,8 +300,82 @@ def test_an_unfinished_conversion_of_version_1_is_finished(tmp_path, convert, ou
     outcome = convert("/proc/self/cwd/input.jsonl", out, shard_size=1024, tokenizer=BYTE_TOKENIZER)
     assert 0 < outcome.shards_written < len(shards(out))
     assert read(out) == read(STORED / "finished")
+    assert about(out)["tokenizer"] is None
+    assert len(list(out.glob("shard.*"))) == len(shards(out))
+    again = convert("/proc/self/cwd/input.jsonl", out, shard_size=1024, tokenizer=BYTE_TOKENIZER)
+    assert again.shards_written == 0
 
-    manifest = out / ".mdsfs-convert/00000.json"
-    manifest.write_text(manifest.read_text().replace('"version":1', '"version":2'))
+    write(out / ".mdsfs-convert/7.json", [{"version": 3}])
     with pytest.raises(UsageError, match="later release"):
         convert("input.jsonl", out, append=True)
+
+
+def test_append_adds_only_the_files_that_are_new(tmp_path, source, convert, out):
+    convert(source / "a.jsonl", out)
+    assert convert(source, out, append=True).passed_over == 1
+    write(source / "0.jsonl", records(5, seed=1))
+    assert convert(source, out, append=True).passed_over == 2
+    before = files(out)
+    assert convert(source / "*", out, append=True).passed_over == 3
+    assert files(out) == before
+    assert read(out) == ROWS + records(5, seed=1)
+    assert [origin["samples"] for origin in about(out)["inputs"]] == [300, 100, 5]
+    with pytest.raises(UsageError, match="another copy"):
+        convert(write(source / "b.jsonl", ROWS[300:]), out, append=True)
+
+
+def test_append_adds_only_the_new_files_of_a_folder_of_files(tmp_path, convert, out):
+    write(tmp_path / "in/cats/1", b"1")
+    convert(tmp_path / "in/cats", out, whole_files=True)
+    write(tmp_path / "in/cats/2", b"2")
+    assert convert(tmp_path / "in", out, whole_files=True, append=True).passed_over == 1
+    assert [row["data"] for row in read(out)] == [b"1", b"2"]
+
+
+def test_append_knows_the_inputs_of_version_1(tmp_path, convert, out, monkeypatch):
+    monkeypatch.setattr("mdsfs.convert.inputs.stored_file.InputFile.version", "stored")
+    shutil.copytree(STORED / "finished", out)
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(STORED / "input.jsonl", tmp_path)
+    write(tmp_path / "a.jsonl", [{"id": 99, "text": "new"}])
+    outcome = convert("/proc/self/cwd/*.jsonl", out, tokenizer=BYTE_TOKENIZER, append=True)
+    assert outcome.passed_over == 1
+    assert read(out) == [*read(STORED / "finished"), {"id": 99, "input_ids": list(b"new")}]
+    assert about(out)["tokenizer"] is None
+
+
+@pytest.mark.parametrize(
+    "limit", ["formats.index_builder.MAX_SAMPLES", "formats.index.MAX_INDEX_BYTES"]
+)
+def test_an_append_that_would_not_mount_is_refused(
+    tmp_path, source, convert, out, monkeypatch, limit
+):
+    convert(source, out)
+    index = (out / "index.json").read_bytes()
+    monkeypatch.setattr(f"mdsfs.{limit}", len(ROWS) if "SAMPLES" in limit else len(index))
+    with pytest.raises(DatasetError, match="limit"):
+        convert(write(tmp_path / "more.jsonl", ROWS[:1]), out, append=True)
+    assert (out / "index.json").read_bytes() == index
+
+
+def test_counts_do_not_depend_on_parts_or_interruptions(source, convert, out, monkeypatch):
+    settings = {"shard_size": 2048, "code": REPEATING}
+    with monkeypatch.context() as patch, pytest.raises(DeniedError):
+        failing_after(patch, 31)
+        convert(source, out, **settings)
+    convert(source, out, part=2, parts=2, **settings)
+    finished = convert(source, out, part=1, parts=2, **settings).finished
+    assert (finished.records, finished.samples) == ({"read": 400}, 660)
+    assert [origin["samples"] for origin in about(out)["inputs"]] == [510, 150]
+
+
+def test_what_version_2_stored_is_finished_and_known(convert, tmp_path, monkeypatch):
+    monkeypatch.setattr("mdsfs.convert.inputs.stored_file.InputFile.version", "stored")
+    monkeypatch.setattr("os.path.realpath", lambda path, **_: path)
+    monkeypatch.chdir(STORED)
+    shutil.copytree(STORED.with_name("version-2"), tmp_path, dirs_exist_ok=True)
+    source, settings = "/proc/self/cwd/input.jsonl", {"tokenizer": BYTE_TOKENIZER}
+    assert convert(source, tmp_path / "unfinished", shard_size=1024, **settings).shards_written == 2
+    assert read(tmp_path / "unfinished") == read(tmp_path / "finished")
+    assert about(tmp_path / "unfinished")["tokenizer"] == about(tmp_path / "finished")["tokenizer"]
+    assert convert(source, tmp_path / "finished", append=True, **settings).passed_over == 1

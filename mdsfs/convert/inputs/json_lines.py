@@ -2,7 +2,7 @@
 
 import json
 from codecs import BOM_UTF8
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import zstandard
 
-from mdsfs.convert.inputs.model import Advance, Block, Reading, Record, RecordError
+from mdsfs.convert.inputs.model import Advance, Block, Member, Reading, Record, RecordError
 from mdsfs.errors import DamagedError
 from mdsfs.formats.compression import CODECS
 
@@ -31,6 +31,7 @@ class JsonLines:
 
     def __init__(self, file: "InputFile") -> None:
         self._file = file
+        self.members: Sequence[Member] = [file]
         self.name, self.version, self.size = file.url, file.version, file.size
         self._is_compressed = file.name.lower().endswith(COMPRESSED)
         self.can_split = not self._is_compressed

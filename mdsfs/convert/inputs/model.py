@@ -1,7 +1,7 @@
 """What every kind of input offers: blocks of records, which a worker process parses."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -44,8 +44,23 @@ class Block:
     """The MDS encoding of each column, if the input declares them."""
 
 
+class Member(Protocol):
+    """A file or a folder of a mount, which a dataset may have only once."""
+
+    @property
+    def url(self) -> str: ...
+
+    @property
+    def identity(self) -> str:
+        """The same under every name that we can tell to mean it. Datasets store its hash."""
+
+    @property
+    def version(self) -> str: ...
+
+
 class Input(Protocol):
     name: str
+    members: Sequence[Member]
     version: str
     """Changes when the content does."""
     size: int

@@ -2,18 +2,29 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from mdsfs.convert.inputs.model import Advance, Block, Reading, Record, RecordError, digest
+from mdsfs.convert.inputs.model import (
+    Advance,
+    Block,
+    Input,
+    Member,
+    Reading,
+    Record,
+    RecordError,
+    digest,
+)
 from mdsfs.errors import DatasetError
 from mdsfs.formats.encodings.numbers import NUMBER_DTYPES
+from mdsfs.formats.facts import TokenizerFacts, common_facts
 
 DESCRIPTION = "dataset.json"
 _BUCKET = 10_000
@@ -38,6 +49,7 @@ class Mounted:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.name = folder, str(folder)
+        self.url = self.name
         try:
             facts = json.loads((folder / DESCRIPTION).read_bytes())
             self._count: int = facts["num_samples"]
@@ -48,8 +60,17 @@ class Mounted:
             lanes = (facts.get("plan") or {}).get("lanes", 1)
             # A plan has the fingerprint of the folder above it.
             self.version = digest([facts["fingerprint"], facts.get("plan")])
-        except (ValueError, KeyError, TypeError):
+            self.tokenizer = msgspec.convert(facts.get("tokenizer"), TokenizerFacts | None)
+            unshuffled, above = facts, folder.resolve()
+            while unshuffled.get("plan"):
+                above = above.parents[1]
+                unshuffled = json.loads((above / DESCRIPTION).read_bytes())
+            self.why_no_tokens: str = unshuffled.get("absent", {}).get("tokens", "")
+        except (ValueError, KeyError, TypeError, msgspec.ValidationError):
             raise DatasetError(f"{folder / DESCRIPTION} is not that of a mount") from None
+        # One mount point serves one dataset after another, so its path does not name an input.
+        self.identity = self.version
+        self.members: Sequence[Member] = [self]
         first = range(min(self._count, _MEASURED_SAMPLES))
         paths = [_path(folder, column, n) for column in self._columns.values() for n in first]
         measured = sum(os.path.getsize(path) for path in paths if os.path.exists(path))
@@ -79,6 +100,26 @@ class Mounted:
 
     def place(self, span: range, number: int) -> str:
         return f"{self.name}, sample {span.start // self._sample_bytes + number}"
+
+
+def tokenizer_of(inputs: Sequence[Input]) -> TokenizerFacts | None:
+    """What holds for the `input_ids` of all the inputs. Refuses those that must not be merged."""
+    for source in inputs:
+        if isinstance(source, Mounted) and "vocabularies" in source.why_no_tokens:
+            raise DatasetError(f"{source.name}: {source.why_no_tokens}")
+    each = [source.tokenizer if isinstance(source, Mounted) else None for source in inputs]
+    vocabularies = {f.vocabulary: one.name for one, f in zip(inputs, each, strict=True) if f}
+    ends = {(f and f.bos, f and f.eos): one.name for one, f in zip(inputs, each, strict=True)}
+    for found, difference in (
+        (vocabularies, "their tokenizers"),
+        (ends, "the bos or eos they store"),
+    ):
+        if len(found) > 1:
+            first, second, *_ = found.values()
+            raise DatasetError(
+                f"{first} and {second} differ in {difference}: convert each into its own folder"
+            )
+    return common_facts(each)
 
 
 def _column(facts: Mapping[str, Any]) -> _Column:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
-from mdsfs.convert.inputs.model import Advance, Block, Reading, Record, RecordError
+from mdsfs.convert.inputs.model import Advance, Block, Member, Reading, Record, RecordError
 from mdsfs.errors import DatasetError
 from mdsfs.formats.litdata.parquet import tensor_shape
 
@@ -27,6 +27,7 @@ class Parquet:
 
     def __init__(self, file: "InputFile") -> None:
         self._file = file
+        self.members: Sequence[Member] = [file]
         self.name, self.version, self.size = file.url, file.version, file.size
 
     def blocks(self, span: range, reading: Reading, advance: Advance) -> Iterator[Block]:

@@ -18,6 +18,8 @@ class InputFile:
     """Relative to the folder that INPUT names."""
     info: FileInfo
     retries: Retries
+    identity: str
+    """See `Member`."""
 
     @property
     def url(self) -> str:

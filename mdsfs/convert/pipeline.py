@@ -1,0 +1,104 @@
+"""Turns sections of the inputs into stored shards.
+
+    a thread reads a section in blocks --> workers parse, map, tokenize and encode the blocks
+    --> that thread fills shards with the results, in order --> another compresses and stores them
+
+All workers serve all sections, so one large compressed file keeps them as busy as many small ones.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from mdsfs.convert.inputs.model import Advance, Reading
+from mdsfs.convert.receipts import Chain, Receipts
+from mdsfs.convert.recipe import Samples
+from mdsfs.convert.sections import PlacedBlock, Section
+from mdsfs.convert.settings import Settings
+from mdsfs.convert.shards import FullShard, Position, ShardFiller, ShardFormat
+from mdsfs.convert.workers import Workers
+
+Work = tuple[int, Section, str, Chain]
+"""A section after its number, then its version and what is stored of it."""
+
+_CALL_BYTES = 4 << 20
+_FIRST_CALL_RECORDS = 16
+
+
+class Pipeline:
+    def __init__(
+        self,
+        workers: Workers,
+        reading: Reading,
+        shard_format: ShardFormat,
+        settings: Settings,
+        receipts: Receipts,
+    ) -> None:
+        self._workers, self._reading, self._format = workers, reading, shard_format
+        self._settings, self._receipts = settings, receipts
+        self._failures: list[BaseException] = []
+        self._call_records = _FIRST_CALL_RECORDS if reading.for_map else 1 << 62
+        """--map may return far more than it is given, so it gets as much as gives `_CALL_BYTES`."""
+
+    def run(self, work: Sequence[Work], advance: Advance) -> int:
+        """Returns the number of shards that were written."""
+        # One thread can decompress for about four workers, and a second hides a section's end.
+        with ThreadPoolExecutor(min(max(self._workers.count // 4, 2), 8)) as threads:
+            try:
+                written = sum(threads.map(partial(self._convert, advance), work))
+            except BaseException as interruption:
+                self._fail(interruption)
+        if self._failures:
+            raise self._failures[0]
+        return written
+
+    def _fail(self, error: BaseException) -> None:
+        self._failures.append(error)
+        self._workers.stop()
+
+    def _convert(self, advance: Advance, work: Work) -> int:
+        section_number, section, version, chain = work
+        written, parent = 0, Future[str]()
+        parent.set_result(chain[-1].hash if chain else version)
+        if self._failures:
+            return 0
+        with ThreadPoolExecutor(1) as writer:
+            try:
+                start = self._receipts.read(chain[-1])[0].following if chain else None
+                for shard in self._shards(section, start or Position(), advance):
+                    place = section_number, len(chain) + written, parent.result()
+                    parent = writer.submit(self._receipts.add, shard, self._format, *place)
+                    written += bool(shard.samples)
+                    del shard
+                parent.result()
+            except Exception as error:
+                self._fail(error)
+        return written
+
+    def _shards(self, section: Section, start: Position, advance: Advance) -> Iterator[FullShard]:
+        filler = ShardFiller(self._format, start)
+        pending = deque[tuple[PlacedBlock, range, Iterator[Samples]]]()
+
+        def fill(keep: int) -> Iterator[FullShard]:
+            while len(pending) > keep:
+                placed, numbers, replies = pending.popleft()
+                size = 1
+                with placed.locating():
+                    for samples in replies:
+                        size += len(samples.data)
+                        yield from filler.add(samples, placed.position, placed.span_number)
+                if self._reading.for_map:
+                    fitting = _CALL_BYTES * len(numbers) // size
+                    self._call_records = max(min(fitting, 2 * self._call_records, 1 << 30), 1)
+
+        for placed in section.blocks(self._reading, advance):
+            rest = range(max(start.record - placed.position, 0), placed.block.count)
+            while numbers := rest[: self._call_records]:
+                arguments = placed.block, numbers, self._format.encodings, self._settings
+                replies = self._workers.call(partial(placed.place, numbers), "encode", *arguments)
+                pending.append((placed, numbers, replies))
+                yield from fill(keep=self._workers.count + 2)
+                rest = rest[len(numbers) :]
+        yield from fill(keep=0)
+        yield filler.last()
