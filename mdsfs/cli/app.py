@@ -5,6 +5,7 @@ import click
 from mdsfs import __version__
 from mdsfs.cli.cache import cache
 from mdsfs.cli.convert import convert
+from mdsfs.cli.explain import explain
 from mdsfs.cli.info import info
 from mdsfs.cli.install import install
 from mdsfs.cli.mount import helper, mount, restart, unmount
@@ -27,6 +28,7 @@ from mdsfs.cli.warm import warm
         info,
         stats,
         show,
+        explain,
         warm,
         verify,
         scan,

@@ -4,14 +4,18 @@ import io
 import json
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from mdsfs.dataset.joined import Dataset
-from mdsfs.errors import MalformedError
+from mdsfs.dataset.origins import Origins, SampleOrigin
+from mdsfs.errors import MalformedError, UsageError
 from mdsfs.formats.encodings.arrays import BFLOAT16, dtype_named
 from mdsfs.formats.encodings.optional import NULL, PRESENT, Optional
 from mdsfs.formats.model import Encoding
@@ -25,76 +29,115 @@ _SHOWN_BYTES = 48
 _WIDTH = 96
 
 
+Decode = Callable[[list[int]], str]
+
+
+class Shown(Protocol):
+    """A value, from a shard or from a mount's files."""
+
+    @property
+    def column(self) -> str: ...
+
+    def as_text(self) -> tuple[str, str]:
+        """Returns a description and the content. Only arrays and raw bytes are shortened."""
+
+    def as_json(self) -> object:
+        """The value as it is in `rows/`."""
+
+    def token_ids(self) -> NDArray[Any] | None: ...
+
+
+def array_in(file: bytes) -> NDArray[Any]:
+    array: NDArray[Any] = np.load(io.BytesIO(file))
+    # A .npy file cannot name bfloat16, so np.load gives items of two bytes with no type.
+    return array.view(dtype_named(BFLOAT16)) if array.dtype.kind == "V" else array
+
+
+def token_ids_in(array: NDArray[Any]) -> NDArray[Any] | None:
+    """One sequence or a table of them. An array with more axes is an image, not text."""
+    return array if array.dtype.kind in "iu" and array.ndim in (1, 2) else None
+
+
+def describe_file(encoding: str, extension: str, file: bytes) -> tuple[str, str]:
+    """Returns a description of a file in `samples/`, and its content."""
+    if extension == "npy":
+        array = array_in(file)
+        text = np.array2string(array, _WIDTH, threshold=_SHOWN_ELEMENTS, edgeitems=8)
+        return f"{array.dtype} array of shape {list(array.shape)}", text
+    if extension == "json":
+        try:
+            return encoding, json.dumps(json.loads(file), indent=2, ensure_ascii=False)
+        except ValueError as error:
+            raise MalformedError(str(error)) from None
+    description = f"{encoding}, {counted(len(file), 'byte')}"
+    if extension == "txt":
+        return description, file.decode(errors="backslashreplace")
+    return description, repr(file[:_SHOWN_BYTES]) + " ..." * (len(file) > _SHOWN_BYTES)
+
+
 @dataclass(frozen=True, slots=True)
 class Value:
     column: str
     encoding: Encoding
     stored: bytes
 
-    def array(self) -> NDArray[Any]:
-        array: NDArray[Any] = np.load(io.BytesIO(self.encoding.render(self.stored)))
-        # A .npy file cannot name bfloat16, so np.load gives items of two bytes with no type.
-        return array.view(dtype_named(BFLOAT16)) if array.dtype.kind == "V" else array
-
     def as_text(self) -> tuple[str, str]:
-        """Returns a description and the content. Only arrays and raw bytes are shortened."""
         if isinstance(self.encoding, Optional):
             if self.stored == NULL:
                 return self.encoding.name, "null"
             if self.stored.startswith(PRESENT):
                 return Value(self.column, self.encoding.present, self.stored[1:]).as_text()
-        encoding, size = self.encoding, counted(len(self.stored), "byte")
+        encoding, file = self.encoding, self.stored
         try:
-            if isinstance(encoding, Optional):
-                encoding.render(self.stored)  # It raises, and says why there is no value.
-            if encoding.extension == "npy":
-                array = self.array()
-                text = np.array2string(array, _WIDTH, threshold=_SHOWN_ELEMENTS, edgeitems=8)
-                return f"{array.dtype} array of shape {list(array.shape)}", text
-            if encoding.extension == "txt":
-                return f"{encoding.name}, {size}", self.stored.decode(errors="backslashreplace")
-            if encoding.extension == "json":
-                return encoding.name, json.dumps(self.as_json(), indent=2, ensure_ascii=False)
-            description = f"{encoding.name}, {size}"
+            # For an `Optional`, this raises, and says why there is no value.
+            if isinstance(encoding, Optional) or encoding.extension == "npy":
+                file = encoding.render(self.stored)
+            elif encoding.extension == "json":
+                file = encoding.to_json(self.stored)
+            return describe_file(encoding.name, encoding.extension, file)
         except MalformedError as error:
-            description = f"{encoding.name}, {size}, malformed: {error}"
-        more = " ..." * (len(self.stored) > _SHOWN_BYTES)
-        return description, repr(self.stored[:_SHOWN_BYTES]) + more
+            description, text = describe_file(encoding.name, "bin", self.stored)
+            return f"{description}, malformed: {error}", text
 
     def as_json(self) -> object:
-        """The value as it is in `rows/`."""
         try:
             return json.loads(self.encoding.to_json(self.stored))
         except ValueError as error:  # Python refuses an integer of thousands of digits.
             raise MalformedError(str(error)) from None
 
     def token_ids(self) -> NDArray[Any] | None:
-        """One sequence or a table of them. An array with more axes is an image, not text."""
-        try:
-            array = self.array() if self.encoding.is_array else None
-        except MalformedError:
-            return None
-        return (
-            array
-            if array is not None and array.dtype.kind in "iu" and array.ndim in (1, 2)
-            else None
-        )
+        with suppress(MalformedError):
+            if self.encoding.is_array:
+                return token_ids_in(array_in(self.encoding.render(self.stored)))
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class Document:
+    """The part of a document that lies in a packed row."""
+
+    origin: SampleOrigin
+    length: int
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
     number: int
-    source: str
-    number_in_source: int
-    shard: int
-    shard_file: str
-    row: int
-    values: Sequence[Value]
+    values: Sequence[Shown]
+    origin: SampleOrigin | None
+    """None for a packed row, which has `documents`."""
+    documents: Sequence[Document] = ()
 
-    def decoded(self, decode: Callable[[list[int]], str]) -> dict[str, str | list[str]]:
+    def decoded(self, decode: Decode) -> dict[str, str | list[str]]:
+        """A packed row's token column, which is its first, gives a text for each document."""
         texts: dict[str, str | list[str]] = {}
-        for value in self.values:
-            if (ids := value.token_ids()) is not None:
+        for value in self.values[:1] if self.documents else self.values:
+            if (ids := value.token_ids()) is None:
+                continue
+            if self.documents:
+                bounds = pairwise([0, *accumulate(each.length for each in self.documents)])
+                texts[value.column] = [decode(ids[start:stop].tolist()) for start, stop in bounds]
+            else:
                 rows = [decode(row) for row in np.atleast_2d(ids).tolist()]
                 texts[value.column] = rows if ids.ndim == 2 else rows[0]
         if not texts:
@@ -112,15 +155,19 @@ class Sample:
             except MalformedError as error:
                 problem = f"column {value.column!r} of sample {self.number} is malformed: {error}"
                 raise MalformedError(problem) from None
-        return {
-            "sample": self.number,
-            "source": self.source,
-            "sample_in_source": self.number_in_source,
-            "shard": self.shard,
-            "shard_file": self.shard_file,
-            "row": self.row,
-            "values": values,
-        }
+        if self.origin:
+            return {**msgspec.to_builtins(self.origin), "values": values}
+        documents = [
+            {**msgspec.to_builtins(each.origin), "length": each.length} for each in self.documents
+        ]
+        return {"sample": self.number, "documents": documents, "values": values}
+
+
+def check_number(number: int, count: int, noun: str) -> None:
+    if number >= count:
+        raise UsageError(
+            f"there is no {noun} {number}: the dataset has {counted(count, noun)}, numbered from 0"
+        )
 
 
 def read_sample(dataset: Dataset, number: int, shard: OpenShard) -> Sample:
@@ -129,8 +176,4 @@ def read_sample(dataset: Dataset, number: int, shard: OpenShard) -> Sample:
         Value(column.name, column.encoding, shard.read(*span))
         for column, span in zip(schema.columns, schema.locate(shard.read, row), strict=True)
     ]
-    source, shards_before = dataset.within_source(shard.number)
-    in_source = number - int(dataset.firsts[shard.number - shards_before])
-    return Sample(
-        number, source.url, in_source, shard.number, shard.entry.forms[0].name, row, values
-    )
+    return Sample(number, values, Origins(dataset).of(number))

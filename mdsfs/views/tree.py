@@ -8,6 +8,7 @@ from mdsfs.views.dataset_json import DatasetJson
 from mdsfs.views.derived.folders import derived_folders
 from mdsfs.views.derived.step import explain_missing
 from mdsfs.views.four_trees import four_trees, sequential_prefetcher
+from mdsfs.views.hidden import hidden_at_top
 from mdsfs.views.keys import keys_folder
 from mdsfs.views.mds import mds_folder
 from mdsfs.views.nodes import Folder, Live, Node
@@ -37,4 +38,4 @@ def build_tree(context: Context, status: Callable[[], bytes]) -> Folder:
         children["tokens"] = tokens_folder(context, view, prefetcher)
     if "mds" not in absent:
         children["mds"] = mds_folder(context, prefetcher)
-    return Folder(children, on_demand=partial(explain_missing, absent))
+    return Folder(children, hidden_at_top(dataset), on_demand=partial(explain_missing, absent))

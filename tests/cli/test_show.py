@@ -16,6 +16,7 @@ from mdsfs.tokenizer import load_decoder
 from tests.formats.specimens import LITDATA_VALUES, MDS_VALUES, write_specimens
 from tests.rig.environment import ROOT
 from tests.rig.mds import write_mds
+from tests.views.test_facts import write_with_facts
 
 HOSTILE = "one\x1b[2J\r\x07\x9b\x7f\u202e\nsample  9"
 WORDS = ["<eos>", "the", "cat", "sat", "\x1b]0;title\x07"]
@@ -72,6 +73,43 @@ def test_a_sample_is_readable_and_cannot_drive_the_terminal(show, folder):
     assert lines[-2:] == [r"  one\x1b[2J\r\x07\x9b\x7f\u202e", "  sample  9"]
 
 
+def test_a_mounts_folder_shows_a_sample_as_its_sources_do(show, folder, mount, mdsfs):
+    mounted = mount(folder / "a", folder / "b")
+    plan = mounted / "select/sources=1/shuffled/seed=1"
+    for options in {}, {"json": True}:
+        options = options | {"sample": 1405, "tokenizer": folder}
+        assert mdsfs("show", plan, **options).stdout == show(**options).stdout
+    said = mdsfs("show", mounted / "select/columns=text", sample=0, json=True).stdout
+    assert json.loads(said)["values"] == {"text": HOSTILE}
+    said = mdsfs("show", mounted / "mds", sample=0, json=True, cache_dir=folder / "cache").stdout
+    assert json.loads(said)["source"] == str(mounted / "mds")
+    assert "no key 'sed'" in mdsfs("show", mounted / "shuffled/sed=1", sample=0, check=False).stderr
+
+
+def test_a_packed_row_shows_its_documents_and_their_inputs(folder, mount, mdsfs, tmp_path):
+    samples = [{"input_ids": [1 + n % 3] * 3} for n in range(8)]
+    inputs = [
+        {"url": url, "samples": n} for url, n in [("a", 3), ("empty", 0), (None, 1), ("b", 4)]
+    ]
+    columns = {"input_ids": "ndarray:uint16:3"}
+    mounted = mount(
+        write_with_facts(tmp_path / "whole", columns, samples, None, inputs=inputs),
+        write_with_facts(tmp_path / "edited", columns, samples[:2], None, inputs=inputs),
+    )
+    plan = mounted / "packed/length=10,eos=0/shuffled/seed=1"
+    row = json.loads(mdsfs("show", plan, sample=1, tokenizer=folder, json=True).stdout)
+    assert row["values"]["input_ids"] == [3, 0, 1, 1, 1, 0, 2, 2, 2, 0]
+    assert row["decoded"] == {"input_ids": ["sat <eos>", "the the the <eos>", "cat cat cat <eos>"]}
+    keys = "sample", "length", "input", "sample_in_input"
+    assert [[each[key] for key in keys] for each in row["documents"]] == [
+        [2, 2, "a", 2], [3, 4, None, None], [4, 4, "b", 0],
+    ]  # fmt: skip
+    said = mdsfs("show", plan, sample=1, tokenizer=folder).stdout
+    assert "input   b (its sample 0)\ntokens  4\n  cat cat cat <eos>\n" in said
+    assert json.loads(mdsfs("show", mounted, sample=8, json=True).stdout)["input"] is None
+    assert "the dataset has 5 rows" in mdsfs("show", plan, sample=5, check=False).stderr
+
+
 def test_json_has_the_values_of_rows(show, folder):
     said = show(sample="0000001405", tokenizer=folder, json=True).stdout
     assert said.replace("\n", "").isprintable()
@@ -83,6 +121,8 @@ def test_json_has_the_values_of_rows(show, folder):
         "shard": 4,
         "shard_file": "shard.00001.mds.zstd",
         "row": 5,
+        "input": None,
+        "sample_in_input": None,
         "values": values | {"raw": "Gw=="},
         "decoded": {"ids": f"the cat sat <eos><id -100><id 77>{WORDS[4]}"},
     }

@@ -40,7 +40,7 @@ def test_the_list_of_commands_cuts_no_summary_short(mdsfs):
 
 
 def test_a_mount_point_given_as_a_source_is_explained(mdsfs, mount, data):
-    done = mdsfs("show", mount(data), sample=0, check=False)
+    done = mdsfs("info", mount(data), check=False)
     assert done.returncode == 1
     assert "is an mdsfs mount point. Give its sources" in done.stderr
 

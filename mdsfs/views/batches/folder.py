@@ -13,6 +13,7 @@ from mdsfs.views.nodes import File, Folder, Naming, Series
 from mdsfs.views.order import Order, waiting_at
 from mdsfs.views.pieces import MAX_DESCRIBED_PIECES, Extent, FileRun
 
+KEYS = ("size", "shapes")
 MAX_SIZE = 65_536
 MAX_VALUES = 1 << 20
 MAX_MEAN_BYTES = 1 << 30
@@ -24,7 +25,7 @@ def batches_folder(maker: BatchMaker, view: DatasetView, order: Order) -> Folder
     return Folder(on_demand=partial(_sized_folder, maker, view, order))
 
 
-def _parse_name(name: str) -> tuple[int, bool]:
+def parse_batch_name(name: str) -> tuple[int, bool]:
     """Returns the batch size, and whether the files have shapes."""
     if "=" not in name:
         if not (name.isascii() and name.isdigit()) or name.startswith("0") or int(name) > MAX_SIZE:
@@ -32,7 +33,7 @@ def _parse_name(name: str) -> tuple[int, bool]:
                 f"a batch size is a number from 1 to {MAX_SIZE}, with no leading zero"
             )
         return int(name), False
-    given = parse_pairs(name, "batch folder", ("size", "shapes"), "size=8,shapes=true")
+    given = parse_pairs(name, "batch folder", KEYS, "size=8,shapes=true")
     if "size" not in given:
         raise BadNameError("a batch folder needs a size, as in size=8,shapes=true")
     if (shapes := given.get("shapes", "false").lower()) not in ("true", "false"):
@@ -41,7 +42,7 @@ def _parse_name(name: str) -> tuple[int, bool]:
 
 
 def _sized_folder(maker: BatchMaker, view: DatasetView, order: Order, name: str) -> Folder:
-    size, shapes = _parse_name(name)
+    size, shapes = parse_batch_name(name)
     longest = min(size, -(-order.count // order.lanes))
     if view.values_in(longest) > MAX_VALUES:
         raise BadNameError(

@@ -9,6 +9,7 @@ from mdsfs.views.derived.selected import Selector
 from mdsfs.views.derived.shuffled import plan_folder
 from mdsfs.views.derived.step import Step, explain_missing
 from mdsfs.views.four_trees import four_trees, sequential_prefetcher
+from mdsfs.views.hidden import FIRSTS, array_file
 from mdsfs.views.nodes import Folder, Lazy, Node
 from mdsfs.views.order import PlainOrder, order_file
 from mdsfs.views.summary import absent_for_tokens, group_sizes, json_bytes
@@ -49,7 +50,8 @@ def _step_folder(context: Context, step: Step, later_steps: dict[str, Node]) -> 
     files = {"dataset.json": Lazy(partial(_summary, step)), "order.npy": order_file(view, order)}
     weight = 1 + view.dataset.num_shards // _SHARDS_PER_WEIGHT
     children = files | four_trees(context, view, order) | later_steps
-    return Folder(children, on_demand=partial(explain_missing, _absent(step)), weight=weight)
+    hidden, explain = {FIRSTS: array_file(view.firsts)}, partial(explain_missing, _absent(step))
+    return Folder(children, hidden, on_demand=explain, weight=weight)
 
 
 def _absent(step: Step) -> dict[str, str]:
