@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from mdsfs.cache.space import footprint
+from tests.rig.docs import code_blocks
 from tests.rig.mds import read_index
 from tests.views.test_derived import batches_of, split
 from tests.views.test_facts import SOURCES, write_with_facts
@@ -31,7 +32,7 @@ def folders(tmp_path_factory):
 def mounted(module_mount, mdsfs, folders, tmp_path_factory):
     cache = tmp_path_factory.mktemp("cache")
     mdsfs("scan", *folders, cache_dir=cache)
-    return module_mount(*folders, cache_dir=cache)
+    return module_mount(*folders, cache_dir=cache, copy_local=True)
 
 
 @pytest.fixture
@@ -41,7 +42,7 @@ def explained(mounted, mdsfs):
 
 def test_each_phase_and_source_is_counted_with_no_shard_fetched(explained, mounted, folders):
     found = explained(RUN)
-    assert mounted.status()["misses"] == mounted.status()["hits"] == 0
+    assert mounted.status()["downloads"] == 0
     sources = (np.load(mounted / RUN / "order.npy") >= 120).tolist()
     for phase, (start, until) in zip(found["phases"], [(0, 100), (100, 300)], strict=True):
         counts = Counter(sources[start:until])
@@ -125,6 +126,12 @@ def test_a_wrong_path_exits_1_and_names_the_step(mounted, mdsfs, path, step, rea
     assert done.returncode == 1 and error["step"] == step and reason in error["reason"]
     assert key in error["keys"] if key else error["keys"] == []
     assert all(words in done.stderr for words in (repr(step), reason, key or ""))
+
+
+def test_the_manuals_example_runs(mounted, mdsfs):
+    (line,) = code_blocks("docs/inspecting.md", "console", "A path")
+    said = mdsfs(*line.replace("/mnt/corpus", str(mounted)).replace("1M", "1e4").split()[2:]).stdout
+    assert "7,000" in said and "A node reads 32 of 64 lanes" in said
 
 
 def test_a_path_outside_a_mount_is_refused(mdsfs, folders):

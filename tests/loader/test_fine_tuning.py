@@ -19,7 +19,7 @@ def test_each_epoch_trains_on_every_answer_once_and_on_no_prompt(
     with_torch, mount, mdsfs, tmp_path
 ):
     draw, examples = np.random.default_rng(0), []
-    for length in [4095, 4096, 9000, *draw.integers(2, 1500, 200)]:
+    for length in [4096, 4097, 9000, *draw.integers(2, 1500, 200)]:
         ids = draw.integers(3, 50_000, length)
         labels = np.where(np.arange(length) < draw.integers(1, length), -100, ids)
         examples.append({"input_ids": ids, "labels": labels})
@@ -36,5 +36,5 @@ def test_each_epoch_trains_on_every_answer_once_and_on_no_prompt(
         for a, b in pairwise([*np.flatnonzero(batch["position_ids"] == 0), len(ids)]):
             if ids[a:b].any() or (labels[a:b] != -100).any():  # The rest is padding.
                 seen[(*ids[a:b].tolist(), *labels[a:b].tolist())] += 1
-    kept = [example for example in examples if len(example["input_ids"]) < 4096]
-    assert seen == {(*e["input_ids"].tolist(), 2, *e["labels"].tolist(), 2): 3 for e in kept}
+    kept = [example for example in examples if len(example["input_ids"]) <= 4096]
+    assert seen == {(*e["input_ids"].tolist(), *e["labels"].tolist()): 3 for e in kept}

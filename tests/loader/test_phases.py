@@ -118,9 +118,7 @@ def test_a_run_is_cut_short_and_resumes_on_other_ranks_with_a_new_mixture_and_so
     rows = rows_of(before + after)
     assert len(rows) == len(set(rows)) == 500
     assert max(Counter(tokens_of(before + after)).values()) == 1
-    old_plan = (
-        "select/slice=0:0.95/packed/length=16,eos=0/shuffled/seed=7,lanes=6,share=8+2,until=301"
-    )
+    old_plan = "select/slice=0:0.95/packed/length=16/shuffled/seed=7,lanes=6,share=8+2,until=301"
     assert set(np.load(mounts[0] / old_plan / "order.npy")[:cut].tolist()) <= set(rows)
     assert abs(Counter(sources_of(after))[2] - 0.4 * (500 - cut)) <= 4
 
