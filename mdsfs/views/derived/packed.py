@@ -15,7 +15,7 @@ from mdsfs.formats.limits import MAX_SAMPLES
 from mdsfs.formats.model import MALFORMED, Column, Ints, ShardTable, bounds_of
 from mdsfs.plans.caches import GrowingCache
 from mdsfs.plans.packed_rows import PackedShard, Spans, pack_shard
-from mdsfs.plans.packing import Figures, Packing, PackingName, parse_packing
+from mdsfs.plans.packing import Packing, PackingName, parse_packing
 from mdsfs.plans.packing_defaults import fill_in
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView, Rows
@@ -85,11 +85,10 @@ def _fingerprints(
 @dataclass(frozen=True, slots=True)
 class _PackedColumn:
     stored_name: str
-    place: int
-    dtype: np.dtype[Any]
-
-    def bytes_of(self, figures: Figures) -> bytes:
-        return np.array(figures[self.place : self.place + 1], self.dtype).tobytes()
+    width: int
+    bos: bytes
+    eos: bytes
+    pad: bytes
 
 
 class PackedView(DatasetView):
@@ -109,7 +108,9 @@ class PackedView(DatasetView):
             name = stored_name
             while name in _SPAN_DTYPES or (name != stored_name and name in documents.dtypes):
                 name += "_"
-            self._packed_columns[name] = _PackedColumn(stored_name, place, dtype)
+            figures = (packing.bos, packing.eos, packing.pad)
+            added = (np.array(each[place : place + 1], dtype).tobytes() for each in figures)
+            self._packed_columns[name] = _PackedColumn(stored_name, dtype.itemsize, *added)
             columns.append(_array_column(name, dtype, packing.length))
         columns += [_array_column(name, dtype) for name, dtype in _SPAN_DTYPES.items()]
         firsts, above = bounds_of(totals.rows), documents.view
@@ -119,12 +120,13 @@ class PackedView(DatasetView):
         self._known_sizes = context.known_sizes
         self._documents = documents
         self._packing = packing
+        self._by_stored_ends: dict[object, Packing] = {}
         self._tokens = totals.tokens.copy()  # A view would keep the other totals in memory.
         self._identity = identity
         self._cache = cache
 
     def stored_bytes(self) -> int:
-        widths = sum(column.dtype.itemsize for column in self._packed_columns.values())
+        widths = sum(column.width for column in self._packed_columns.values())
         return self.count * self._packing.length * widths
 
     def is_quick(self, shard: int) -> bool:
@@ -157,7 +159,10 @@ class PackedView(DatasetView):
         return FilePieces.concatenate(files) if len(files) > 1 else files[0]
 
     def _packing_of(self, shard: int) -> Packing:
-        return self._packing.for_source(self._documents.tokenizer(self.dataset.source_of(shard)))
+        facts = self._documents.tokenizer(self.dataset.source_of(shard))
+        if (ends := facts and (facts.bos, facts.eos)) not in self._by_stored_ends:
+            self._by_stored_ends[ends] = self._packing.for_source(facts)
+        return self._by_stored_ends[ends]
 
     def _packed(self, shard: int, value_sizes: NDArray[np.uint32]) -> PackedShard:
         if (packed := self._cache.get((self._identity, shard))) is None:
@@ -180,8 +185,8 @@ def _row_files(
     packing: Packing, shard: int, table: ShardTable, spans: Spans, column: _PackedColumn
 ) -> FilePieces:
     """Each span is a piece for any `bos`, one from the shard, and one for `eos` and padding."""
-    stored, width = table.columns[column.stored_name], column.dtype.itemsize
-    bos, eos, pad = map(column.bytes_of, (packing.bos, packing.eos, packing.pad))
+    stored, width = table.columns[column.stored_name], column.width
+    bos, eos = column.bos if packing.bos else b"", column.eos if packing.eos else b""
     sizes = spans.stored_lengths * width
     # The layout may have come from the scan or another column, and the bytes come from here.
     if (stored.value_sizes.take(spans.samples) != sizes).any():
@@ -203,7 +208,7 @@ def _row_files(
     # Padding only ever follows the end of a document, so it shares a piece with the `eos`.
     if most_padding := int(spans.padding.max(initial=0)):
         pieces[spans.firsts[1:] - 1, -1, LENGTH] += spans.padding * width
-    literal = bos + eos + pad * most_padding
+    literal = bos + eos + column.pad * most_padding
     row_size, count = packing.length * width, len(spans.counts)
     all_pieces = Pieces(pieces.reshape(-1, 3), literal, count * row_size)
     return FilePieces(np.full(count, row_size), pieces.shape[1] * spans.firsts, all_pieces)
