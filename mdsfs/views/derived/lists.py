@@ -23,7 +23,7 @@ from mdsfs.plans.selection import parse_selection
 from mdsfs.views.derived.list_changes import ListChanges
 from mdsfs.views.derived.list_files import FileVersion, load_list, without_repeats
 from mdsfs.views.derived.list_formats import MAX_NUMBERS
-from mdsfs.views.nodes import CURRENT_LOOKUP
+from mdsfs.views.nodes import CURRENT_LOOKUP, WHY
 from mdsfs.watch.counters import Counters
 
 log = logging.getLogger(__name__)
@@ -159,6 +159,8 @@ class Lists:
         lookup = CURRENT_LOOKUP.get()
         uses, selections = defaultdict[str, float](float), defaultdict(list)
         for selection_name, used in (await lookup.sibling_uses() if lookup else {}).items():
+            if selection_name == WHY:
+                continue
             selection = parse_selection(selection_name)
             for name in selection.listed + selection.excepted:
                 uses[name] = max(uses[name], used)
