@@ -3,6 +3,7 @@
 import functools
 import json
 import sys
+import sysconfig
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -198,7 +199,11 @@ def test_a_wrong_tokenizer_is_named(folder, monkeypatch):
 def test_the_release_of_tokenizers_that_transformers_4_needs_decodes_alike(folder, peers):
     code = """
         import sys, tokenizers
+        sys.path.append(sys.argv[2])  # For the libraries that only mdsfs needs.
         from mdsfs.tokenizer import load_decoder
         print(tokenizers.__version__[:2], load_decoder(sys.argv[1], offline=True)([1, 2, 0, 77]))
     """
-    assert peers.run(code, folder, cwd=ROOT) == "0. the cat <eos><id 77>\n"
+    assert (
+        peers.run(code, folder, sysconfig.get_path("platlib"), cwd=ROOT)
+        == "0. the cat <eos><id 77>\n"
+    )
