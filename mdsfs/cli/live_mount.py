@@ -40,7 +40,9 @@ def check_same(
     if not options.offline and status["endpoints"] != endpoints_of(sources, options):
         theirs = ", ".join(status["endpoints"]) or "the store's default one"
         raise MdsfsError(f"{busy} from another endpoint, {theirs}; {_REMEDY}")
-    live, asked = status.get("options", {}), public_options(options)
+    if "options" not in status:
+        raise MdsfsError(f"{busy} with options that it does not tell; {_REMEDY}")
+    live, asked = status["options"], public_options(options)
     differing = [name for name in {**live, **asked} if live.get(name) != asked.get(name)]
     if refused := [n for n in differing if n in _MUST_AGREE | (_MUST_BE_ASKED_FOR - asked.keys())]:
         differences = (
@@ -57,7 +59,7 @@ def check_same(
         )
     if not (is_new or options.offline or options.expect_fingerprint):
         _check_version(mount, served, sources, options)
-    for problem in status["changed_lists"].values():
+    for problem in status["edited_lists"].values():
         raise MdsfsError(f"{path}: {problem}")
     return [flag_of(name) for name in differing if name in asked.keys() - {"expect_fingerprint"}]
 

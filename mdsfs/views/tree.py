@@ -28,7 +28,7 @@ def build_tree(context: Context, status: Callable[[], bytes]) -> Folder:
         "dataset.json": DatasetJson(context),
         **four_trees(context, view, PlainOrder(view, prefetcher)),
         **derived_folders(context, view),
-        "status.json": Live(status, refresh=context.counters.refresh_changed_lists),
+        "status.json": Live(status, refresh=context.counters.refresh_edited_lists),
         "keys": keys_folder(context),
         "parquet": parquet_folder(context, prefetcher),
         "tar": tar_folder(context, view, prefetcher),

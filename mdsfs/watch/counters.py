@@ -43,6 +43,6 @@ class Counters:
     transfers: dict[int, Transfer] = field(default_factory=dict)
     advice: dict[str, str] = field(default_factory=dict)
     """Warnings that stay in the status for as long as they apply, by topic."""
-    changed_lists: dict[str, str] = field(default_factory=dict)
+    edited_lists: dict[str, str] = field(default_factory=dict)
     """For each list whose file now holds other samples, why a new job must not use it."""
-    refresh_changed_lists: Callable[[], Awaitable[None]] | None = None
+    refresh_edited_lists: Callable[[], Awaitable[None]] | None = None

@@ -153,8 +153,8 @@ class Status:
         status = {
             "verdict": verdict.name,
             "detail": verdict.detail,
-            "advice": [*counters.advice.values(), *counters.changed_lists.values()],
-            "changed_lists": counters.changed_lists,
+            "advice": [*counters.advice.values(), *counters.edited_lists.values()],
+            "edited_lists": counters.edited_lists,
             **self._facts,
             "version": __version__,
             "uptime_seconds": round(now.seconds, 1),

@@ -360,7 +360,7 @@ def test_a_packing_waits_for_a_scan_and_outlives_the_daemon(mount, mdsfs, folder
 
     with at(mounted / path, "batches/100", 0, "safetensors").open("rb", buffering=0) as file:
         np.save(tmp_path / "out.npy", [5])
-        assert list(mounted.status()["changed_lists"]) == ["out"]
+        assert list(mounted.status()["edited_lists"]) == ["out"]
         shutil.rmtree(mounted.cache_dir)
         mounted.kill_daemon()
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

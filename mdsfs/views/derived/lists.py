@@ -82,7 +82,7 @@ class Lists:
         self._being_read: set[str] = set()
         if folder is not None:
             changes = ListChanges(folder, partial(self._digest_of_file, folder))
-            counters.refresh_changed_lists = partial(self._note_changes, changes)
+            counters.refresh_edited_lists = partial(self._note_changes, changes)
 
     async def union(self, names: Collection[str], keep: Collection[str] = ()) -> SampleList | None:
         """Returns the samples that are in any of these lists, or None for no names.
@@ -196,7 +196,7 @@ class Lists:
         return _digest(load_list(folder, name, self._datasets, self._columns, None).numbers)
 
     async def _note_changes(self, changes: ListChanges) -> None:
-        self._counters.changed_lists = {
+        self._counters.edited_lists = {
             name: f"the file of the list {name!r} has changed since this mount read it, and the "
             "mount keeps the list as it was. Rename the file and use its new name, or unmount "
             "between jobs and mount again"
