@@ -18,7 +18,6 @@ from mdsfs.views.derived import lists
 from mdsfs.views.derived.lists import Lists
 from mdsfs.views.nodes import CURRENT_LOOKUP
 from mdsfs.watch.counters import Counters
-from tests.rig.environment import ROOT
 from tests.rig.mds import write_mds
 from tests.rig.needs import need
 from tests.views.test_derived import at, facts_of, refusal
@@ -330,24 +329,30 @@ def test_an_edited_list_stops_new_jobs_and_not_its_readers(mount, mdsfs, sources
         done = [
             mdsfs(*words, env={"MDSFS_LISTS_DIR": str(tmp_path)}, check=False) for words in commands
         ]
-        done.append(subprocess.run(new_loader, cwd=ROOT / "loader", capture_output=True, text=True))
         return [d.returncode == 1 and "the list 'a' has changed" in d.stderr for d in done]
 
     (tmp_path / "a.txt").write_text("3\n1\n")
     mounted = mount(sources[0], lists_dir=tmp_path)
     assert np.load(mounted / "select/list=a/order.npy").tolist() == [1, 3]
-    code = f"Loader('{mounted}/select/list=a', 1, framework='numpy')"
-    new_loader = [sys.executable, "-c", f"from mdsfs_loader import Loader; {code}"]
     (tmp_path / "a.txt").write_text("1\n3\n# saved again\n")
-    assert refusals() == [False] * 3
+    assert refusals() == [False, False]
     (tmp_path / "a.txt").write_text("1\n4\n")
     mounted.kill_daemon()
-    assert refusals() == [True] * 3
+    assert refusals() == [True, True]
     assert np.load(mounted / "select/list=a,seed=1/order.npy").tolist() == [1, 3]
     (tmp_path / "a.txt").rename(tmp_path / "b.txt")
     assert mounted.status()["edited_lists"] == {}
     np.save(tmp_path / "a.npy", [2])
     assert list(mounted.status()["edited_lists"]) == ["a"]
+
+
+def test_a_new_loader_refuses_an_edited_list(mount, peers, sources, tmp_path):
+    (tmp_path / "a.txt").write_text("1")
+    mounted = mount(sources[0], lists_dir=tmp_path)
+    assert (mounted / "select/except=a").is_dir()
+    (tmp_path / "a.txt").write_text("2\n")
+    with pytest.raises(AssertionError, match=r"ValueError: .* the list 'a' has changed"):
+        peers.run(f"from mdsfs_loader import Loader; Loader('{mounted}/select/except=a', 1)")
 
 
 def test_another_users_private_list_cannot_be_read_through_the_mount(mount, sources, tmp_path):
