@@ -118,3 +118,9 @@ def _feistel(keys: Hashes, sizes: Ints, numbers: Ints, rounds: range, mix: np.uf
     if len(outside):
         moved[outside] = _feistel(keys[outside], sizes[outside], moved[outside], rounds, mix)
     return moved
+
+
+def order_of_files(count: int) -> list[int]:
+    """The order of the samples under `--files`, as places in the order of their names."""
+    order: list[int] = permute_with_one_key(derive_key("files"), count, np.arange(count)).tolist()
+    return order
