@@ -18,6 +18,7 @@ from scripts.programs.clusters.training import CORPUS, PYTHON, Training, start_s
 from tests.rig.docs import code_blocks
 
 (RECIPE,) = code_blocks("docs/clusters.md", "sh", "Slurm")
+TORCHRUN = '#!/bin/sh\nexec python -m torch.distributed.run "$@"\n'
 SETTINGS = """ClusterName=check
 SlurmctldHost=node1(127.0.0.1)
 SlurmUser=root
@@ -73,7 +74,9 @@ class Check:
         Path("/usr/local/bin/python").write_text(PYTHON)
         Path("/etc/slurm/slurm.conf").write_text(SETTINGS)
         Path("/etc/slurm/cgroup.conf").write_text("CgroupPlugin=cgroup/v1\nConstrainRAMSpace=yes\n")
-        run("chmod +x /usr/local/bin/python; useradd --create-home alice")
+        Path("/usr/local/bin/torchrun").write_text(TORCHRUN)
+        run("chmod +x /usr/local/bin/python /usr/local/bin/torchrun")
+        run("useradd --create-home alice")
         run("install -d -o munge /run/munge; runuser -u munge munged")
         serve("slurmctld", "slurmctld -D")
         for node in ("n1", "n2"):
@@ -119,6 +122,25 @@ class Check:
         recipe = RECIPE.replace("#SBATCH", "#SBATCH --signal=USR1@3600\n#SBATCH")
         limit = "scontrol update JobId={} TimeLimit=60"
         assert self.interrupt("forewarned", limit, "COMPLETED", recipe) == ["SIGUSR1"]
+
+    def torchrun_passes_on_a_warning_to_every_rank(self) -> None:
+        (recipe,) = code_blocks("docs/clusters.md", "sh", "With torchrun")
+        recipe = recipe.replace("nproc-per-node=8", "nproc-per-node=1").replace("@300", "@3600")
+        training = Training("torchrun")
+        job = submit(training, nodes=2, recipe=recipe)
+        training.wait_until_paused(ranks=2)
+        run(f"scontrol update JobId={job} TimeLimit=60")
+        assert outcome(job) == "FAILED"
+        nothing_is_left()
+        saved = json.loads((training.folder / "checkpoint").read_text())
+        assert set(saved["signals"]) == {"SIGUSR1"} and len(training.batches()) == 2 * saved["step"]
+        self.finishes(training, nodes=2, recipe=recipe)
+
+    def lightning_trains_with_a_task_for_each_device(self) -> None:
+        (recipe,) = code_blocks("docs/clusters.md", "sh", "With Lightning")
+        training = Training("lightning", script="train_with_lightning.py")
+        self.finishes(training, recipe=recipe.replace("per-node=8", "per-node=2"))
+        assert len(list(training.folder.glob("batches.*"))) == 2
 
     def kill(self, name: str, recipe: str) -> list[str]:
         """Gives the mounts that the node could see while the job ran."""
@@ -177,6 +199,8 @@ if __name__ == "__main__":
             check.a_job_that_is_warned_with_usr1_resumes_exactly,
             check.a_job_that_reaches_its_time_limit_resumes_exactly,
             check.a_job_that_asks_for_a_warning_before_its_time_limit_resumes_exactly,
+            check.torchrun_passes_on_a_warning_to_every_rank,
+            check.lightning_trains_with_a_task_for_each_device,
             check.sigkill_leaves_nothing,
             check.the_epilog_clears_the_shared_mount_of_a_killed_job,
             check.two_jobs_share_a_cache_and_fetch_each_shard_once,

@@ -16,7 +16,8 @@ from mdsfs_loader import Loader
 
 STEPS_AFTER_A_SIGNAL = 40
 
-rank, ranks = int(os.environ.get("SLURM_PROCID", 0)), int(os.environ.get("SLURM_NTASKS", 1))
+rank = int(os.environ.get("RANK") or os.environ.get("SLURM_PROCID", 0))
+ranks = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS", 1))
 signals: list[str] = []
 for number in (signal.SIGTERM, signal.SIGUSR1):
     signal.signal(number, lambda number, _: signals.append(signal.Signals(number).name))

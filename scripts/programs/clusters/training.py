@@ -26,11 +26,11 @@ def start_store() -> FaultyStore:
 
 
 class Training:
-    def __init__(self, name: str, allowed: int = 20):
+    def __init__(self, name: str, allowed: int = 20, script: str = "train.py"):
         self.folder = WORK / name
         self.folder.mkdir()
         self.folder.chmod(0o777)
-        shutil.copy(Path(__file__).with_name("train.py"), self.folder)
+        shutil.copy(Path(__file__).with_name(script), self.folder / "train.py")
         self.allow(allowed)
 
     def allow(self, steps: int = STEPS + 1) -> None:
@@ -42,8 +42,8 @@ class Training:
         files = sorted(self.folder.glob("batches.*"))
         return [json.loads(line) for file in files for line in file.read_text().split("\n")[:-1]]
 
-    def wait_until_paused(self) -> None:
-        wait_for(lambda: len(self.batches()) >= self._allowed, f"step {self._allowed}", 900)
+    def wait_until_paused(self, ranks: int = 1) -> None:
+        wait_for(lambda: len(self.batches()) >= ranks * self._allowed, f"step {self._allowed}", 900)
 
     def advance(self, steps: int = 60) -> None:
         """Takes enough steps to need shards that were not read before."""
