@@ -26,6 +26,7 @@ _NEEDED = (
     "epoch_loop.batch_progress.current.ready",
     "epoch_loop.restarted_on_train_batch_end",
     "reset_restart_stage",
+    "update_restart_stage",
 )
 """What this uses of `trainer.fit_loop`."""
 _STEP_SIZE = "samples_per_step"
@@ -72,7 +73,8 @@ class _Fit:
         """Whether the model has asked for `estimated_stepping_batches`."""
         self._trainer = trainer
         self._loader: Loader | None = None
-        self._is_in_mid_epoch = False
+        self._resumed_epoch: int | None = None
+        """The loader's epoch for the first iteration after a resume."""
         self._before_step: tuple[int, dict[str, Any]] | None = None
         """A `global_step`, and the state before the first batch that came after that step."""
         self._callback = package.callbacks.LambdaCallback(
@@ -86,8 +88,8 @@ class _Fit:
 
     def _batches(self, loader: "Loader") -> Iterator[Any]:
         trainer = self._trainer
-        loader.set_epoch(max(loader.epoch, 0 if self._is_in_mid_epoch else trainer.current_epoch))
-        self._is_in_mid_epoch = False
+        epoch, self._resumed_epoch = self._resumed_epoch, None
+        loader.set_epoch(max(loader.epoch, trainer.current_epoch) if epoch is None else epoch)
         batches, left = iter(loader), loader.steps_left
         while True:
             if self._only_loader():
@@ -116,24 +118,28 @@ class _Fit:
         if states := loop._combined_loader_states_to_load:
             self._check_schedule(loader, states[0])
             loader.load_state_dict(states.pop())
-        epochs, done = loop.epoch_progress, len(loader) - loader.steps_left
-        if not epochs.current.started:
+        self._before_step = None
+        if not loop.epoch_progress.current.started:
             return
-        is_unfinished = epochs.current.processed < epochs.current.started
-        if is_unfinished and done < trainer.num_training_batches:
-            self._is_in_mid_epoch = True
-            self._set_batch_count(max(done, 0))
-            # Lightning is about to count the batch at whose end the checkpoint was saved.
-            counts = loop.epoch_loop.batch_progress.current
-            counts.completed -= loop.epoch_loop.restarted_on_train_batch_end
-            return
-        loader.set_epoch(loader.epoch + 1)
-        loop.epoch_loop.reset()
-        loop.epoch_loop.restarting = False
-        loop.epoch_loop.reset_restart_stage()
-        loop.reset_restart_stage()
-        for counts in epochs.current, epochs.total:
+        done = len(loader) - loader.steps_left
+        is_in_mid_epoch = done < trainer.num_training_batches
+        self._resumed_epoch = loader.epoch + (not is_in_mid_epoch)
+        for counts in loop.epoch_progress.current, loop.epoch_progress.total:
             _set_all(counts, counts.started)
+            counts.processed = counts.completed = counts.started - is_in_mid_epoch
+        if is_in_mid_epoch:
+            loop.restarting = True
+            loop.update_restart_stage()
+            self._set_batch_count(max(done, 0))
+            batches = loop.epoch_loop.batch_progress
+            batches.is_last_batch = False
+            # Lightning is about to count the batch at whose end the checkpoint was saved.
+            batches.current.completed -= loop.epoch_loop.restarted_on_train_batch_end
+        else:
+            loop.epoch_loop.reset()
+            loop.epoch_loop.restarting = False
+            loop.epoch_loop.reset_restart_stage()
+            loop.reset_restart_stage()
 
     def _set_batch_count(self, count: int) -> None:
         _set_all(self._trainer.fit_loop.epoch_loop.batch_progress.current, count)
@@ -162,12 +168,11 @@ class _Fit:
         step, state = self._before_step or (None, {})
         state = state if step == trainer.global_step else loader.state_dict()
         saved["state_dict"]["combined_loader"] = [state | {_STEP_SIZE: self._step_size(loader)}]
-        was_stopped = trainer.should_stop or trainer.global_step == trainer.max_steps
-        batches = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        if was_stopped and self._before_step and batches < trainer.num_training_batches:
+        # Lightning calls no hook if it finds its last epoch finished, though the run was stopped
+        # early or its plan is longer now.
+        if saved["epoch_progress"]["current"]["processed"] == trainer.max_epochs:
             for counts in saved["epoch_progress"].values():
                 counts["processed"] = counts["completed"] = counts["started"] - 1
-            checkpoint["epoch"] = saved["epoch_progress"]["current"]["processed"]
 
     def _end(self, trainer: Any, *_: Any, **__: Any) -> None:
         trainer.callbacks = [each for each in trainer.callbacks if each is not self._callback]

@@ -147,7 +147,7 @@ class Loader:
             for lane, first, count in schedule.spans(rank, step)
             for n in range(first, first + count)
         ]
-        if schedule.is_stand_in(rank, step):
+        if step in schedule.stand_in_steps(rank):
             return torch.tensor([-1] * len(positions))
         return torch.tensor(self._folder.of_epoch(self.epoch).samples_at(positions))
 
@@ -204,14 +204,15 @@ class Loader:
         else:
             batches = produce(steps)
         pin = self.pin_memory and getattr(torch, "accelerator", torch.cuda).is_available()
+        stand_in_steps = schedule.stand_in_steps(rank)
         with closing(batches):
-            for step, (batch, self._files_in_a_row) in enumerate(batches, steps.start + 1):
+            for step, (batch, self._files_in_a_row) in enumerate(batches, steps.start):
                 if pin:
                     batch = _pinned(batch)
-                iteration.steps, self.gave_stand_in = step, schedule.is_stand_in(rank, step - 1)
+                iteration.steps, self.gave_stand_in = step + 1, step in stand_in_steps
                 yield batch
                 self._progress.go_on(iteration)
-                if iteration.steps != step:
+                if iteration.steps != step + 1:
                     return
 
     def _check_ranks(self) -> None:
@@ -251,10 +252,11 @@ def _batches(
 
     It runs in the workers, if there are any.
     """
+    stand_in_steps = schedule.stand_in_steps(rank)
     with closing(source.read(map(partial(schedule.spans, rank), steps))) as all_arrays:
         for step, arrays in zip(steps, all_arrays, strict=True):
             batch = columns.batch(arrays)
-            if schedule.is_stand_in(rank, step):
+            if step in stand_in_steps:
                 batch[INDEX][:] = -1
             yield batch if transform is None else transform(batch), source.files_in_a_row
 

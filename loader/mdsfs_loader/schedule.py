@@ -58,8 +58,8 @@ class Schedule:
             return self._queues.batch(rank, step) or self._queues.stand_in(rank)
         return self._step_of_the_end(step)[0][rank]
 
-    def is_stand_in(self, rank: int, step: int) -> bool:
-        return self._queues.steps_of(rank) <= step < self._whole_steps
+    def stand_in_steps(self, rank: int) -> range:
+        return range(self._queues.steps_of(rank), self._whole_steps)
 
     def given_after(self, steps: int) -> list[int]:
         """Returns how many samples each lane has given once all ranks have taken so many steps."""

@@ -358,3 +358,24 @@ def test_a_new_loader_waits_for_a_mount_that_is_down(tmp_path, mount, with_torch
     first.close()
     mount(source, mountpoint=first.path)
     assert call.result() == (11 if "seed" in steps else True)
+
+
+def test_a_new_loader_refuses_an_edited_list_and_a_running_one_goes_on(tmp_path, mount, with_torch):
+    def edit_and_read(path, file):
+        from pathlib import Path
+
+        from mdsfs_loader import Loader
+
+        running = Loader(path, 10)
+        Path(file).write_text("1\n2\n3\n4\n")
+        try:
+            Loader(path, 10)
+        except ValueError as error:
+            return str(error), [sorted(batch["n"].tolist()) for _ in range(2) for batch in running]
+
+    (tmp_path / "good.txt").write_text("5\n7\n")
+    mounted = mount(numbered(tmp_path / "data"), lists_dir=tmp_path)
+    path = mounted / "select/list=good/shuffled/seed=1"
+    error, epochs = with_torch(edit_and_read, str(path), str(tmp_path / "good.txt"))
+    assert mounted.status()["edited_lists"]["good"] in error
+    assert epochs == [[5, 7], [5, 7]]

@@ -13,7 +13,7 @@ SHARDS = {"web": [40, 55, 0, 47, 60, 52, 38, 44], "code": [50, 61, 45, 58], "new
 FIRSTS = np.cumsum([0, *map(sum, SHARDS.values())])
 SMALLER = {
     "4096": "16", "32768": "64", "lanes=64": "lanes=6",
-    "900000": "301", "1000000": "500", "1500000": "650", "5000": "18",
+    "900000": "301", "1000000": "500", "1500000": "650", "5120": "18",
 }  # fmt: skip
 RECIPES, CHANGE = code_blocks("docs/plans.md", "python", "Mixing sources")
 

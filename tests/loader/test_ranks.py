@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from tests.loader.numbered import SAMPLES, numbered
@@ -99,3 +100,20 @@ def test_a_distributed_checkpoint_resumes_a_plan_with_phases(data, with_torch, t
         for call in [with_torch.start(with_distributed_checkpoint, *each) for each in arguments]:
             seen += [sample for batch in call.result() for sample in batch]
     assert sorted(seen) == [(epoch, n) for epoch in range(3) for n in range(SAMPLES)]
+
+
+def test_a_distributed_checkpoint_of_version_1_loads_in_part(data, with_torch, tmp_path):
+    def save_and_load(path, folder):
+        import torch.distributed.checkpoint as checkpoints
+        from mdsfs_loader import Loader
+
+        loader = Loader(path, 200)
+        order = {"plan": {"seed": 1}, "fingerprint": loader.state_dict()["order"]["fingerprint"]}
+        state = {"version": 1, "position": 16, "given": [[4, 4]], "order": order}
+        checkpoints.save({"data": state}, checkpoint_id=folder)
+        planner = checkpoints.DefaultLoadPlanner(allow_partial_load=True)
+        checkpoints.load({"data": loader}, checkpoint_id=folder, planner=planner)
+        return sorted(n for batch in loader for n in batch["n"].tolist())
+
+    rest = with_torch(save_and_load, str(data / PLAN), str(tmp_path))
+    assert rest == sorted(np.load(data / PLAN / "order.npy")[16:])

@@ -29,7 +29,7 @@ def steps_of(schedule, world, lanes):
             n * lanes + lane for lane, first, count in spans for n in range(first, first + count)
         ]
         assert found
-        return None if schedule.is_stand_in(rank, step) else found
+        return None if step in schedule.stand_in_steps(rank) else found
 
     return [[positions(rank, step) for rank in range(world)] for step in range(schedule.steps)]
 

@@ -96,10 +96,7 @@ def corpus(mdsfs, module_mount, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pythons():
-    """For each release of transformers, a `Forks` that has imported it.
-
-    From 5.3.0 to 5.27.0, Trainer takes every epoch to be as long as the first.
-    """
+    """For each release of transformers, a `Forks` that has imported it."""
     need("peers")
     start = f"import runpy, mdsfs_loader.hf\nmain = runpy.run_path({str(ONE_RANK)!r})['main']\n"
     with ExitStack() as stack:
@@ -296,6 +293,21 @@ def attention_of(kinds):
 def test_no_token_sees_a_later_one_or_another_document(pythons, version):
     kinds = list(product(["llama", "qwen2", "mixtral"], ["sdpa", "eager"], [False, True]))
     assert pythons[version](attention_of, kinds) == [(False, "passes")] * len(kinds)
+
+
+def check_flex_attention():
+    import transformers
+    from mdsfs_loader.hf import check_attention
+
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 64}
+    config = transformers.LlamaConfig(intermediate_size=32, **sizes)
+    kind = {"attn_implementation": "flex_attention"}
+    check_attention(transformers.AutoModelForCausalLM.from_config(config, **kind))
+
+
+@pytest.mark.parametrize("version", [4, 5])
+def test_flex_attention_passes_the_check(pythons, version):
+    assert pythons[version](check_flex_attention) is None
 
 
 def test_check_attention_raises_for_models_that_leak(pythons):
@@ -529,6 +541,40 @@ def test_lightning_trains_the_rest_after_it_was_told_to_stop(toy, estimates):
     first, rest = toy(LIGHTNING, stop_at=5, **options), toy(LIGHTNING, **options)
     assert_epochs(first.rows[:16] + rest.rows, 1)
     assert len(first.rates + rest.rates) == 13
+
+
+@each_of([TRAINERS[1], LIGHTNING])
+@pytest.mark.parametrize("saves_every", [1, 1000])
+def test_a_finished_run_goes_on_in_a_longer_plan(toy, kind, saves_every):
+    options = {"epochs": 1, "saves_every": saves_every, "estimates": False}
+    runs = [toy(kind, keys=f",until={until}", **options) for until in (30, 30, SAMPLES)]
+    assert [len(run.rows) for run in runs] == [30, 0, SAMPLES - 30]
+    assert_epochs(runs[0].rows + runs[2].rows, 1)
+
+
+def without_a_private_name(path):
+    import lightning
+    import transformers
+    from mdsfs_loader import Loader
+    from mdsfs_loader.hf import Trainer
+
+    class Module(lightning.LightningModule):
+        training_step = configure_optimizers = lambda *_: None
+
+    del transformers.Trainer._save_checkpoint
+    del lightning.pytorch.loops._TrainingEpochLoop.restarted_on_train_batch_end
+    errors, fitter = [], lightning.Trainer(barebones=True, max_epochs=1)
+    for start in Trainer, lambda: fitter.fit(Module(), Loader(path, 4)):
+        try:
+            start()
+        except RuntimeError as error:
+            errors.append(str(error))
+    return errors
+
+
+def test_a_release_that_lacks_a_name_that_we_lean_on_is_refused(pythons, numbers):
+    trainer, lightning = pythons[4](without_a_private_name, str(numbers))
+    assert "has no _save_checkpoint" in trainer and "restarted_on_train_batch_end" in lightning
 
 
 def test_lightning_refuses_a_resume_that_its_schedule_does_not_fit(toy):

@@ -8,6 +8,7 @@ def toy_run(
     turn,
     rank,
     world,
+    keys="",
     size=4,
     accumulate=1,
     epochs=3,
@@ -45,7 +46,7 @@ def toy_run(
     report = {"world": world, "batches": [], "rates": [], "validations": []}
     loader, validation = (
         Loader(each, size, transform=lambda batch: {"input_ids": batch["__index__"]})
-        for each in (path, f"{path},range=:16")
+        for each in (path + keys, f"{path},range=:16")
     )
 
     class Crash(Exception):

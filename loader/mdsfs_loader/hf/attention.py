@@ -1,6 +1,7 @@
 """Finds out whether a model keeps the documents of a packed row apart."""
 
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def check_attention(model: torch.nn.Module, *, flatten: bool = False) -> None:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _uncompiled():
             original = _logits(model, range(0), flatten)
             later, first = (_logits(model, span, flatten) for span in (range(2, 8), range(8)))
     finally:
@@ -75,6 +76,12 @@ def check_attention(model: torch.nn.Module, *, flatten: bool = False) -> None:
         raise RuntimeError(
             f"in {name}, with {attention} attention, a token sees other documents. {remedy}"
         )
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """Code that was compiled for a tiny batch first would get slower kernels, for any shape."""
+    set_stance = getattr(torch.compiler, "set_stance", None)  # torch 2.6 has it.
+    return nullcontext() if set_stance is None else set_stance("force_eager")
 
 
 def _logits(model: torch.nn.Module, changed: range, flatten: bool) -> torch.Tensor:
