@@ -87,7 +87,7 @@ def test_bad_arguments_are_named(data, load, size, options, reason):
         load(data, size, **options)
 
 
-def test_each_wrong_path_gets_its_own_reason(data, with_torch):
+def test_each_wrong_path_gets_its_own_reason_which_is_that_of_explain(data, with_torch, mdsfs):
     def errors(paths):
         from mdsfs_loader import Loader
 
@@ -105,6 +105,8 @@ def test_each_wrong_path_gets_its_own_reason(data, with_torch):
     found = with_torch(errors, {str(data / path): None for path in reasons})
     for (path, reason), message in zip(reasons.items(), found.values(), strict=True):
         assert message.startswith(reason), path
+    for path in list(found)[-4:-1]:
+        assert found[path] in mdsfs("explain", path, check=False).stderr
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -124,7 +124,7 @@ def go_round_a_spike(start, code):
     return plain([inputs for inputs, _ in whole]), plain(steps), printed.getvalue()  # noqa: F821
 
 
-def test_the_batch_of_a_spike_is_found_and_skipped(corpus, with_torch):
+def test_the_batch_of_a_spike_is_found_and_skipped(corpus, with_torch, mdsfs):
     start, code = (
         scaled_down(code_blocks(PAGE, "python", heading)[0], corpus=corpus)
         for heading in ("The loader", "When the loss spikes")
@@ -135,6 +135,7 @@ def test_the_batch_of_a_spike_is_found_and_skipped(corpus, with_torch):
     rows = Path(commands[0][2].partition("/shuffled")[0], "samples/input_ids/000000")
     found = [np.load(rows / f"{int(command[-1]):010d}.npy") for command in commands]
     np.testing.assert_equal(found, whole[5]["input_ids"])
+    assert str(found[0][0]) in mdsfs(*commands[0][1:]).stdout
 
 
 def test_batch_files_alone_give_each_row_once(corpus, with_torch):
