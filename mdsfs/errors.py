@@ -21,6 +21,10 @@ class MalformedError(MdsfsError):
     """One value in an otherwise valid shard does not follow its column's encoding."""
 
 
+class AbsentError(MalformedError):
+    """A sample has no value in a column that may lack one, and so it has no file there."""
+
+
 class BadNameError(MdsfsError):
     """A plan or a batch size does not parse, or exceeds a limit."""
 

@@ -13,12 +13,15 @@ from numpy.typing import NDArray
 
 from mdsfs.convert.inputs.model import Record, RecordError
 from mdsfs.formats.encodings.numbers import NUMBER_DTYPES
+from mdsfs.formats.mds.encodings import array_head, encoding_named, shape_head
 
 Encoder = Callable[[Any], bytes]
 """Raises one of `MISFITS` for a value that the encoding cannot hold exactly."""
 
 MISFITS = (TypeError, ValueError, OverflowError, RecursionError, struct.error)
 
+ABSENT = "null"
+"""The guess for a value that is None."""
 _EMPTY_LIST = "[]"
 _MASK = "ndarray:uint8"
 """MDS has no arrays of booleans."""
@@ -32,6 +35,8 @@ _MAX_RANK = 63
 
 def guess(value: object) -> str:
     """The encoding that suits one value."""
+    if value is None:
+        return ABSENT
     if isinstance(value, str):
         return "str"
     if isinstance(value, bytes | bytearray):
@@ -53,9 +58,16 @@ def guess(value: object) -> str:
 
 
 def settle(guesses: Sequence[str]) -> str:
-    """The first value decides what a column holds. The others can only widen its numbers."""
-    first = next((one for one in guesses if one != _EMPTY_LIST), "json")
-    if guesses[0] == _EMPTY_LIST and family(first) != "arrays":
+    """The first value decides what a column holds. The others can only widen its numbers.
+
+    A column that begins with a null or an empty list may hold any mixture, as JSON.
+    """
+    if not (typed := [one for one in guesses if one not in (ABSENT, _EMPTY_LIST)]):
+        return "json"
+    first = typed[0]
+    if guesses[0] == ABSENT and len(set(map(family, typed))) > 1:
+        return "json"
+    if next(one for one in guesses if one != ABSENT) == _EMPTY_LIST and family(first) != "arrays":
         return "json"
     return next((wider for wider in _WIDER.get(first, ()) if wider in guesses), first)
 
@@ -68,12 +80,7 @@ def family(encoding: str) -> str:
 
 
 def fixed_size(encoding: str) -> int | None:
-    if family(encoding) == "numbers":
-        return np.dtype("int64" if encoding == "int" else encoding).itemsize
-    if family(encoding) == "arrays":
-        dtype, shape = _array_type(encoding)
-        return int(np.prod(shape)) * dtype.itemsize if dtype and shape else None
-    return None
+    return encoding_named(encoding).value_size
 
 
 def encoder(encoding: str) -> Encoder:
@@ -89,11 +96,7 @@ def encoder(encoding: str) -> Encoder:
 
 
 def shaped(array: NDArray[Any]) -> bytes:
-    """An array after its rank and shape, as `formats.mds.encodings` reads it."""
-    longest = max(array.shape)
-    width = (longest >= 1 << 8) + (longest >= 1 << 16) + (longest >= 1 << 32)
-    head = struct.pack(f"<B{array.ndim}{'BHIQ'[width]}", array.ndim << 2 | width, *array.shape)
-    return head + array.tobytes()
+    return shape_head(array.shape) + array.tobytes()
 
 
 def shown(value: object) -> str:
@@ -159,7 +162,7 @@ def _array(dtype: np.dtype[Any] | None, shape: tuple[int, ...] | None, value: An
             if not all(np.array_equal(a, value, True) for a in (array, array.astype(value.dtype))):
                 raise ValueError
     if dtype is None:
-        return bytes([8 * array.itemsize + "uif".index(array.dtype.kind)]) + shaped(array)
+        return array_head(encoding_named("ndarray"), array) + array.tobytes()
     return array.tobytes() if shape else shaped(array)
 
 

@@ -1,9 +1,8 @@
 """Runs a conversion, or one part of it: finds what is left to do, does it, and publishes it."""
 
+import dataclasses
 import tempfile
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
@@ -11,24 +10,24 @@ import xxhash
 from msgspec.structs import replace
 
 from mdsfs.convert import probing
+from mdsfs.convert.gathering import gather
 from mdsfs.convert.inputs.finding import find_inputs, shuffled, without
 from mdsfs.convert.inputs.model import Advance, Input, Reading, digest
 from mdsfs.convert.inputs.mounted import Mounted, tokenizer_of
 from mdsfs.convert.output_folder import OutputFolder
 from mdsfs.convert.pipeline import Pipeline
-from mdsfs.convert.published import Finished, Manifest, Published, encodings_of
+from mdsfs.convert.published import Finished, Manifest, Published
 from mdsfs.convert.receipts import Chain, is_whole
-from mdsfs.convert.recipe import CHANGED, Loaded, Recipe
+from mdsfs.convert.recipe import CHANGED, READ, UNEVEN, Columns, Loaded, Recipe
 from mdsfs.convert.sections import cut_sections
 from mdsfs.convert.settings import choose_settings
-from mdsfs.convert.shards import ShardFormat
+from mdsfs.convert.shards import ShardFormat, encodings_of
 from mdsfs.convert.state import State, inputs_digest
 from mdsfs.convert.workers import Workers
 from mdsfs.errors import MdsfsError, UsageError
-from mdsfs.formats.facts import TOKEN_COLUMN, Origin
+from mdsfs.formats.facts import TOKEN_COLUMN
 from mdsfs.formats.limits import MAX_SHARDS
 from mdsfs.options import Options
-from mdsfs.scan import beside_index
 from mdsfs.stores.urls import locate
 
 ShowProgress = Callable[[int], AbstractContextManager[Advance]]
@@ -36,7 +35,6 @@ ShowProgress = Callable[[int], AbstractContextManager[Advance]]
 
 _BLOCK_BYTES = 1 << 20
 _MIN_BLOCK_BYTES = 4 << 10
-_RECEIPTS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,7 @@ def convert(request: Request, options: Options, show_progress: ShowProgress) -> 
             if request.whole_files and settings.order == "shuffled":
                 inputs = [shuffled(inputs)]
             conversion = _Conversion(request, inputs, workers, state, loaded)
-            if not conversion.run(outcome, show_progress, folder.at_once):
+            if not conversion.run(outcome, show_progress, folder):
                 return outcome
     state.clean_up()
     outcome.dataset, outcome.finished = state.dataset, state.dataset.conversions.get(state.id)
@@ -143,8 +141,10 @@ class _Conversion:
             for_map=bool(recipe.map),
         )
         settings = state.manifest.settings
+        earlier = self._earlier_encodings()
+        required = state.dataset.complete_columns()
         encodings = probing.choose_encodings(
-            self._sections, reading, workers, recipe, settings, self._earlier_encodings()
+            self._sections, reading, workers, recipe, settings, earlier, required
         )
         self._tokenizer = None
         if loaded.tokenizer:
@@ -157,12 +157,13 @@ class _Conversion:
         self._format = ShardFormat(
             encodings, request.shard_size, request.compression, workers.count
         )
-        self._pipeline = Pipeline(workers, reading, self._format, settings, state.receipts)
+        usual = Columns(encodings, may_widen=not state.dataset.shards)
+        self._pipeline = Pipeline(workers, reading, self._format, usual, settings, state.receipts)
         common: list[object] = [state.manifest.command, loaded.version, list(encodings.items())]
         common += [] if state.is_of_version_1 else [state.id, settings.effect]
         self._versions = [digest([common, section.version]) for section in self._sections]
 
-    def run(self, outcome: Outcome, show_progress: ShowProgress, at_once: int) -> bool:
+    def run(self, outcome: Outcome, show_progress: ShowProgress, folder: OutputFolder) -> bool:
         """Returns whether the dataset now has the conversion."""
         request, state, count = self._request, self._state, len(self._sections)
         try:
@@ -184,7 +185,7 @@ class _Conversion:
                 if not all(is_whole(chains[number]) for number in request.share(part, count))
             ]
             if not missing:
-                self._publish(chains, at_once)
+                self._publish(chains, folder)
                 return True
         except MdsfsError:
             # Another run may have finished in the meantime, and removed what we were using.
@@ -198,45 +199,26 @@ class _Conversion:
         outcome.missing_parts = missing
         return False
 
-    def _earlier_encodings(self) -> dict[str, str] | None:
+    def _earlier_encodings(self) -> dict[str, str]:
         """Those of the dataset, or of the shards that version 1 has written."""
-        state, entry = self._state, None
-        if state.dataset.shards:
-            entry = state.dataset.shards[-1]
-        elif state.is_of_version_1:
-            entry = state.receipts.read(state.receipts.links()[0])[0].entry
-        return encodings_of(entry) if entry else None
+        state = self._state
+        if state.dataset.shards or not state.is_of_version_1:
+            return state.dataset.types
+        entry = state.receipts.read(state.receipts.links()[0])[0].entry
+        return encodings_of(entry) if entry else {}
 
-    def _publish(self, chains: Sequence[Chain], at_once: int) -> None:
-        links = [(n, link) for n, chain in enumerate(chains) for link in chain]
-        shards, samples, records = [], Counter[Input](), Counter[str]()
-        is_counted, scan_hash = True, xxhash.xxh3_64()
-        with tempfile.TemporaryFile() as scan, ThreadPoolExecutor(at_once) as reads:
-            scan.write(beside_index.opening(self._format.schema))
-            for start in range(0, len(links), _RECEIPTS_AT_ONCE):
-                sections, some = zip(*links[start : start + _RECEIPTS_AT_ONCE], strict=True)
-                found = reads.map(self._state.receipts.read, some)
-                for section, (receipt, record) in zip(sections, found, strict=True):
-                    shards += [receipt.entry] if receipt.entry else []
-                    scan.write(record)
-                    scan_hash.update(record)
-                    if not receipt.counts:
-                        is_counted = False
-                        continue
-                    records.update(receipt.counts.records)
-                    for span, count in receipt.counts.samples.items():
-                        samples[self._sections[section].spans[span][0]] += count
-            origins = [Origin(source.name, samples[source]) for source in self._inputs]
-            if not is_counted:
-                origins, records = [Origin(None, sum(s["samples"] for s in shards))], Counter()
+    def _publish(self, chains: Sequence[Chain], folder: OutputFolder) -> None:
+        with tempfile.TemporaryFile() as scan:
+            added, scan_hash = gather(chains, self._sections, self._state.receipts, folder, scan)
+            source, is_alone = self._inputs[0], len(self._inputs) == 1
+            if (
+                isinstance(source, Mounted)
+                and is_alone
+                and added.records.keys() & {READ, UNEVEN} == {READ}
+            ):
+                added = dataclasses.replace(added, made_from=source.origin)
             tokenizer = self._tokenizer
-            if tokenizer and records[CHANGED] and not self._request.recipe.tokenizer:
+            if tokenizer and CHANGED in added.records and not self._request.recipe.tokenizer:
                 tokenizer = tokenizer.without_ends()
-            self._state.publish(
-                self._inputs,
-                shards,
-                origins,
-                dict(records),
-                tokenizer,
-                (scan, scan_hash.hexdigest()),
-            )
+            added = dataclasses.replace(added, tokenizer=tokenizer)
+            self._state.publish(self._inputs, added, (scan, scan_hash))

@@ -13,7 +13,7 @@ from functools import partial
 
 from mdsfs.convert.inputs.model import Advance, Reading
 from mdsfs.convert.receipts import Chain, Receipts
-from mdsfs.convert.recipe import Samples
+from mdsfs.convert.recipe import Columns, Samples
 from mdsfs.convert.sections import PlacedBlock, Section
 from mdsfs.convert.settings import Settings
 from mdsfs.convert.shards import FullShard, Position, ShardFiller, ShardFormat
@@ -32,11 +32,12 @@ class Pipeline:
         workers: Workers,
         reading: Reading,
         shard_format: ShardFormat,
+        columns: Columns,
         settings: Settings,
         receipts: Receipts,
     ) -> None:
         self._workers, self._reading, self._format = workers, reading, shard_format
-        self._settings, self._receipts = settings, receipts
+        self._columns, self._settings, self._receipts = columns, settings, receipts
         self._failures: list[BaseException] = []
         self._call_records = _FIRST_CALL_RECORDS if reading.for_map else 1 << 62
         """--map may return far more than it is given, so it gets as much as gives `_CALL_BYTES`."""
@@ -95,7 +96,7 @@ class Pipeline:
         for placed in section.blocks(self._reading, advance):
             rest = range(max(start.record - placed.position, 0), placed.block.count)
             while numbers := rest[: self._call_records]:
-                arguments = placed.block, numbers, self._format.encodings, self._settings
+                arguments = placed.block, numbers, self._columns, self._settings
                 replies = self._workers.call(partial(placed.place, numbers), "encode", *arguments)
                 pending.append((placed, numbers, replies))
                 yield from fill(keep=self._workers.count + 2)

@@ -6,6 +6,8 @@ This is a stored format: docs/convert.md describes it.
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -13,6 +15,7 @@ import msgspec
 from mdsfs.convert.inputs.model import Input, Member, digest
 from mdsfs.convert.output_folder import OutputFolder
 from mdsfs.convert.settings import Settings
+from mdsfs.convert.shards import encodings_of
 from mdsfs.formats import facts
 from mdsfs.formats.facts import Facts, Origin, TokenizerFacts
 from mdsfs.formats.index import parse_index
@@ -51,6 +54,18 @@ class About(Facts, frozen=True):
     conversions: tuple[Finished, ...] = ()
 
 
+@dataclass(frozen=True)
+class Addition:
+    """What a conversion adds to the index."""
+
+    shards: Sequence[Entry]
+    types: Mapping[str, str]
+    origins: Sequence[Origin]
+    records: dict[str, int]
+    tokenizer: TokenizerFacts | None
+    made_from: tuple[str, ...] | None
+
+
 class Published:
     """The index as it was at one moment. `content` is None if there was none."""
 
@@ -74,6 +89,19 @@ class Published:
         self.conversions = {finished.id: finished for finished in self.about.conversions}
         self._last_section = max(map(section_in_version_1, self.names), default=-1)
 
+    @cached_property
+    def types(self) -> dict[str, str]:
+        """The true encoding of each column."""
+        stored = {name: e for shard in self.shards for name, e in encodings_of(shard).items()}
+        return stored | self.about.columns
+
+    def complete_columns(self) -> set[str]:
+        """Those that have a value in every sample."""
+        lists = {tuple(shard["column_names"]) for shard in self.shards}
+        return {name for name in self.types if all(name in names for names in lists)} - {
+            *self.about.columns
+        }
+
     def has(self, conversion: str, manifest: Manifest) -> bool:
         by_version_1 = manifest.version == 1 and manifest.first_section <= self._last_section
         return conversion in self.conversions or by_version_1
@@ -89,26 +117,23 @@ class Published:
             found |= dict(line.split() for line in content.decode().splitlines())
         return found
 
-    def extended(
-        self,
-        finished: Finished,
-        shards: Sequence[Entry],
-        origins: Sequence[Origin],
-        tokenizer: TokenizerFacts | None,
-        scans: Sequence[str],
-    ) -> bytes:
+    def extended(self, finished: Finished, added: Addition, scans: Sequence[str]) -> bytes:
         """The next index. Raises `DatasetError` if it would not mount."""
         earlier, total = self.about.inputs, sum(shard["samples"] for shard in self.shards)
         if sum(origin.samples for origin in earlier) != total:
             earlier = (Origin(None, total),)
+        stored = {item for shard in added.shards for item in encodings_of(shard).items()}
+        differing = {name: added.types[name] for name, e in stored if e != added.types[name]}
         about = About(
             revision=1 if self.content is None else self.about.revision + 1,
-            tokenizer=self.about.tokenizer if self.shards else tokenizer,
-            inputs=(*earlier, *origins),
+            tokenizer=self.about.tokenizer if self.shards else added.tokenizer,
+            columns=self.about.columns | differing,
+            made_from=None if self.shards else added.made_from,
+            inputs=(*earlier, *added.origins),
             scans=tuple(dict.fromkeys([*self.about.scans, *scans])),
             conversions=(*self.about.conversions, finished),
         )
-        changed = {"shards": [*self.shards, *shards], "mdsfs": msgspec.to_builtins(about)}
+        changed = {"shards": [*self.shards, *added.shards], "mdsfs": msgspec.to_builtins(about)}
         content = json.dumps(self.index | changed, sort_keys=True).encode()
         parse_index(content, {})
         return content
@@ -126,7 +151,3 @@ def hashes_of(member: Member) -> tuple[str, str]:
 def members_file(inputs: Iterable[Input]) -> bytes:
     members = (member for source in inputs for member in source.members)
     return "".join("{} {}\n".format(*hashes_of(member)) for member in members).encode()
-
-
-def encodings_of(entry: Mapping[str, Any]) -> dict[str, str]:
-    return dict(zip(entry["column_names"], entry["column_encodings"], strict=True))

@@ -35,6 +35,8 @@ class Receipt(msgspec.Struct, frozen=True):
     following: Position | None
     counts: Counts | None = None
     """Version 1 has none."""
+    types: dict[str, str] = {}
+    """The true encoding of each column, where the entry does not give it."""
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,9 @@ class Receipts:
         """Stores a shard, and returns its HASH."""
         place = f"{section:05d}.{number:05d}"
         content, entry, record, ending = None, None, b"", _EMPTY
+        types: dict[str, str] = {}
         if shard.samples:
-            content, entry, record = format.finish(shard)
+            content, entry, types, record = format.finish(shard)
             ending = "" if shard.following else _LAST
         hashed = digest([parent, entry, shard.following])
         if entry:
@@ -100,7 +103,7 @@ class Receipts:
                 if entry[key]:
                     entry[key]["basename"] = name = f"shard.{place}.{hashed}.mds{suffix}"
         # The receipt comes first, so that `remove` finds every shard.
-        receipt = json_frame(Receipt(entry, shard.following, shard.counts)) + record
+        receipt = json_frame(Receipt(entry, shard.following, shard.counts, types)) + record
         self._folder.create(f"{self.path}/{place}.{parent}.{hashed}{ending}", receipt)
         if content:
             self._folder.create(name, content)

@@ -6,7 +6,7 @@ import struct
 import sys
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from mdsfs.convert import columns
+from mdsfs.convert import columns, irregular
 from mdsfs.convert.inputs.model import Block, Record, RecordError
 from mdsfs.convert.settings import Settings
 from mdsfs.convert.tokenizing import Chats, Texts
@@ -26,8 +26,13 @@ from mdsfs.tokenizer import Ends
 
 MAX_SAMPLE_BYTES = (1 << 30) + (1 << 20)
 """The largest file that --files takes, and room for its path."""
-READ, SPELT, CHANGED = "read", "with_special_tokens", "with_changed_tokens"
-"""The kinds of records that are counted. The last are those whose `input_ids` --map changed."""
+# The kinds of records that are counted.
+READ, SPELT, LACKING = "read", "with_special_tokens", "with_absent_values"
+CHANGED = "with_changed_tokens"
+"""--map changed its `input_ids`."""
+UNEVEN = "without_one_sample"
+LARGE = "with_large_integer_in:"
+"""The name of a column follows."""
 
 _REPLY_BYTES = 16 << 20
 _DROP = "leave it out with --columns"
@@ -68,6 +73,16 @@ class Loaded:
     own_ends: Ends
 
 
+@dataclass(frozen=True)
+class Columns:
+    """What the first records, or the dataset, have settled."""
+
+    encodings: Mapping[str, str]
+    """In the order of the shards."""
+    may_widen: bool
+    """Whether a column of integers may still become one of floats."""
+
+
 class Guess(NamedTuple):
     encodings: dict[str, str]
     """The encoding that suits each value of one sample."""
@@ -87,6 +102,8 @@ class Samples:
     """For each sample, how many its record gave before."""
     noted: dict[str, list[int]]
     """The numbers of the records of each kind that is counted."""
+    is_regular: bool
+    """False if any sample may have the form that `irregular` describes."""
 
 
 class Converter:
@@ -94,12 +111,7 @@ class Converter:
 
     def __init__(self, recipe: Recipe, send: Callable[[Samples], None]) -> None:
         """`send` takes the first parts of a result that is too large to hold."""
-        self._recipe, self._kept, self._needed, self._send = (
-            recipe,
-            recipe.kept,
-            recipe.needed,
-            send,
-        )
+        self._recipe, self._needed, self._send = recipe, recipe.needed, send
         self._tokenizer: Texts | None = None
         if recipe.tokenizer:
             self._tokenizer = (Chats if recipe.chat else Texts)(
@@ -127,57 +139,60 @@ class Converter:
             error.number = self._number
             raise
 
-    def guesses(self, block: Block, limit: int) -> list[Guess]:
+    def guesses(self, block: Block, limit: int, whole: Container[str]) -> list[Guess]:
+        """A struct whose name is in `whole` stays one column."""
         found = []
-        for record, _, sample in islice(self._samples(block, range(block.count)), limit):
+        for record, _, sample in islice(self._samples(block, range(block.count), whole), limit):
             guessed, spelt = {}, None
             if self._tokenizer:
                 guessed, spelt = dict(self._tokenizer.encodings), self._tokenizer.look_at(sample)
             for name, value in sample.items():
-                if not isinstance(name, str):
-                    raise RecordError(f"--map gave a field the name {name!r}, which is not text")
-                is_untouched = name in block.encodings and name in record and record[name] is value
-                guessed[name] = block.encodings[name] if is_untouched else columns.guess(value)
+                guessed[name] = _guess(block, _flattened(record, block.structs, whole), name, value)
             found.append(Guess(guessed, spelt))
         return found
 
-    def encode(
-        self, block: Block, numbers: range, encodings: Mapping[str, str], settings: Settings
-    ) -> Samples:
-        """Converts the records with these numbers. `encodings` is in the order of the shards."""
+    def encode(self, block: Block, numbers: range, usual: Columns, settings: Settings) -> Samples:
+        """Converts the records with these numbers."""
+        tokenizer, encodings = self._tokenizer, usual.encodings
         if not self._map:
             self._check_declared(block, encodings)
-        tokenizer = self._tokenizer
-        encoders = {name: columns.encoder(encoding) for name, encoding in encodings.items()}
+        encoders = {name: self._encoder(name, encoding) for name, encoding in encodings.items()}
         if tokenizer:
             encoders[TOKEN_COLUMN] = columns.shaped
         fields = [(n, encoders[n], columns.fixed_size(encodings[n]) is None) for n in encodings]
         head = struct.Struct(f"<{sum(is_sized for _, _, is_sized in fields)}I")
-        names, pieces, total = encodings.keys(), list[bytes](), 0
+        names, pieces, total, is_regular = encodings.keys(), list[bytes](), 0, True
         sizes, records, ordinals = list[int](), list[int](), list[int]()
 
         def take() -> Samples:
-            arrays = [np.array(values, np.int64) for values in (sizes, records, ordinals)]
-            taken = Samples(
-                b"".join(pieces), bounds_of(arrays[0]), arrays[1], arrays[2], {**self._noted}
-            )
+            bounds, *numbers = (np.array(values, np.int64) for values in (sizes, records, ordinals))
+            data, noted = b"".join(pieces), dict(self._noted)
             for values in pieces, sizes, records, ordinals, self._noted:
                 values.clear()
-            return taken
+            return Samples(data, bounds_of(bounds), numbers[0], numbers[1], noted, is_regular)
 
-        for _, ordinal, sample in self._samples(block, numbers):
+        for record, ordinal, sample in self._samples(block, numbers, names):
             if tokenizer and tokenizer.tokenize(sample, settings):
                 self._note(SPELT)
-            if sample.keys() != names:
-                raise _other_fields(sample, names)
             values, value_sizes = [], []
+            differences: dict[str, irregular.Value] = {}
             for name, encode, is_sized in fields:
                 try:
-                    values.append(stored := encode(sample[name]))
+                    values.append(stored := encode(value := sample.get(name)))
                 except columns.MISFITS as error:
-                    raise _misfit(name, sample[name], encodings[name], error) from None
+                    differences[name] = self._difference(name, value, usual, error)
+                    values.append(stored := bytes(columns.fixed_size(encodings[name]) or 0))
                 if is_sized:
                     value_sizes.append(len(stored))
+            if not sample.keys() <= names:
+                record = _flattened(record, block.structs, names)
+                for name in sample:
+                    if name not in names and (value := sample[name]) is not None:
+                        guessed = columns.settle([_guess(block, record, name, value)])
+                        differences[name] = self._new_field(name, value, guessed)
+            if differences:
+                values.append(irregular.pack_differences(differences))
+                is_regular = False
             if (size := head.size + sum(map(len, values))) > MAX_SAMPLE_BYTES:
                 raise RecordError("its sample is over the limit of 1 GiB. Split it with --map")
             pieces.append(head.pack(*value_sizes))
@@ -190,6 +205,36 @@ class Converter:
                 total = 0
         return take()
 
+    def _encoder(self, name: str, encoding: str) -> columns.Encoder:
+        encode = columns.encoder(encoding)
+
+        def encode_int(value: Any) -> bytes:
+            stored = encode(value)
+            if not -irregular.MAX_EXACT <= value <= irregular.MAX_EXACT:
+                self._note(LARGE + name)
+            return stored
+
+        return encode_int if encoding == "int" else encode
+
+    def _difference(
+        self, name: str, value: Any, usual: Columns, error: Exception
+    ) -> irregular.Value:
+        encoding = usual.encodings[name]
+        if value is None:
+            self._note(LACKING)
+            return None
+        if usual.may_widen and encoding == "int" and isinstance(value, float):
+            return self._new_field(name, value, "float64")
+        raise _misfit(name, value, encoding, error) from None
+
+    def _new_field(self, name: str, value: Any, encoding: str) -> irregular.Value:
+        try:
+            return encoding, self._encoder(name, encoding)(value)
+        except columns.MISFITS as error:
+            if type(value) is int or (isinstance(value, list) and encoding != "json"):
+                return self._new_field(name, value, "json")
+            raise _misfit(name, value, encoding, error) from None
+
     def _note(self, kind: str) -> None:
         if self._last_noted.get(kind) != self._number:
             self._last_noted[kind] = self._number
@@ -199,26 +244,31 @@ class Converter:
         """Images of two formats are both bytes, so their values would not show the difference."""
         self._number = 0
         for name in block.encodings.keys() & encodings.keys() - {TOKEN_COLUMN}:
-            if columns.family(block.encodings[name]) != columns.family(encodings[name]):
+            ours, theirs = (columns.family(e[name]) for e in (block.encodings, encodings))
+            if ours != theirs and (ours, theirs) != ("arrays", "json"):
                 raise RecordError(
                     f"the column {name!r} is {block.encodings[name]} here, and {encodings[name]} "
                     f"in the first input: {_DROP}"
                 )
 
-    def _samples(self, block: Block, numbers: range) -> Iterator[tuple[Record, int, Record]]:
+    def _samples(
+        self, block: Block, numbers: range, whole: Container[str]
+    ) -> Iterator[tuple[Record, int, Record]]:
         """Yields each sample after its record and its ordinal. It is not tokenized yet."""
-        kept, needed, self._number = self._kept, self._needed, 0
+        needed, self._number = self._needed, 0
         for record in islice(block.records(), numbers.stop):
             if record is not None and self._number >= numbers.start:
                 self._noted[READ].append(self._number)
-                for ordinal, sample in (
-                    enumerate(self._mapped(record)) if self._map else ((0, record),)
-                ):
-                    if kept and needed:
-                        if missing := kept - sample.keys():
-                            raise columns.lacks(min(missing), sample, "Check --columns")
-                        sample = {name: sample[name] for name in needed if name in sample}
+                ordinal = -1
+                samples = enumerate(self._mapped(record)) if self._map else ((0, record),)
+                for ordinal, sample in samples:
+                    if block.structs:
+                        sample = _flattened(sample, block.structs, whole)
+                    if needed:
+                        sample = {n: v for n, v in sample.items() if is_wanted(n, needed)}
                     yield record, ordinal, sample
+                if ordinal:
+                    self._note(UNEVEN)
             self._number += 1
 
     def _mapped(self, record: Record) -> Iterator[Record]:
@@ -262,14 +312,38 @@ def _misfit(name: str, value: object, encoding: str, error: Exception) -> Record
     )
 
 
-def _other_fields(sample: Record, names: Iterable[str]) -> RecordError:
-    if missing := set(names) - sample.keys():
-        return RecordError(
-            f"it lacks the field {min(missing)!r}, which the first record has. "
-            f"Fill it in with --map, or {_DROP}"
-        )
-    extra = next(name for name in sample if name not in names)
-    return RecordError(f"it has a field {extra!r} that the first record lacks: {_DROP}")
+def is_wanted(name: str, wanted: Container[str]) -> bool:
+    """The name of a struct stands for all its fields."""
+    return name in wanted or ("." in str(name) and is_wanted(name.rpartition(".")[0], wanted))
+
+
+def _guess(block: Block, record: Record, name: str, value: object) -> str:
+    if not isinstance(name, str):
+        raise RecordError(f"--map gave a field the name {name!r}, which is not text")
+    is_untouched = name in block.encodings and name in record and record[name] is value
+    # A list with a null in it is no array, whatever its column's type is.
+    if is_untouched and not (isinstance(value, list) and None in value):
+        return block.encodings[name]
+    return columns.guess(value)
+
+
+def _flattened(
+    record: Record,
+    structs: Container[tuple[str, ...]],
+    whole: Container[str],
+    above: tuple[str, ...] = (),
+) -> Record:
+    flat: Record = {}
+    for key, value in record.items():
+        path = *above, key
+        name = ".".join(map(str, path)) if above else key
+        if path not in structs or name in whole:
+            flat[name] = value
+        elif isinstance(value, dict):
+            flat |= _flattened(value, structs, whole, path)
+        elif value is not None:
+            flat[name] = value
+    return flat
 
 
 def _load_function(name: str) -> tuple[Callable[[Record], Any], str]:

@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
@@ -11,10 +12,13 @@ import numpy as np
 import xxhash
 import zstandard
 
+from mdsfs.convert import irregular
 from mdsfs.convert.columns import fixed_size
 from mdsfs.convert.recipe import Samples
+from mdsfs.formats.conversion import build_sized_shard, check_size, collect, rows_of
 from mdsfs.formats.framing import Framing, header_size
-from mdsfs.formats.mds.encodings import mds_encoding
+from mdsfs.formats.mds.absent import restored
+from mdsfs.formats.mds.encodings import encoding_named
 from mdsfs.formats.model import Ints, ShardEntry
 from mdsfs.scan.beside_index import HASH, record_of
 
@@ -42,6 +46,17 @@ class FullShard:
     following: Position | None
     """Where the next shard begins, or None if this is the section's last."""
     counts: Counts
+    is_regular: bool
+
+
+class Stored(NamedTuple):
+    content: bytes | memoryview
+    entry: dict[str, Any]
+    """Its files have no names yet."""
+    types: dict[str, str]
+    """The true encoding of each column."""
+    record: bytes
+    """What a scan would find."""
 
 
 class ShardFormat:
@@ -50,41 +65,69 @@ class ShardFormat:
     def __init__(
         self, encodings: Mapping[str, str], size: int, compression: str | None, cores: int
     ) -> None:
-        self._threads = min(cores, 4)
         self.encodings, self.size, self.compression = encodings, size, compression
-        names, sizes = list(encodings), list(map(fixed_size, encodings.values()))
-        self._facts = {
-            "column_encodings": list(encodings.values()),
-            "column_names": names,
-            "column_sizes": sizes,
-            "compression": compression,
-            "format": "mds",
-            "hashes": [HASH],
-            "size_limit": size,
-            "version": 2,
-        }
-        self.preamble = json.dumps(self._facts).encode()
-        self.schema = Framing(names, list(map(mds_encoding, encodings.values(), sizes)), sizes)
+        self._threads = min(cores, 4)
+        self.preamble = json.dumps(self._facts(encodings)).encode()
 
-    def finish(self, shard: FullShard) -> tuple[bytes | memoryview, dict[str, Any], bytes]:
-        """Returns the file to store, its entry with no names yet, and what a scan would record."""
-
+    def finish(self, shard: FullShard) -> Stored:
         def described(content: bytes | bytearray) -> dict[str, Any]:
             return {"bytes": len(content), "hashes": {HASH: xxhash.xxh3_64_hexdigest(content)}}
 
-        raw = described(shard.raw)
-        entry = {**self._facts, "samples": shard.samples, "raw_data": raw, "zip_data": None}
-        view = memoryview(shard.raw)
-        record = record_of(
-            ShardEntry(shard.samples, len(view), raw["hashes"], [], self.schema),
-            lambda offset, size: bytes(view[offset : offset + size]),
-        )
-        if not self.compression:
-            return view, entry, record
-        # zstd gives the same bytes for any number of threads from 1 up, but others for 0.
-        stored = zstandard.ZstdCompressor(threads=self._threads).compress(view)
-        entry["zip_data"] = described(stored)
-        return stored, entry, record
+        raw, types, facts = shard.raw, dict(self.encodings), self._facts(self.encodings)
+        if not shard.is_regular and (found := irregular.rebuilt(raw, self.encodings)):
+            types, encodings, samples = found
+            facts = self._facts(encodings)
+            ends = np.cumsum(list(map(len, samples)))
+            raw = bytearray().join([_head(ends, json.dumps(facts).encode()), *samples])
+        entry = {**facts, "samples": shard.samples, "raw_data": described(raw), "zip_data": None}
+        content: bytes | memoryview = memoryview(raw)
+        record = scan_record(content, entry, types)
+        if self.compression:
+            # zstd gives the same bytes for any number of threads from 1 up, but others for 0.
+            content = zstandard.ZstdCompressor(threads=self._threads).compress(content)
+            entry["zip_data"] = described(content)
+        return Stored(content, entry, types, record)
+
+    def _facts(self, encodings: Mapping[str, str]) -> dict[str, Any]:
+        return {
+            "column_encodings": list(encodings.values()),
+            "column_names": list(encodings),
+            "column_sizes": list(map(fixed_size, encodings.values())),
+            "compression": self.compression,
+            "format": "mds",
+            "hashes": [HASH],
+            "size_limit": self.size,
+            "version": 2,
+        }
+
+
+def schema_of(encodings: Mapping[str, str]) -> Framing:
+    parsed = list(map(encoding_named, encodings.values()))
+    return Framing(list(encodings), parsed, [encoding.value_size for encoding in parsed])
+
+
+def encodings_of(entry: Mapping[str, Any]) -> dict[str, str]:
+    return dict(zip(entry["column_names"], entry["column_encodings"], strict=True))
+
+
+def scan_record(
+    raw: bytes | memoryview, entry: Mapping[str, Any], types: Mapping[str, str]
+) -> bytes:
+    """What a scan would record of a shard, as a mount caches it if its columns have these types."""
+    samples, stored = entry["samples"], schema_of(encodings_of(entry))
+    schema, changes = restored(stored, types)
+    if changes:
+        rows = partial(rows_of, bytes(raw), samples, stored, changes)
+        raw = collect(build_sized_shard(samples, rows, lambda: None)[1])
+    cached = ShardEntry(samples, len(raw), entry["raw_data"]["hashes"], [], schema)
+    return record_of(cached, lambda offset, size: bytes(raw[offset : offset + size]))
+
+
+def _head(ends: Ints, preamble: bytes) -> bytes:
+    """All that comes before samples which end at these offsets from the first one's start."""
+    offsets = np.concatenate([[0], ends]) + header_size(len(ends)) + len(preamble)
+    check_size(int(offsets[-1]))
+    return np.concatenate([[len(ends)], offsets]).astype("<u4").tobytes() + preamble
 
 
 class ShardFiller:
@@ -94,7 +137,7 @@ class ShardFiller:
         self._format, self._start = shard_format, start
         self._body = bytearray()
         self._ends: list[Ints] = []
-        self._count = 0
+        self._count, self._is_regular = 0, True
         self._by_span = Counter[int]()
         self._noted: dict[str, list[Ints]] = defaultdict(list)
 
@@ -113,6 +156,7 @@ class ShardFiller:
             self._ends.append(bounds[first + 1 : stop + 1] - bounds[first] + len(self._body))
             self._body += memoryview(samples.data)[bounds[first] : bounds[stop]]
             self._count += stop - first
+            self._is_regular &= samples.is_regular
             self._by_span[span] += stop - first
             if stop < len(records):
                 yield self._take(Position(int(records[stop]), int(samples.ordinals[stop])))
@@ -125,10 +169,9 @@ class ShardFiller:
         return header_size(self._count) + len(self._format.preamble)
 
     def _take(self, following: Position | None) -> FullShard:
-        offsets = np.concatenate([[0], *self._ends]) + self._head_size()
-        head = np.concatenate([[self._count], offsets]).astype("<u4").tobytes()
+        ends = np.concatenate([np.zeros(0, np.int64), *self._ends])
         # This moves the samples in place, where joining the parts would hold them twice.
-        self._body[:0] = head + self._format.preamble
+        self._body[:0] = _head(ends, self._format.preamble)
         records = {}
         for kind, pieces in self._noted.items():
             # The record that the next shard begins with counts there, as it does after a resume.
@@ -138,6 +181,7 @@ class ShardFiller:
             ]
             records[kind] = len(numbers) - len(later)
         counts = Counts(dict(+self._by_span), dict(+Counter(records)))
-        shard = FullShard(self._body, self._count, following, counts)
+        shard = FullShard(self._body, self._count, following, counts, self._is_regular)
+        self._is_regular = True
         self._body, self._ends, self._count, self._by_span = bytearray(), [], 0, Counter()
         return shard

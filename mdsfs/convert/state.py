@@ -18,18 +18,17 @@ from msgspec.structs import asdict, replace
 from mdsfs.convert.inputs.model import Input, Member, digest
 from mdsfs.convert.output_folder import NOTES, OutputFolder
 from mdsfs.convert.published import (
-    Entry,
+    Addition,
     Finished,
     Manifest,
     Published,
-    encodings_of,
     hashes_of,
     members_file,
     section_in_version_1,
 )
 from mdsfs.convert.receipts import Receipts
 from mdsfs.errors import DeniedError, UsageError
-from mdsfs.formats.facts import Origin, TokenizerFacts
+from mdsfs.formats.facts import TokenizerFacts
 from mdsfs.options import INDEX_NAME
 from mdsfs.scan import beside_index
 
@@ -131,11 +130,12 @@ class State:
         """Refuses samples that would make the dataset untrue to what it says of itself."""
         if not self.dataset.shards:
             return
-        if encodings != (theirs := encodings_of(self.dataset.shards[-1])):
-            raise UsageError(
-                f"--append needs the dataset's columns, {theirs}, but the inputs give "
-                f"{dict(encodings)}: match them with --columns or --map"
-            )
+        for name, theirs in self.dataset.types.items():
+            if encodings.get(name, theirs) != theirs:
+                raise self._folder.refusal(
+                    f"now has the column {name!r} as {theirs}, not {encodings[name]}",
+                    "run this command again",
+                )
         finished = *self._finished.values(), *self.dataset.conversions.values()
         files = {manifest.tokenizer for manifest in (*finished, self.manifest)} - {""}
         stored = self.dataset.about.tokenizer
@@ -172,13 +172,7 @@ class State:
         return self.dataset.has(self.id, self.manifest)
 
     def publish(
-        self,
-        inputs: Sequence[Input],
-        shards: Sequence[Entry],
-        origins: Sequence[Origin],
-        records: dict[str, int],
-        tokenizer: TokenizerFacts | None,
-        scan: tuple[IO[bytes], str],
+        self, inputs: Sequence[Input], added: Addition, scan: tuple[IO[bytes], str]
     ) -> None:
         """Writes what lies beside the index, and then the index. `scan` comes with its hash."""
         members = members_file(inputs)
@@ -187,8 +181,8 @@ class State:
             **asdict(self.manifest),
             id=self.id,
             members=f"index.{self.id}.{xxhash.xxh3_64_hexdigest(members)}.mdsfs-inputs",
-            samples=sum(shard["samples"] for shard in shards),
-            records=records,
+            samples=sum(shard["samples"] for shard in added.shards),
+            records=added.records,
         )
         scans = [beside_index.NAME] * self._has_scan_of_version_1 + [scan_name]
         self._folder.create(scan_name, scan[0])
@@ -202,9 +196,8 @@ class State:
                     "has just been given some of these inputs by another run",
                     "run this command again, to add the rest",
                 )
-            if shards:
-                self.check_fits(encodings_of(shards[0]), tokenizer)
-            new = self.dataset.extended(finished, shards, origins, tokenizer, scans)
+            self.check_fits(added.types, added.tokenizer)
+            new = self.dataset.extended(finished, added, scans)
             if old is not None:
                 self._folder.create(kept := f"index.{self.dataset.about.revision}.json", old)
                 if self._folder.read(kept) != old:

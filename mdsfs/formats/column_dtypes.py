@@ -5,8 +5,7 @@ Formats that are converted from tables or text apply `NAME=json` themselves, bef
 
 import json
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 
@@ -14,7 +13,7 @@ import msgspec
 import numpy as np
 
 from mdsfs.errors import MalformedError, UsageError
-from mdsfs.formats.conversion import build_sized_shard, converted, read_whole, rows_of
+from mdsfs.formats.conversion import Change, with_changes
 from mdsfs.formats.encodings.arrays import (
     BFLOAT16,
     Array,
@@ -29,7 +28,7 @@ from mdsfs.formats.encodings.numbers import NUMBER_DTYPES
 from mdsfs.formats.encodings.optional import NULL, PRESENT, Optional, unfit
 from mdsfs.formats.encodings.plain import Json, RawBytes, Unknown
 from mdsfs.formats.framing import Framing, SizedFraming
-from mdsfs.formats.model import Incoming, Index, ShardEntry, Unpacked
+from mdsfs.formats.model import Index
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +37,6 @@ _CHOICES = (*NUMBER_DTYPES, BFLOAT16, "bool", "complex64", "complex128", JSON)
 
 _JSON_TYPES: Mapping[str, set[type]] = {"i": {int}, "u": {int}, "f": {int, float}, "b": {bool}}
 """The elements of a JSON list that an array of each kind of dtype takes."""
-
-_Change = Callable[[bytes], bytes]
 
 
 def check_dtypes(column_dtypes: Mapping[str, str]) -> dict[str, str]:
@@ -52,34 +49,15 @@ def check_dtypes(column_dtypes: Mapping[str, str]) -> dict[str, str]:
 
 
 def apply_dtypes(index: Index, dtypes: Mapping[str, str]) -> Index:
-    applied = [_apply_to_schema(schema, dtypes) for schema in index.schemas]
-    if all(schema is old for (schema, _), old in zip(applied, index.schemas, strict=True)):
-        return index
-    widened = {schema.columns[n].name for schema, changes in applied for n in changes}
-    stored_entry, schema_numbers = index.entry, index.schema_numbers
-
-    def entry(shard: int) -> ShardEntry:
-        schema, changes = applied[schema_numbers[shard]]
-        found = stored_entry(shard)
-        if changes:
-            found = converted(found, partial(_unpack, changes))
-        return replace(found, schema=schema)
-
-    return replace(
-        index,
-        schemas=[schema for schema, _ in applied],
-        entry=entry,
-        exact_raw_sizes=index.exact_raw_sizes and not widened,
-        conversions={**index.conversions, **{column: dtypes[column] for column in widened}},
-    )
+    return with_changes(index, [_apply_to_schema(s, dtypes) for s in index.schemas], dtypes)
 
 
-def _apply_to_schema(schema: Any, dtypes: Mapping[str, str]) -> tuple[Framing, dict[int, _Change]]:
+def _apply_to_schema(schema: Any, dtypes: Mapping[str, str]) -> tuple[Framing, dict[int, Change]]:
     """Returns the new schema, and how to change the values of each column that needs it."""
     assert isinstance(schema, Framing)
     names = [column.name for column in schema.columns]
     encodings = list(schema.encodings)
-    changes: dict[int, _Change] = {}
+    changes: dict[int, Change] = {}
     for number, (name, stored) in enumerate(zip(names, schema.encodings, strict=True)):
         if name in dtypes:
             encodings[number], change = _declare(name, stored, dtypes[name])
@@ -92,10 +70,12 @@ def _apply_to_schema(schema: Any, dtypes: Mapping[str, str]) -> tuple[Framing, d
     return schema if encodings == list(schema.encodings) else schema.with_encodings(encodings), {}
 
 
-def _declare(column: str, stored: RawBytes, declared: str) -> tuple[RawBytes, _Change | None]:
+def _declare(column: str, stored: RawBytes, declared: str) -> tuple[RawBytes, Change | None]:
     if isinstance(stored, Optional):
         present, change = _declare(column, stored.present, declared)
-        return Optional(present), change and partial(Optional.change, change)
+        return Optional(present, nullable=stored.is_nullable), change and partial(
+            Optional.change, change
+        )
     if declared == JSON:
         if stored.extension == "bin":
             return Json(stored.name, stored.value_size), None
@@ -166,11 +146,6 @@ def _parse_json(text: bytes) -> Any:
         return msgspec.json.decode(text)
     except msgspec.DecodeError:
         return json.loads(text)
-
-
-def _unpack(changes: Mapping[int, _Change], entry: ShardEntry, incoming: Incoming) -> Unpacked:
-    rows = partial(rows_of, read_whole(entry, incoming), entry.samples, entry.schema, changes)
-    return build_sized_shard(entry.samples, rows, incoming.progress)
 
 
 @lru_cache(maxsize=1024)

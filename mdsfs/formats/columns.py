@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from mdsfs.errors import DatasetError
 from mdsfs.formats.encodings.arrays import MixedArrays, can_widen
+from mdsfs.formats.encodings.optional import Optional
 from mdsfs.formats.limits import MAX_COLUMN_NAME_BYTES, MAX_COLUMNS
 from mdsfs.formats.model import Encoding
 
@@ -42,6 +44,12 @@ def check_column_names(names: Sequence[str]) -> None:
 
 def common_encoding(first: Encoding, second: Encoding) -> Encoding | None:
     """Returns what describes a column that has both encodings, or None if they conflict."""
+    if first.is_nullable or second.is_nullable:
+        present: list[Any] = [getattr(e, "present", e) for e in (first, second)]
+        common: Any = common_encoding(*present)
+        if common is present[0] and first.is_nullable:
+            return first
+        return common and Optional(common, nullable=True)
     if first.is_array and second.is_array:
         if first.dtype is None or second.dtype is None:
             agree = first.dtype is second.dtype and first.name == second.name

@@ -21,10 +21,21 @@ from mdsfs.formats.encodings.arrays import reader_of
 from mdsfs.formats.framing import header_size
 from mdsfs.formats.hashes import Digests
 from mdsfs.formats.limits import MAX_SHARD_BYTES
-from mdsfs.formats.model import UNCOMPRESSED, Incoming, Schema, ShardEntry, Unpacked, bounds_of
+from mdsfs.formats.model import (
+    UNCOMPRESSED,
+    Incoming,
+    Index,
+    Schema,
+    ShardEntry,
+    Unpacked,
+    bounds_of,
+)
 
 Row = Sequence[bytes]
 """The stored values of one sample. A malformed sample has none."""
+
+Change = Callable[[bytes], bytes]
+"""Gives a stored value its form in the converted shard."""
 
 _BLOCK_BYTES = 1 << 20
 
@@ -42,6 +53,41 @@ def converted(entry: ShardEntry, unpack: Callable[[ShardEntry, Incoming], Unpack
     """Returns the entry of the shard that `unpack(entry, incoming)` makes from this one's files."""
     forms = [replace(form, compression=form.compression or UNCOMPRESSED) for form in entry.forms]
     return replace(entry, raw_hashes={}, forms=forms, unpack=partial(unpack, entry))
+
+
+def with_changes(
+    index: Index, changed: Sequence[tuple[Schema, Mapping[int, Change]]], types: Mapping[str, str]
+) -> Index:
+    """`changed` has, for each schema, its successor and how some columns' values become those.
+
+    `types` names what those columns become.
+    """
+    if all(schema is old for (schema, _), old in zip(changed, index.schemas, strict=True)):
+        return index
+    names = {schema.columns[n].name for schema, changes in changed for n in changes}
+    stored_entry, schema_numbers = index.entry, index.schema_numbers
+
+    def entry(shard: int) -> ShardEntry:
+        schema, changes = changed[schema_numbers[shard]]
+        found = stored_entry(shard)
+        if changes:
+            found = converted(found, partial(_unpack_changed, changes))
+        return replace(found, schema=schema)
+
+    return replace(
+        index,
+        schemas=[schema for schema, _ in changed],
+        entry=entry,
+        exact_raw_sizes=index.exact_raw_sizes and not names,
+        conversions={**index.conversions, **{column: types[column] for column in names}},
+    )
+
+
+def _unpack_changed(
+    changes: Mapping[int, Change], entry: ShardEntry, incoming: Incoming
+) -> Unpacked:
+    rows = partial(rows_of, read_whole(entry, incoming), entry.samples, entry.schema, changes)
+    return build_sized_shard(entry.samples, rows, incoming.progress)
 
 
 def read_whole(entry: ShardEntry, incoming: Incoming) -> bytes:
@@ -110,7 +156,7 @@ def build_sized_shard(
 
 
 def rows_of(
-    raw: bytes, samples: int, schema: Schema, changes: Mapping[int, Callable[[bytes], bytes]]
+    raw: bytes, samples: int, schema: Schema, changes: Mapping[int, Change]
 ) -> Iterator[Row]:
     """Yields the rows of a raw shard, with the values of some columns changed."""
     read = reader_of(raw)

@@ -45,6 +45,13 @@ class Facts(msgspec.Struct, frozen=True):
     inputs: tuple[Origin, ...] = ()
     scans: tuple[Annotated[str, msgspec.Meta(pattern=r"^index\.[\w.-]+$")], ...] = ()
     """The files beside the index that together hold what a scan would find."""
+    columns: dict[str, str] = {}
+    """The true encoding of each column that some shards store in another: see `mds.absent`."""
+    made_from: tuple[str, ...] | None = None
+    """Set if each sample came from that of the same number at the top of a mount.
+
+    It has that mount's fingerprint, and its content fingerprints joined by commas, or else "".
+    """
 
 
 class _Version(msgspec.Struct):

@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 from mdsfs.errors import DamagedError, MalformedError, MdsfsError
 from mdsfs.formats.block import Block
 from mdsfs.formats.encodings.arrays import ShapedArray
-from mdsfs.formats.encodings.plain import UNDECIDED, RawBytes
+from mdsfs.formats.encodings.optional import Optional
+from mdsfs.formats.encodings.plain import ABSENT, UNDECIDED, RawBytes
 from mdsfs.formats.model import (
     MALFORMED,
     Column,
@@ -99,7 +100,8 @@ class Framing:
         self._variable = [number for number, size in enumerate(sizes) if size is None]
         self._head = struct.Struct(f"<{len(self._variable)}I")
         self._min_sample_size = self._head.size + sum(self._fixed)
-        self._shaped = {n: e for n, e in enumerate(encodings) if isinstance(e, ShapedArray)}
+        inner = [e.present if isinstance(e, Optional) else e for e in encodings]
+        self._shaped = {n: e for n, e in enumerate(inner) if isinstance(e, ShapedArray)}
 
         # With many small values, a full table would be larger than its shard. So it has no array
         # for sizes that are the same in all samples, or for file sizes that equal the value sizes.
@@ -210,6 +212,9 @@ class Framing:
         found[0] = sizes.cumsum(axis=0) - sizes + (bounds[rows] + self._head.size)
         found[1] = sizes
         stored = {number: found[:2, number].copy() for number in self._shaped}
+        for number, spans_of_arrays in stored.items():
+            if isinstance(self.encodings[number], Optional):
+                spans_of_arrays += [[1], [-1]]  # Its first byte is not the array's.
         for encoding, numbers in self._to_measure.items():
             starts, value_sizes, file_sizes = column = found[:, numbers].reshape(3, -1)
             skips, file_sizes[:] = encoding.measure_many(block, starts, value_sizes)
@@ -217,6 +222,8 @@ class Framing:
             spans = column[:2, undecided].T.tolist()
             starts += skips
             value_sizes -= skips
+            if encoding.is_nullable:
+                column[1:, file_sizes == ABSENT] = [[MALFORMED], [0]]
             if spans:
                 entries = [_table_entry(encoding, block.read, *span) for span in spans]
                 column[:, undecided] = np.transpose(entries)

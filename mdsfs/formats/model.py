@@ -27,7 +27,10 @@ Shapes = tuple[Ints, Ints]
 UNCOMPRESSED = "none"
 
 MALFORMED = 0xFFFF_FFFF
-"""The size that a `ColumnTable` gives to a file that cannot be made from its stored value."""
+"""The size that a `ColumnTable` gives to a file that cannot be made from its stored value.
+
+An absent value has it as the size in `values/`, and 0 as the size in `samples/`.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,8 @@ class Encoding(Protocol):
     extension: str
     """The extension of the file in `samples/`, without the dot."""
     is_array: bool
+    is_nullable: bool
+    """Whether single values may be absent."""
     dtype: np.dtype[Any] | None
     """The dtype of a number or of an array's elements, if the index fixes it."""
     shape: tuple[int, ...] | None
@@ -95,6 +100,9 @@ class ColumnTable:
     """The stored shapes, in order of row. An array of one axis is left out: its size tells it."""
     fixed_shape: tuple[int, ...] | None = None
     """The shape of every value, if this shard's entry in the index fixes it."""
+
+    def absent(self, rows: Ints | slice) -> NDArray[np.bool_]:
+        return is_absent(self.value_sizes[rows], self.file_sizes[rows])
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +228,11 @@ class Index:
     @property
     def tokenizer(self) -> TokenizerFacts | None:
         return self.facts.tokenizer
+
+
+def is_absent(value_sizes: NDArray[np.uint32], file_sizes: NDArray[np.uint32]) -> NDArray[np.bool_]:
+    absent: NDArray[np.bool_] = (value_sizes == MALFORMED) & (file_sizes == 0)
+    return absent
 
 
 def bounds_of(sizes: NDArray[np.integer[Any]]) -> Ints:

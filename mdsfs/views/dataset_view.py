@@ -17,6 +17,8 @@ from mdsfs.views.pieces import MISSING, FilePieces, Pieces, group_by_shard
 
 Rows = TypeVar("Rows", int, Ints)
 
+NO_FILE = MISSING - 1
+
 
 class DatasetView(ABC):
     """Rows that are numbered from 0, shard after shard. Each row is made from one shard.
@@ -58,6 +60,14 @@ class DatasetView(ABC):
         """Returns which shards have the column, or None if all do."""
         return None
 
+    def may_lack(self, column: str) -> bool:
+        """Whether the index allows a row to have no value in the column."""
+        return self.columns[column].encoding.is_nullable or self.shards_with(column) is not None
+
+    def present(self, shard: int, table: ShardTable, rows: Ints, column: str) -> NDArray[np.bool_]:
+        """Returns which of these rows have a value in the column."""
+        return np.ones(len(rows), np.bool_)
+
     def stored_bytes(self) -> int:
         """Returns about how many bytes all the rows have together."""
         return int(self.dataset.raw_sizes[np.diff(self.firsts) > 0].sum())
@@ -69,7 +79,8 @@ class DatasetView(ABC):
     def sizes_now(self, shard: int, rows: Rows, column: str, *, bare: bool) -> Rows | None:
         """Returns the sizes of files, if they are known without the shard. Some may be `MISSING`.
 
-        `bare` is true for the files in `values/`, and false for those in `samples/`.
+        That of an absent value is `NO_FILE`. `bare` is true for the files in `values/`, and false
+        for those in `samples/`.
         """
         return None
 
@@ -77,10 +88,13 @@ class DatasetView(ABC):
     def value_files(
         self, shard: int, table: ShardTable, rows: Ints, columns: Sequence[str]
     ) -> FilePieces:
-        """Returns the files in `values/`, column after column. An absent column's are empty."""
+        """Returns the files in `values/`, column after column. An absent value's is empty."""
 
     def sample_files(self, shard: OpenShard, rows: Ints, column: str) -> FilePieces:
-        """Returns the files in `samples/`, for a column that the shard has."""
+        """Returns the files in `samples/`, for a column that the shard has.
+
+        That of an absent value is `MISSING`.
+        """
         encoding = self.columns[column].encoding
         assert encoding.dtype is not None
         values = self.value_files(shard.number, shard.table(), rows, [column])

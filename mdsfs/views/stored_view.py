@@ -8,10 +8,19 @@ from numpy.typing import NDArray
 
 from mdsfs.formats.encodings.arrays import BareArray
 from mdsfs.formats.encodings.optional import Optional
-from mdsfs.formats.model import MALFORMED, Column, ColumnTable, Ints, Schema, Shapes, ShardTable
+from mdsfs.formats.model import (
+    MALFORMED,
+    Column,
+    ColumnTable,
+    Ints,
+    Schema,
+    Shapes,
+    ShardTable,
+    is_absent,
+)
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
-from mdsfs.views.dataset_view import DatasetView, Rows, RowsByShard
+from mdsfs.views.dataset_view import NO_FILE, DatasetView, Rows, RowsByShard
 from mdsfs.views.headers import npy_files
 from mdsfs.views.pieces import LENGTH, MISSING, SOURCE, START, FilePieces, Pieces
 from mdsfs.views.reader import read_pieces
@@ -44,6 +53,11 @@ class StoredView(DatasetView):
         has_column = self.dataset.shards_with(column)
         return None if (has_column | (np.diff(self.firsts) == 0)).all() else has_column
 
+    def present(self, shard: int, table: ShardTable, rows: Ints, column: str) -> NDArray[np.bool_]:
+        if (found := table.columns.get(column)) is None:
+            return np.zeros(len(rows), np.bool_)
+        return ~found.absent(self.stored_rows(shard, rows))
+
     def stored_bytes(self) -> int:
         shares = np.diff(self.firsts) / self.dataset.samples.clip(1)
         return int(shares @ self.dataset.raw_sizes)
@@ -56,8 +70,11 @@ class StoredView(DatasetView):
             self.stored_rows(shard, rows),
         )
         if isinstance(rows, int):
+            if known.value_sizes.item(stored) == MALFORMED and not known.file_sizes.item(stored):
+                return NO_FILE
             return MISSING if (size := sizes.item(stored)) == MALFORMED else int(size)
-        return _marked(sizes.take(stored).astype(np.int64))
+        absent = is_absent(known.value_sizes.take(stored), known.file_sizes.take(stored))
+        return np.where(absent, NO_FILE, _marked(sizes.take(stored).astype(np.int64)))
 
     def value_files(
         self, shard: int, table: ShardTable, rows: Ints, columns: Sequence[str]
@@ -78,6 +95,8 @@ class StoredView(DatasetView):
         encoding = schema.columns[self._places_in(schema)[column]].encoding
         values = self.value_files(shard.number, table, rows, [column])
         found: ColumnTable = table.columns[column]
+        if encoding.is_nullable:
+            values.sizes[found.absent(self.stored_rows(shard.number, rows))] = MISSING
         if encoding.max_growth == 0:
             return values
         if isinstance(encoding, Optional):  # The files in `values/` lack its first byte.
@@ -87,6 +106,7 @@ class StoredView(DatasetView):
             return npy_files(values, dtype, encoding.shape)
         # The rest is slower, because each value has to be read.
         valid = found.file_sizes.take(self.stored_rows(shard.number, rows)) != MALFORMED
+        valid &= values.sizes != MISSING
         if encoding.is_array or not valid.all():
             return FilePieces.of_files(
                 [

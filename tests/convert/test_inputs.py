@@ -91,11 +91,7 @@ def test_inputs_keep_their_order_and_small_files_share_shards(tmp_path, convert)
         (b"[1]", "not a JSON object"),
         (b'{"id": 1, "text": "\xff"}', "utf-8"),
         (b'{"id": 1, "text": "\\ud800"}', "not valid Unicode"),
-        (b'{"id": 1}', "lacks the field 'text'.*--map"),
-        (b'{"id": 1, "text": "", "more": 1}', "field 'more'.*--columns"),
-        (b'{"id": 1, "text": null}', "'text' is null.* str"),
         (b'{"id": "1", "text": ""}', "'id' is '1'.* int"),
-        (b'{"id": 1.5, "text": ""}', "'id' is 1.5"),
         (b'{"id": true, "text": ""}', "'id' is True"),
         (b'{"id": 9223372036854775808, "text": ""}', "'id' is 9"),
         (b'{"id": 1, "text": "%b"}' % (b"x" * (1 << 20)), "over the limit of 1 MiB"),
@@ -215,11 +211,9 @@ def test_parquet_keeps_its_values_and_the_dtypes_of_its_lists(tmp_path, convert,
         }
     )
     pq.write_table(table, source := tmp_path / "in.parquet", row_group_size=150)
-    with pytest.raises(DatasetError, match=r"in\.parquet, row 1901: the field 'late' is null"):
-        convert(source, tmp_path / "failed", shard_size=2048)
     convert(source, out, shard_size=2048, columns=tuple(table.column_names[:-1]))
-    as_text = {"day": "2020-01-02", "price": "1.10", "image": {"bytes": "YWJj", "path": None}}
-    assert read(out) == [row | as_text for row in table.drop(["late"]).to_pylist()]
+    changed = {"day": "2020-01-02", "price": "1.10", "image.bytes": b"abc"}
+    assert read(out) == [row | changed for row in table.drop(["late", "image"]).to_pylist()]
     assert encodings(out)["ids"] == "ndarray:uint16"
     convert(source, tmp_path / "mapped", code="f = lambda record: {'ids': record['ids'] + [7]}")
     assert read(tmp_path / "mapped")[2] == {"ids": [2, 2, 7]}

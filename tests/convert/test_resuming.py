@@ -191,7 +191,7 @@ def test_a_store_that_fails_for_a_while_is_waited_for(source, convert, minio, mo
 def test_a_mended_input_is_converted_again_and_the_rest_is_kept(
     tmp_path, source, convert, out, caplog
 ):
-    write(source / "c.jsonl", [*ROWS[:200], {"id": None}])
+    write(source / "c.jsonl", [*ROWS[:200], {"id": "x"}])
     with pytest.raises(DatasetError, match=r"c\.jsonl, line 201"):
         convert(source, out, shard_size=2048)
     write(source / "c.jsonl", ROWS[100:110])
@@ -227,7 +227,7 @@ def test_a_folder_with_other_files_is_refused_untouched(source, convert, out, na
 
 def test_another_command_is_refused_unless_nothing_was_written(tmp_path, source, convert, out):
     with pytest.raises(DatasetError, match="line 2"):
-        convert(write(tmp_path / "bad.jsonl", [{"a": 1}, {"b": 1}]), out)
+        convert(write(tmp_path / "bad.jsonl", [{"a": 1}, {"a": "b"}]), out)
     convert(source, out, shard_size=2048, part=1, parts=2)
     with pytest.raises(UsageError, match="unfinished conversion with other arguments"):
         convert(source, out, shard_size=2048, columns=("id",))
@@ -365,7 +365,7 @@ def test_counts_do_not_depend_on_parts_or_interruptions(source, convert, out, mo
         convert(source, out, **settings)
     convert(source, out, part=2, parts=2, **settings)
     finished = convert(source, out, part=1, parts=2, **settings).finished
-    assert (finished.records, finished.samples) == ({"read": 400}, 660)
+    assert (finished.records["read"], finished.samples) == (400, 660)
     assert [origin["samples"] for origin in about(out)["inputs"]] == [510, 150]
 
 

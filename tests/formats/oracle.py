@@ -93,7 +93,8 @@ def _serve_value(encoding, read, start, size) -> Served:
 
 
 def _check_table(column, row, read, served: Served) -> None:
-    assert column.file_sizes[row] == (MALFORMED if served.file is None else len(served.file))
+    no_file = 0 if served.json == b"null" and column.absent(row) else MALFORMED
+    assert column.file_sizes[row] == (no_file if served.file is None else len(served.file))
     if served.value is None:
         assert column.value_sizes[row] == MALFORMED
         return

@@ -1,6 +1,5 @@
 """Parquet files with no index mount from their footers."""
 
-import json
 import os
 import re
 import time
@@ -131,13 +130,14 @@ def test_which_files_a_source_stands_for(tmp_path, source, names):
     assert opened(f"{tmp_path}/{source}").sources[0].index.names() == names
 
 
-def test_a_column_with_a_null_or_another_type_in_any_file_is_json(tmp_path, mount):
+def test_a_column_with_another_type_in_any_file_is_json_and_a_null_is_absent(tmp_path, mount):
     tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(np.arange(6).reshape(1, 2, 3))
     write(tmp_path / "0.parquet", text=["a"], ids=pa.array([[1]], pa.list_(pa.int32())), t=tensor)
     write(tmp_path / "1.parquet", text=[])
     write(tmp_path / "2.parquet", t=tensor, ids=[[2, 3]], text=pa.array([None], pa.string()))
     served = mount(tmp_path, column_dtype="ids=uint16")
-    assert [json.loads(content(served.sample("text", n, "json"))) for n in (0, 1)] == ["a", None]
+    assert content(served.sample("text", 0, "txt")) == b"a"
+    assert row_of(served, 1)["text"] is None
     assert_npy(content(served.sample("ids", 1)), np.array([2, 3], np.uint16))
     assert_npy(content(served.sample("t", 1)), np.arange(6).reshape(2, 3))
 
@@ -191,9 +191,9 @@ def test_a_table_is_refused_however_its_files_are_reached(tmp_path, log, file, k
 
 def test_files_that_do_not_belong_together_are_named(tmp_path):
     write(tmp_path / "test-0.parquet")
-    write(tmp_path / "z.parquet", n=[1])
+    pq.write_table(pa.table({"n": [1]}), tmp_path / "z.parquet")
     with pytest.raises(
-        DatasetError, match=r"'test-0.parquet' and 'z.parquet' has the column 'ids'"
+        DatasetError, match=r"'test-0.parquet' and 'z.parquet' have no column in common"
     ):
         opened(tmp_path)
     os.truncate(tmp_path / "z.parquet", 50)
@@ -239,5 +239,11 @@ def test_the_stored_index_of_version_1_opens():
     assert (index.format, index.names()) == ("parquet", ["a.parquet", "b/c.parquet"])
     assert index.samples.tolist() == [2, 3]
     assert index.conversions == {"text": "json", "t": "list<float32>[2,3]"}
-    columns = ("text", "string"), ("t", "list<float32>[2,3]")
+    assert read_footers(data) == {}, "its footers are read again, as kinds have changed"
+
+
+def test_the_stored_index_of_version_2_opens():
+    data = (Path(__file__).parent / "stored/footers-2.json").read_bytes()
+    assert parse_index(data, {}).conversions == {"text": "string?", "took": "string+?"}
+    columns = ("text", "string"), ("took", "string+")
     assert read_footers(data)["a.parquet"] == Footer('900-"tag"', 900, 2, columns)

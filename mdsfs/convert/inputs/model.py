@@ -42,6 +42,8 @@ class Block:
     """Yields `count` items, of which None stands for a blank line."""
     encodings: Mapping[str, str] = field(default_factory=dict)
     """The MDS encoding of each column, if the input declares them."""
+    structs: Collection[tuple[str, ...]] = ()
+    """The paths of the dictionaries whose fields are columns, such as `image.bytes`."""
 
 
 class Member(Protocol):

@@ -31,6 +31,7 @@ _BUCKET = 10_000
 _MEASURED_SAMPLES = 32
 _BATCH_BYTES, _MAX_BATCH_SIZE = 1 << 20, 1024
 _TENSOR_DTYPES = {f"{n[0].upper()}{8 * np.dtype(n).itemsize}": n for n in NUMBER_DTYPES}
+_TENSOR_DTYPES["BOOL"] = "bool"
 _BYTES_BY_EXTENSION = {".jpg": "jpeg", ".png": "png", ".pkl": "pkl"}
 
 
@@ -61,6 +62,11 @@ class Mounted:
             # A plan has the fingerprint of the folder above it.
             self.version = digest([facts["fingerprint"], facts.get("plan")])
             self.tokenizer = msgspec.convert(facts.get("tokenizer"), TokenizerFacts | None)
+            self.origin: tuple[str, ...] | None = None
+            """As `Facts.made_from`, if this is the top of the mount."""
+            if (folder / "status.json").exists():
+                content = facts["content_fingerprints"]
+                self.origin = facts["fingerprint"], ",".join(content) if all(content) else ""
             unshuffled, above = facts, folder.resolve()
             while unshuffled.get("plan"):
                 above = above.parents[1]

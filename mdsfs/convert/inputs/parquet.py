@@ -1,7 +1,7 @@
 """A Parquet file."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,14 +11,20 @@ import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
 from mdsfs.convert.inputs.model import Advance, Block, Member, Reading, Record, RecordError
 from mdsfs.errors import DatasetError
-from mdsfs.formats.litdata.parquet import tensor_shape
+from mdsfs.formats.arrow_columns import (
+    LIST,
+    is_pandas_index,
+    leaves,
+    parquet_batches,
+    partition_values,
+    python_values,
+)
 
 if TYPE_CHECKING:
     from mdsfs.convert.inputs.stored_file import InputFile
 
 _BUFFER_BYTES = 4 << 20
 _MAX_BLOCK_ROWS = 2048
-"""A row group's size counts a repeated value once, so it cannot bound a block by itself."""
 
 
 class Parquet:
@@ -35,19 +41,22 @@ class Parquet:
         names = file.schema_arrow.names
         if len(set(names)) < len(names):
             raise DatasetError(f"{self.name} has two columns of one name: rename one")
+        names = [name for name in names if not is_pandas_index(name)]
         # If no name matches, reading them all lets the message say which columns there are.
-        wanted = [name for name in names if name in (reading.columns or ())] or None
+        asked = {*(reading.columns or ())} | {n.partition(".")[0] for n in reading.columns or ()}
+        wanted = [name for name in names if name in asked] or names
+        partitions = {k: v for k, v in partition_values(self._file.path).items() if k not in names}
         groups = self._row_groups(file, span)
-        for group in groups:
-            facts = file.metadata.row_group(group)
-            rows = reading.block_bytes * facts.num_rows // max(facts.total_byte_size, 1)
-            rows = min(max(rows, 1), _MAX_BLOCK_ROWS)
-            try:
-                for batch in file.iter_batches(rows, [group], wanted, use_threads=False):
-                    advance(len(span) * len(batch) // (len(groups) * facts.num_rows))
-                    yield Block(len(batch), partial(_records, batch, reading.for_map))
-            except (pa.ArrowException, OSError) as error:
-                raise RecordError(f"{error}. Get an undamaged copy of the file") from None
+        total = sum(file.metadata.row_group(group).num_rows for group in groups)
+        limits = _MAX_BLOCK_ROWS, reading.block_bytes
+        try:
+            for batch in parquet_batches(
+                partial(self._open, file.metadata), groups, wanted, limits
+            ):
+                advance(len(span) * len(batch) // total)
+                yield block_of(batch, reading, partitions)
+        except (pa.ArrowException, OSError) as error:
+            raise RecordError(f"{error}. Get an undamaged copy of the file") from None
 
     def place(self, span: range, number: int) -> str:
         file = self._open()
@@ -55,13 +64,15 @@ class Parquet:
         number += sum(file.metadata.row_group(group).num_rows for group in before)
         return f"{self.name}, row {number + 1}"
 
-    def _open(self) -> Any:
+    def _open(self, metadata: Any = None, **options: str) -> Any:
         try:
             return pq.ParquetFile(
-                _Seekable(self._file),
+                Seekable(self._file),
                 buffer_size=_BUFFER_BYTES,
                 pre_buffer=False,
                 page_checksum_verification=True,
+                metadata=metadata,
+                **options,
             )
         except (pa.ArrowException, OSError) as error:
             raise DatasetError(f"{self.name} is not a whole Parquet file: {error}") from None
@@ -72,7 +83,7 @@ class Parquet:
         return range(span.start * count // self.size, span.stop * count // self.size)
 
 
-class _Seekable(io.RawIOBase):
+class Seekable(io.RawIOBase):
     """Presents a file in a store to pyarrow. Each read is one request."""
 
     def __init__(self, file: "InputFile") -> None:
@@ -91,36 +102,41 @@ class _Seekable(io.RawIOBase):
         return self._file.read(span)
 
 
-def _records(batch: Any, for_map: bool) -> Iterator[Record]:
+def block_of(batch: Any, reading: Reading, constants: Mapping[str, Any] | None = None) -> Block:
+    """Takes an Arrow record batch. Each record also gets the fields of `constants`."""
+    encodings, structs = {}, set[tuple[str, ...]]()
+    for leaf in leaves(batch.slice(0, 0)):
+        structs.update(leaf.path[:depth] for depth in range(1, len(leaf.path)))
+        if match := LIST.fullmatch(leaf.kind):
+            encodings[leaf.name] = "ndarray:" + match[1].replace("bool", "uint8")
+    records = partial(_records, batch, reading.for_map, constants or {})
+    return Block(len(batch), records, encodings, structs)
+
+
+def _records(batch: Any, for_map: bool, constants: Mapping[str, Any]) -> Iterator[Record]:
+    records = [dict(constants) for _ in range(len(batch))]
     try:
-        columns = [_values(column, for_map) for column in batch.columns]
+        for leaf in leaves(batch):
+            # --map gets a flat list as Python's, and may change an array.
+            is_tensor = "," in leaf.kind or leaf.path[0] in _tensors(batch.schema)
+            values = python_values(leaf, arrays=is_tensor or not for_map)
+            if for_map and is_tensor:
+                values = [v.copy() if isinstance(v, np.ndarray) else v for v in values]
+            holders = records
+            for key in leaf.path[:-1]:
+                holders = [holder.setdefault(key, {}) for holder in holders]
+            for holder, value in zip(holders, values, strict=True):
+                holder[leaf.path[-1]] = value
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            for row in np.flatnonzero(column.is_null()) if column.null_count else ():
+                records[row][name] = None
     except (pa.ArrowException, ValueError, OverflowError) as error:
         raise RecordError(
             f"a value in the {len(batch)} rows from here cannot be read ({error}). "
             "Leave its column out with --columns"
         ) from None
-    names = batch.schema.names
-    for row in zip(*columns, strict=True):
-        yield dict(zip(names, row, strict=True))
+    yield from records
 
 
-def _values(column: Any, for_map: bool) -> Sequence[Any]:
-    kind, types = column.type, pa.types
-    if any(
-        test(kind) for test in (types.is_decimal, types.is_date, types.is_time, types.is_timestamp)
-    ):
-        column = column.cast(pa.string())
-    if isinstance(kind, pa.FixedShapeTensorType):
-        rows, shape = _values(column.storage, for_map=False), tensor_shape(kind) or -1
-        # pyarrow's arrays are read-only, and --map may want to change one.
-        return [row.reshape(shape).copy() if isinstance(row, np.ndarray) else row for row in rows]
-    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-    if is_list and not for_map:
-        element = kind.value_type
-        if types.is_integer(element) or types.is_floating(element):
-            return [
-                row.values.to_numpy() if row.is_valid and not row.values.null_count else row.as_py()
-                for row in column
-            ]
-    values: list[Any] = column.to_pylist()
-    return values
+def _tensors(schema: Any) -> set[str]:
+    return {field.name for field in schema if isinstance(field.type, pa.FixedShapeTensorType)}

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from mdsfs.errors import MalformedError
+from mdsfs.errors import AbsentError, MalformedError
 from mdsfs.formats.block import Block
-from mdsfs.formats.encodings.plain import UNDECIDED, RawBytes
+from mdsfs.formats.encodings.plain import ABSENT, UNDECIDED, RawBytes
 from mdsfs.formats.model import Ints, Outline, Read
 
 NULL, PRESENT, _UNFIT = b"\0", b"\1", b"\2"
@@ -30,11 +30,16 @@ def store_int64(number: int) -> bytes:
 
 
 class Optional(RawBytes):
-    def __init__(self, present: RawBytes) -> None:
+    """With `nullable`, a null is an absent value. Without it, nothing has announced one."""
+
+    def __init__(self, present: RawBytes, *, nullable: bool = False) -> None:
         super().__init__(present.name, present.extension, present.value_size)
         self.present = present
         self.is_array, self.dtype, self.shape = present.is_array, present.dtype, present.shape
         self.file_size, self.max_growth = present.file_size, present.max_growth
+        if nullable:
+            # Only the shard or a scan can tell whether a file is there.
+            self.is_nullable, self.value_size, self.file_size = True, None, None
 
     @staticmethod
     def change(change: Callable[[bytes], bytes], stored: bytes) -> bytes:
@@ -42,7 +47,9 @@ class Optional(RawBytes):
         return PRESENT + change(stored[1:]) if stored.startswith(PRESENT) else stored
 
     def outline(self, read: Read, start: int, size: int) -> Outline:
-        _require_value(read(start, min(size, 100)))
+        if (head := read(start, min(size, 100))) == NULL and self.is_nullable:
+            raise AbsentError("it is absent")
+        _require_value(head)
         outline = self.present.outline(read, start + 1, size - 1)
         return Outline(outline.skip + 1, outline.header)
 
@@ -58,7 +65,10 @@ class Optional(RawBytes):
     def measure_many(self, block: Block, starts: Ints, sizes: Ints) -> tuple[Ints | int, Ints]:
         skips, file_sizes = np.ones_like(sizes), np.full_like(sizes, UNDECIDED)
         rows = np.flatnonzero(sizes)
-        rows = rows[block.gather(starts[rows], "u1", 1)[:, 0] == PRESENT[0]]
+        tags = block.gather(starts[rows], "u1", 1)[:, 0]
+        if self.is_nullable:
+            file_sizes[rows[tags == NULL[0]]] = ABSENT
+        rows = rows[tags == PRESENT[0]]
         more, file_sizes[rows] = self.present.measure_many(block, starts[rows] + 1, sizes[rows] - 1)
         skips[rows] += more
         return skips, file_sizes

@@ -14,6 +14,8 @@ from mdsfs.formats.model import Ints, Outline, Read
 
 UNDECIDED = -1
 """What `measure_many` gives for a value that `outline` and `measure` must check singly."""
+ABSENT = -2
+"""What it gives for a value that is not there."""
 
 AS_STORED = Outline(0, b"")
 RENDERED = Outline(0, None)
@@ -41,6 +43,7 @@ class RawBytes:
     """The `Encoding` of bytes that mdsfs does not parse, and the base class of all the others."""
 
     is_array = False
+    is_nullable = False
     dtype: np.dtype[Any] | None = None
     shape: tuple[int, ...] | None = None
     max_growth: int | None = 0

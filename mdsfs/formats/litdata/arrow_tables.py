@@ -12,7 +12,8 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from mdsfs.errors import DamagedError, DatasetError
+from mdsfs.errors import DamagedError
+from mdsfs.formats.arrow_columns import import_arrow
 from mdsfs.formats.conversion import Row, build_sized_shard, collect, rows_of
 from mdsfs.formats.encodings.plain import dump_json
 from mdsfs.formats.framing import SizedFraming
@@ -43,16 +44,6 @@ def may_hold_tables(leaves: Sequence[Field], types: object) -> bool:
     """Only the releases that can write tables put `types` in the index."""
     plain = all(leaf.path and leaf.serializer in _SERIALIZERS for leaf in leaves)
     return plain and isinstance(types, dict)
-
-
-def import_arrow() -> Any:
-    try:
-        import pyarrow.ipc  # type: ignore[import-not-found,import-untyped,unused-ignore]
-    except ImportError:
-        raise DatasetError(
-            "this dataset needs the extra mdsfs[arrow]: run `pip install pyarrow`"
-        ) from None
-    return pyarrow
 
 
 class RecordUnpacker:

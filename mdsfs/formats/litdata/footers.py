@@ -1,7 +1,8 @@
 """The index that mdsfs makes for Parquet files that have none. The cache keeps it, so it is a
 stored format. It is the JSON of a LitData index of Parquet files, with these keys added:
 
-    mdsfs_footers        1, the version of this format
+    mdsfs_footers        2, the version of this format. Version 1 has other kinds: it still opens,
+                         but is made again when the files can be reached.
     column_lists         each different list of `[name, kind]` that a footer gave
     chunks[n].version    what tells this version of the file from another
     chunks[n].columns    which of the `column_lists` the file has
@@ -14,7 +15,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from mdsfs.errors import DatasetError
-from mdsfs.formats.litdata.parquet import Columns
+from mdsfs.formats.litdata.parquet import MARKS, NO_TYPE, Columns
 from mdsfs.formats.probes import add_probe
 
 
@@ -34,7 +35,7 @@ class _Chunk(msgspec.Struct, gc=False):
 
 
 class _Index(msgspec.Struct):
-    mdsfs_footers: Literal[1]
+    mdsfs_footers: Literal[2]
     column_lists: list[Columns]
     chunks: list[_Chunk]
     config: dict[str, str]
@@ -47,7 +48,7 @@ def write_index(footers: Mapping[str, Footer]) -> bytes:
         _Chunk(name, f.rows, f.size, f.version, numbers.setdefault(f.columns, len(numbers)))
         for name, f in footers.items()
     ]
-    index = _Index(1, list(numbers), chunks, {"item_loader": "ParquetLoader"})
+    index = _Index(2, list(numbers), chunks, {"item_loader": "ParquetLoader"})
     return add_probe(msgspec.json.encode(index), msgspec.json.encode(_common_columns(footers)))
 
 
@@ -68,12 +69,18 @@ def _common_columns(footers: Mapping[str, Footer]) -> Columns:
     """A column whose kind differs between files is `json`, which can hold every value."""
     # A writer that has no rows cannot always tell the types, so an empty file does not count.
     counted = [name for name, footer in footers.items() if footer.rows] or list(footers)[:1]
-    kinds = dict(footers[counted[0]].columns)
-    for columns, name in {footers[name].columns: name for name in reversed(counted)}.items():
-        if odd := kinds.keys() ^ dict(columns).keys():
+    lists = list(map(dict, dict.fromkeys(footers[name].columns for name in counted)))
+    for columns, file in {footers[name].columns: name for name in reversed(counted)}.items():
+        if columns and lists[0].keys().isdisjoint(dict(columns)):
             raise DatasetError(
-                f"only one of {counted[0]!r} and {name!r} has the column {min(odd)!r}: give each "
-                "kind of file as a SOURCE of its own, with a pattern such as 'train-*.parquet'"
+                f"{counted[0]!r} and {file!r} have no column in common: give each kind of file as "
+                "a SOURCE of its own, with a pattern such as 'train-*.parquet'"
             )
-        kinds |= {column: "json" for column, kind in columns if kind != kinds[column]}
-    return tuple(kinds.items())
+    common = []
+    for name in dict.fromkeys(name for columns in lists for name in columns):
+        each = [columns.get(name, NO_TYPE) for columns in lists]
+        kinds = {kind.rstrip(MARKS) for kind in each} - {NO_TYPE}
+        kind = kinds.pop() if len(kinds) == 1 else "json"
+        has_nulls = kind != "json" and any(one == NO_TYPE or one.endswith("?") for one in each)
+        common.append((name, kind + "+" * ("+" in "".join(each)) + "?" * has_nulls))
+    return tuple(common)

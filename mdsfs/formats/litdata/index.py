@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import UNSET, Raw
 
 from mdsfs.errors import DatasetError
+from mdsfs.formats.arrow_columns import import_arrow
 from mdsfs.formats.columns import check_column_count, check_column_names
 from mdsfs.formats.compression import codec_of
 from mdsfs.formats.conversion import converted
@@ -112,7 +113,7 @@ def _records(
             return None
         return arrow_tables.RecordUnpacker(leaves, None, (), whole)
     if config.ipc_compression:
-        arrow_tables.import_arrow()
+        import_arrow()
     # A sample that is itself a list is never in a table. An encrypted chunk's end tells nothing.
     if found_lists.keys() - {()} and document.chunks and not config.encryption:
         if document.mdsfs_probe is None:
@@ -176,12 +177,14 @@ def _with_unpack(index: Index, unpack: Callable[[ShardEntry, Incoming], Unpacked
 
 
 def _parquet_index(document: _Document, settings: Settings) -> Index:
-    arrow_tables.import_arrow()
+    import_arrow()
     if document.mdsfs_probe is None:
         files = [file for file, _ in _shards_to_probe(document.chunks)]
         probes = [(file.name, partial(parquet.probe_columns, file)) for file in files]
         raise ProbeNeededError("learn its columns", probes)
-    shards = parquet.ParquetShards(document.mdsfs_probe, settings.json_columns)
+    shards = parquet.ParquetShards(
+        document.mdsfs_probe, settings.json_columns, bool(document.mdsfs_footers)
+    )
     index = _with_unpack(_estimated_index(document.chunks, shards.schema, None), shards.unpack)
     format = "parquet" if document.mdsfs_footers else index.format
     return replace(index, format=format, conversions=shards.kinds)

@@ -1,48 +1,57 @@
 """Converts Parquet files, each of which is a shard.
 
 An index by `litdata.index_parquet_dataset` does not name the columns, so they come from the footer
-of one file. Each leaf of a struct is a column, and has one of these kinds:
+of one file. A column has one of the kinds in `arrow_columns`, and then these marks:
 
-    bool, int8 … float64    a number
-    string, binary          text or bytes; dates, times and decimals are text too
-    list<D>, list<D>[N]     an array of the dtype D, of any length or of N elements
-    list<D>[N,M,…]          a tensor of a fixed shape, in files that have no index
-    json                    anything else, and a column that has nulls according to a footer
+    +    it has durations or Spark's times, which an earlier release wrote differently
+    ?    a footer says that it has nulls, or some files lack it
 """
 
 import math
-import re
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from mdsfs.errors import DamagedError, DatasetError
+from mdsfs.formats.arrow_columns import (
+    DTYPES,
+    LIST,
+    Leaf,
+    flat_arrays,
+    import_arrow,
+    is_pandas_index,
+    leaves,
+    parquet_batches,
+    partition_values,
+    python_values,
+    shape_of,
+)
 from mdsfs.formats.columns import check_column_names
 from mdsfs.formats.conversion import Row, build_sized_shard, collect
 from mdsfs.formats.encodings.arrays import BareArray
-from mdsfs.formats.encodings.numbers import NUMBER_DTYPES, Number
+from mdsfs.formats.encodings.numbers import Number
 from mdsfs.formats.encodings.optional import NULL, PRESENT, Optional, unfit
 from mdsfs.formats.encodings.plain import Json, RawBytes, Text, dump_json
 from mdsfs.formats.framing import SizedFraming
-from mdsfs.formats.litdata.arrow_tables import import_arrow
-from mdsfs.formats.model import Incoming, ShardEntry, StoredFile, Unpacked, bounds_of
+from mdsfs.formats.model import Incoming, ShardEntry, StoredFile, Unpacked
 from mdsfs.formats.probes import OpenFile
 
 Columns = tuple[tuple[str, str], ...]
 """The name and the kind of each column."""
 
-_DTYPES = ("bool", *NUMBER_DTYPES)
-_LIST = re.compile(rf"list<({'|'.join(_DTYPES)})>(?:\[(\d{{1,9}}(?:,\d{{1,9}})*)\])?")
+MARKS = "+?"
+NO_TYPE = "null"
+"""The kind of a column that a writer saw no value of."""
+
 _MAGIC = b"PAR1"
 _USUAL_FOOTER_BYTES = 64 << 10
 _MAX_FOOTER_BYTES = 256 << 20
-_BATCH_BYTES = 8 << 20
-_MAX_BATCH_ROWS = 4096
+_BATCH_ROWS_AND_BYTES = 4096, 8 << 20
 
 
 def probe_columns(file: StoredFile, open_file: OpenFile) -> bytes:
@@ -64,46 +73,69 @@ def read_footer(file: StoredFile, open_file: OpenFile) -> tuple[int, Columns]:
         raise DamagedError(f"it does not end as a Parquet file of {size:,} bytes does")
     with _arrow_errors():
         parquet = _open(_MAGIC + (footer if length <= len(footer) else tail(length)))
-        with_nulls = _columns_with_nulls(parquet.metadata)
-        empty = [
-            (field.name, import_arrow().nulls(0, field.type)) for field in parquet.schema_arrow
-        ]
-        kinds = [(name, _kind(values.type)) for name, values in _leaves(empty)]
-    columns = tuple((name, "json" if name in with_nulls else kind) for name, kind in kinds)
-    return parquet.metadata.num_rows, columns
+        groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+        chunks = (group.column(n) for group in groups for n in range(group.num_columns))
+        # A list's path goes on to its elements, whose count of nulls includes empty lists.
+        with_nulls = {
+            c.path_in_schema for c in chunks if c.is_stats_set and c.statistics.null_count
+        }
+        old_times = {column.path for column in parquet.schema if column.physical_type == "INT96"}
+        arrow, schema, columns = import_arrow(), parquet.schema_arrow, []
+        empty = arrow.RecordBatch.from_arrays(
+            [arrow.nulls(0, f.type) for f in schema], schema=schema
+        )
+        for leaf in leaves(empty):
+            name, type = leaf.name, str(leaf.values.type)
+            kind = NO_TYPE if type == "null" else leaf.kind
+            kind += "+" * (_is_or_holds(name, old_times) or "duration[" in type)
+            kind += "?" * (leaf.kind != "json" and _is_or_holds(name, with_nulls))
+            if not is_pandas_index(name):
+                columns.append((name, kind))
+    for name, value in partition_values(file.name).items():
+        if name not in dict(columns):
+            columns.append((name, "string" + "?" * (value is None)))
+    # Some writers leave the file's own count at 0.
+    return sum(group.num_rows for group in groups), tuple(columns)
 
 
 class ParquetShards:
-    def __init__(self, probed: bytes, json_columns: Container[str]) -> None:
+    def __init__(self, probed: bytes, json_columns: Container[str], has_all_columns: bool) -> None:
+        """`has_all_columns` says that `probed` comes from the footers of all the files."""
         columns = msgspec.json.decode(probed, type=list[tuple[str, str]])
         check_column_names([name for name, _ in columns])
-        self.kinds = {name: "json" if name in json_columns else kind for name, kind in columns}
+        self.kinds = {
+            name: "json" + "+" * ("+" in kind) if name in json_columns or kind == NO_TYPE else kind
+            for name, kind in columns
+        }
         self.schema = SizedFraming(list(self.kinds), list(map(_encoding, self.kinds.values())))
+        self._has_all_columns = has_all_columns
 
     def unpack(self, entry: ShardEntry, incoming: Incoming) -> Unpacked:
-        rows = partial(self._rows, collect(incoming.chunks))
+        rows = partial(self._rows, collect(incoming.chunks), incoming.form.name)
         return build_sized_shard(entry.samples, rows, incoming.progress)
 
-    def _rows(self, content: bytes) -> Iterator[Row]:
+    def _rows(self, content: bytes, path: str) -> Iterator[Row]:
+        arrow, partitions = import_arrow(), partition_values(path)
         with _arrow_errors():
-            parquet = _open(content)
-            for group in range(parquet.num_row_groups):
-                facts = parquet.metadata.row_group(group)
-                fitting = _BATCH_BYTES * facts.num_rows // max(1, facts.total_byte_size)
-                rows = min(max(1, fitting), _MAX_BATCH_ROWS)
-                for batch in parquet.iter_batches(rows, [group], use_threads=False):
-                    leaves = dict(_leaves(zip(batch.schema.names, batch.columns, strict=True)))
-                    if odd := leaves.keys() ^ self.kinds.keys():
-                        raise DamagedError(f"only some of the files have the column {min(odd)!r}")
-                    columns = [_store(name, leaves[name], k) for name, k in self.kinds.items()]
-                    yield from zip(*columns, strict=True)
+            for batch in parquet_batches(
+                partial(_open, content), None, None, _BATCH_ROWS_AND_BYTES
+            ):
+                found = {leaf.name: leaf for leaf in leaves(batch)}
+                odd = {n for n in found.keys() ^ self.kinds.keys() if not is_pandas_index(n)}
+                if (odd := odd - partitions.keys()) and not self._has_all_columns:
+                    raise DamagedError(f"only some of the files have the column {min(odd)!r}")
+                for name in self.kinds.keys() - found.keys():
+                    values = arrow.array(repeat(partitions.get(name), len(batch)), "string")
+                    found[name] = Leaf((name,), "string", values)
+                columns = [_store(found[name], k.rstrip(MARKS)) for name, k in self.kinds.items()]
+                yield from zip(*columns, strict=True)
 
 
-def _open(content: bytes) -> Any:
-    arrow = import_arrow()
+def _open(content: bytes, **options: str) -> Any:
+    reader = import_arrow().BufferReader(content)
     from pyarrow import parquet  # type: ignore[import-not-found,import-untyped,unused-ignore]
 
-    return parquet.ParquetFile(arrow.BufferReader(content), page_checksum_verification=True)
+    return parquet.ParquetFile(reader, page_checksum_verification=True, **options)
 
 
 @contextmanager
@@ -114,142 +146,62 @@ def _arrow_errors() -> Iterator[None]:
         raise DamagedError(f"it cannot be read as Parquet: {str(error)[:200]!r}") from None
 
 
-def _columns_with_nulls(metadata: Any) -> set[str]:
-    """Lists never match: their paths go on to their elements, whose count includes empty lists."""
-    groups = map(metadata.row_group, range(metadata.num_row_groups))
-    columns = (group.column(n) for group in groups for n in range(group.num_columns))
-    return {c.path_in_schema for c in columns if c.is_stats_set and c.statistics.null_count}
-
-
-def _leaves(columns: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    for name, values in columns:
-        yield from _leaves_of(name, values)
-
-
-def _leaves_of(name: str, values: Any) -> Iterator[tuple[str, Any]]:
-    arrow = import_arrow()
-    if isinstance(values.type, arrow.BaseExtensionType) and not tensor_shape(values.type):
-        yield from _leaves_of(name, values.storage)
-    elif arrow.types.is_dictionary(values.type):
-        yield from _leaves_of(name, values.dictionary_decode())
-    elif arrow.types.is_struct(values.type):
-        for field, child in zip(values.type, values.flatten(), strict=True):
-            yield from _leaves_of(f"{name}.{field.name}", child)
-    else:
-        yield name, values
-
-
-def tensor_shape(type: Any) -> list[int] | None:
-    """Returns the shape of a tensor of numbers whose elements are stored in the usual order."""
-    if not isinstance(type, import_arrow().FixedShapeTensorType) or not _dtype(type.value_type):
-        return None
-    in_order = type.permutation in (None, list(range(len(type.shape))))
-    return list(type.shape) if in_order and all(type.shape) else None
+def _is_or_holds(name: str, paths: set[str]) -> bool:
+    return name in paths or any(path.startswith(f"{name}.") for path in paths)
 
 
 def _flat(kind: str) -> str:
-    match = _LIST.fullmatch(kind)
-    return f"list<{match[1]}>[{math.prod(_shape(match[2]))}]" if match and match[2] else kind
+    if (match := LIST.match(kind)) and match[2]:
+        return f"list<{match[1]}>[{math.prod(shape_of(match[2]))}]{kind[match.end() :]}"
+    return kind
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    return tuple(map(int, text.split(",")))
-
-
-def _kind(type: Any) -> str:
-    types = import_arrow().types
-    if shape := tensor_shape(type):
-        return f"list<{_dtype(type.value_type)}>[{','.join(map(str, shape))}]"
-    if dtype := _dtype(type):
-        return dtype
-    if str(type).endswith(("string", "string_view")) or _is_written_as_text(type):
-        return "string"
-    if str(type).endswith(("binary", "binary_view")) or types.is_fixed_size_binary(type):
-        return "binary"
-    if _is_list(type) and (dtype := _dtype(type.value_type)):
-        fixed = types.is_fixed_size_list(type) and type.list_size
-        return f"list<{dtype}>[{fixed}]" if fixed else f"list<{dtype}>"
-    return "json"
-
-
-def _dtype(type: Any) -> str | None:
-    name = {"halffloat": "float16", "float": "float32", "double": "float64"}.get(
-        str(type), str(type)
-    )
-    return name if name in _DTYPES else None
-
-
-def _is_list(type: Any) -> bool:
-    types = import_arrow().types
-    return bool(types.is_list(type) or types.is_large_list(type) or types.is_fixed_size_list(type))
-
-
-def _is_written_as_text(type: Any) -> bool:
-    types = import_arrow().types
-    return bool(types.is_temporal(type) or types.is_decimal(type))
-
-
-def _encoding(kind: str) -> RawBytes:
+def _encoding(marked: str) -> RawBytes:
+    kind = marked.rstrip(MARKS)
+    optional = partial(Optional, nullable=marked.endswith("?"))
     if kind == "json":
         return Json(kind)
-    if kind in _DTYPES:
-        return Optional(Number(kind, kind))
+    if kind in DTYPES:
+        return optional(Number(kind, kind))
     if kind in ("string", "binary"):
-        return Optional(Text(kind) if kind == "string" else RawBytes(kind, "bin"))
-    if not (match := _LIST.fullmatch(kind)):
+        return optional(Text(kind) if kind == "string" else RawBytes(kind, "bin"))
+    if not (match := LIST.fullmatch(kind)):
         raise DatasetError(f"a Parquet column has the unknown kind {kind!r:.80}")
     dtype = np.dtype(match[1]).newbyteorder("<")
-    return Optional(BareArray(kind, dtype, _shape(match[2]) if match[2] else None))
+    return optional(BareArray(kind, dtype, shape_of(match[2]) if match[2] else None))
 
 
-def _store(name: str, values: Any, kind: str) -> list[bytes]:
+def _store(leaf: Leaf, kind: str) -> list[bytes]:
     """Returns the stored form of each value of one column."""
-    found = _kind(values.type)
-    values = values.storage if tensor_shape(values.type) else values
+    values = leaf.values
     if kind == "json":
-        return list(map(dump_json, values.cast(_json_type(values.type)).to_pylist()))
+        return list(map(dump_json, python_values(leaf, arrays=False)))
     if values.null_count == len(values):
         return [NULL] * len(values)
-    if kind not in (found, _flat(found)):
+    if kind not in (leaf.kind, _flat(leaf.kind)):
         raise DamagedError(
-            f"its column {name!r} is {found}, but {kind} in the dataset's first file"
+            f"its column {leaf.name!r} is {leaf.kind}, but {kind} in the dataset's first file"
         )
-    present = iter(_store_present(values.drop_null() if values.null_count else values, kind))
     if not values.null_count:
-        return list(present)
+        return _store_present(leaf)
+    present = iter(_store_present(leaf._replace(values=values.drop_null())))
     return [next(present) if valid else NULL for valid in values.is_valid().to_pylist()]
 
 
-def _store_present(values: Any, kind: str) -> list[bytes]:
-    arrow = import_arrow()
-    if kind in ("string", "binary"):
-        text = values.cast(_json_type(values.type))
-        return [PRESENT + value for value in text.cast(arrow.large_binary()).to_pylist()]
-    lengths, elements = np.ones(len(values), np.int64), values
-    if kind not in _DTYPES:
-        lengths, elements = values.value_lengths().to_numpy(), values.flatten()
-    if elements.null_count:
-        return [_store_list(row.values) for row in values]
-    array = elements.to_numpy(zero_copy_only=False)
-    data, bounds = array.tobytes(), bounds_of(lengths) * array.itemsize
-    return [PRESENT + data[start:stop] for start, stop in pairwise(bounds.tolist())]
-
-
-def _store_list(elements: Any) -> bytes:
-    if elements.null_count:
-        return unfit("is a list with a null in it")
-    return PRESENT + bytes(elements.to_numpy(zero_copy_only=False).tobytes())
-
-
-def _json_type(type: Any) -> Any:
-    """Returns the type with text in place of each type within it that JSON lacks."""
-    arrow = import_arrow()
-    if isinstance(type, arrow.BaseExtensionType):
-        return _json_type(type.storage_type)
-    if arrow.types.is_map(type):
-        return arrow.map_(_json_type(type.key_type), _json_type(type.item_type))
-    if arrow.types.is_struct(type):
-        return arrow.struct([field.with_type(_json_type(field.type)) for field in type])
-    if _is_list(type):
-        return arrow.large_list(_json_type(type.value_type))
-    return arrow.string() if _is_written_as_text(type) else type
+def _store_present(leaf: Leaf) -> list[bytes]:
+    values = leaf.values
+    if leaf.kind in ("string", "binary"):
+        if not str(values.type).endswith(("string", "binary")):
+            values = import_arrow().array(python_values(leaf, arrays=False))
+        return [PRESENT + value for value in values.cast("large_binary").to_pylist()]
+    if not (match := LIST.fullmatch(leaf.kind)):
+        array, bounds = values.to_numpy(zero_copy_only=False), list(range(len(values) + 1))
+    elif found := flat_arrays(values, shape_of(match[2]) if match[2] else (-1,)):
+        array, bounds = found
+    elif len(values) == 1:
+        return [unfit("is a list with a null in it")]
+    else:
+        rows = (leaf._replace(values=values.slice(n, 1)) for n in range(len(values)))
+        return [_store_present(row)[0] for row in rows]
+    data, size = array.tobytes(), array.itemsize
+    return [PRESENT + data[start * size : stop * size] for start, stop in pairwise(bounds)]

@@ -2,10 +2,12 @@
 
 import math
 import re
+import struct
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from mdsfs.errors import MalformedError
 from mdsfs.formats.encodings.arrays import BareArray, ShapedArray
@@ -76,3 +78,23 @@ def mds_encoding(encoding_name: str, size: int | None) -> RawBytes:
         return BareArray(encoding_name, dtype, shape) if fits else Unknown(encoding_name, size)
     encoding = _NAMED.get(encoding_name)
     return encoding if encoding and encoding.value_size == size else Unknown(encoding_name, size)
+
+
+def encoding_named(name: str) -> RawBytes:
+    """Like `mds_encoding`, with the size that the name implies."""
+    if (fixed := _FIXED_SHAPE.fullmatch(name)) and fixed[1] in NUMBER_DTYPES:
+        count = math.prod(map(int, fixed[2].split(",")))
+        return mds_encoding(name, count * np.dtype(fixed[1]).itemsize)
+    return _NAMED.get(name) or Unknown(name)
+
+
+def shape_head(shape: tuple[int, ...]) -> bytes:
+    longest = max(shape)
+    width = (longest >= 1 << 8) + (longest >= 1 << 16) + (longest >= 1 << 32)
+    return struct.pack(f"<B{len(shape)}{'BHIQ'[width]}", len(shape) << 2 | width, *shape)
+
+
+def array_head(encoding: RawBytes, array: NDArray[Any]) -> bytes:
+    """What `_Ndarray` has before the elements."""
+    code = bytes([8 * array.itemsize + "uif".index(array.dtype.kind)])
+    return code * (encoding.dtype is None) + (b"" if encoding.shape else shape_head(array.shape))

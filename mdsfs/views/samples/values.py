@@ -11,7 +11,7 @@ from mdsfs.formats.columns import folder_name
 from mdsfs.formats.model import Ints
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
-from mdsfs.views.dataset_view import DatasetView, RowsByShard
+from mdsfs.views.dataset_view import NO_FILE, DatasetView, RowsByShard
 from mdsfs.views.describing import cached_rows
 from mdsfs.views.nodes import File, Folder
 from mdsfs.views.order import Order
@@ -35,12 +35,18 @@ class _Values(SampleSeries):
         super().__init__(context, view, order, "bin" if bare else encoding.extension)
         self._column = column
         self._bare = bare
+        self._is_nullable = encoding.is_nullable
         self._is_converted_whole = not bare and encoding.max_growth is None
         self._fixed_size = encoding.value_size if bare else encoding.file_size
 
     def file(self, number: int) -> File | None:
         shard, row = self.view.locate(self.order.sample(number))
         if self._has_column is not None and not self._has_column[shard]:
+            return None
+        if (
+            self._is_nullable
+            and self.view.sizes_now(shard, row, self._column, bare=True) == NO_FILE
+        ):
             return None
         return SampleFile(self, number, shard, row)
 
@@ -51,7 +57,7 @@ class _Values(SampleSeries):
         if self._fixed_size is not None:
             return self._fixed_size
         size = self.view.sizes_now(shard, row, self._column, bare=self._bare)
-        return None if size == MISSING else size
+        return None if size in (MISSING, NO_FILE) else size
 
     def listing_now(self, start: int, stop: int) -> Sequence[tuple[int, int | None]]:
         located = RowsByShard(self.view, self.order.samples(range(start, stop)))
@@ -64,7 +70,7 @@ class _Values(SampleSeries):
         return [
             (number, None if size == MISSING else size)
             for number, size, shard in listed
-            if self._has_column is None or self._has_column[shard]
+            if size != NO_FILE and (self._has_column is None or self._has_column[shard])
         ]
 
     def shards_behind(self, start: int, stop: int) -> Sequence[int]:
@@ -93,7 +99,12 @@ class _Values(SampleSeries):
         if self._has_column is not None and not self._has_column[shard.number]:
             return FilePieces.of_pieces(Pieces.of_arrays(ZEROS, 0, np.full_like(rows, MISSING)))
         if self._bare:
-            return self.view.value_files(shard.number, shard.table(), rows, [self._column])
+            files = self.view.value_files(shard.number, shard.table(), rows, [self._column])
+            if self._is_nullable:
+                files.sizes[~self.view.present(shard.number, shard.table(), rows, self._column)] = (
+                    MISSING
+                )
+            return files
         return self.view.sample_files(shard, rows, self._column)
 
     @cached_property

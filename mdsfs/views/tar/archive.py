@@ -10,13 +10,13 @@ import tarfile
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mdsfs.errors import MalformedError
 from mdsfs.formats.columns import folder_name
-from mdsfs.formats.model import MALFORMED, Column, Ints, bounds_of
+from mdsfs.formats.model import MALFORMED, Column, ColumnTable, Ints, bounds_of, is_absent
+from mdsfs.scan.reader import Sizes
 from mdsfs.views.headers import copies_of, digits_of, header_files
-from mdsfs.views.pieces import ZEROS, FilePieces, Pieces
+from mdsfs.views.pieces import MISSING, ZEROS, FilePieces, Pieces
 
 BLOCK = 512
 END_MARK = 2 * BLOCK
@@ -44,7 +44,18 @@ class Member:
         self.header_size = len(self._template)
 
     def parts(self, indexes: Ints, files: FilePieces) -> list[FilePieces]:
-        """Returns the headers, the contents and the padding of these samples' members."""
+        """Returns the headers, the contents and the padding of these samples' members.
+
+        A `MISSING` file is an absent value, and has no member.
+        """
+        if (absent := files.sizes == MISSING).any():
+            nothing = FilePieces.of_pieces(Pieces.of_arrays(ZEROS, 0, np.zeros(1, np.int64)))
+            kept = np.flatnonzero(~absent)
+            parts = self.parts(indexes[kept], files.take(kept)) if len(kept) else []
+            places = np.where(absent, len(kept), np.cumsum(~absent) - 1)
+            return [FilePieces.concatenate([p, nothing]).take(places) for p in parts] or [
+                nothing.take(places)
+            ]
         headers = copies_of(self._template, len(indexes))
         index, size = digits_of(indexes, 10, _INDEX_DIGITS), digits_of(files.sizes, 8, 11)
         # The template has zeros in both fields, so each digit adds its value to the checksum.
@@ -82,16 +93,19 @@ def size_bound(members: Sequence[Member], samples: int, raw_size: int | None) ->
 
 
 def sample_bounds(
-    members: Sequence[Member], first: int, file_sizes: Sequence[NDArray[np.uint32]]
+    members: Sequence[Member], first: int, columns: Sequence[ColumnTable | Sizes]
 ) -> Ints:
-    """Returns where each sample starts in the archive, given each column's file sizes."""
-    total = np.zeros(len(file_sizes[0]), np.int64)
-    for member, sizes in zip(members, file_sizes, strict=True):
+    """Returns where each sample starts in the archive, given each column's sizes."""
+    total = np.zeros(len(columns[0].file_sizes), np.int64)
+    for member, column in zip(members, columns, strict=True):
+        sizes, has_member = column.file_sizes, ~is_absent(column.value_sizes, column.file_sizes)
         # Leaving a malformed value out would hide it.
         if sizes.max() == MALFORMED:
             raise MalformedError(
                 f"column {member.column.name!r} of sample {first + sizes.argmax()} is malformed, "
                 "so its shard has no tar archive"
             )
-        total += member.header_size + (sizes.astype(np.int64) + BLOCK - 1) // BLOCK * BLOCK
+        total += (
+            member.header_size * has_member + (sizes.astype(np.int64) + BLOCK - 1) // BLOCK * BLOCK
+        )
     return bounds_of(total)

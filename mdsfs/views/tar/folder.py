@@ -69,7 +69,7 @@ class _Archives(ShardSeries):
         if (bound := size_bound(members, int(dataset.samples[shard]), raw_size)) is not None:
             return bound
         known = [self.context.known_sizes(shard, member.column.name) for member in members]
-        sizes = [found.file_sizes for found in known if found]
+        sizes = [found for found in known if found]
         if len(sizes) < len(members):
             return None
         try:
@@ -79,7 +79,7 @@ class _Archives(ShardSeries):
 
     def _bounds(self, shard: OpenShard) -> Ints:
         members, columns = self._members(shard.number), shard.table().columns
-        sizes = [columns[member.column.name].file_sizes for member in members]
+        sizes = [columns[member.column.name] for member in members]
         return sample_bounds(members, int(self.dataset.firsts[shard.number]), sizes)
 
     def _pieces(self, bounds: Ints, first: int, stop: int, shard: OpenShard) -> Pieces:

@@ -1,0 +1,128 @@
+"""Any value may be absent, and a mount and convert give a Parquet file the same columns."""
+
+import datetime
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from mdsfs.errors import DatasetError, UsageError
+from mdsfs.formats.arrow_columns import parquet_batches
+from tests.convert.datasets import shards, write
+from tests.formats.mounted import content, row_of
+from tests.formats.oracle import read_folder
+
+
+def rows_of(folder):
+    """As `rows/` has them, with no nulls."""
+    rows = ({name: json.loads(v.json) for name, v in row.items()} for row in read_folder(folder))
+    return [{name: value for name, value in row.items() if value is not None} for row in rows]
+
+
+def test_append_takes_absent_values_but_not_other_data(tmp_path, convert, out):
+    rows = [{"text": "a", "n": 1}, {"text": None, "n": 2, "new": [1]}, {"n": 3}]
+    for n, row in enumerate(rows):
+        convert(write(tmp_path / f"{n}.jsonl", [row]), out, append=True)
+    assert rows_of(out) == [rows[0], {"n": 2, "new": [1]}, rows[2]]
+    with pytest.raises(UsageError, match="needs the dataset's columns"):
+        convert(write(tmp_path / "other.jsonl", [{"text": "b", "m": 1}]), out, append=True)
+    with pytest.raises(DatasetError, match="no field 'txet'"):
+        convert(tmp_path / "0.jsonl", tmp_path / "typo", columns=("txet",))
+
+
+def array_2d(values):
+    extension = {
+        "ARROW:extension:name": "datasets.features.features.Array2DExtensionType",
+        "ARROW:extension:metadata": '[[2, 3], "float32"]',
+    }
+    field = pa.field("grid", pa.list_(pa.list_(pa.float32())), metadata=extension)
+    return pa.table([pa.array(values, field.type)], schema=pa.schema([field]))
+
+
+FAR = datetime.datetime(9999, 12, 31)
+GRID = [[0.5, 1, 2], [3, 4, 5]]
+TIME = "1970-01-01 00:00:01.000000001"
+PARQUET = {
+    "nulls": (
+        {"0": {"id": [2**53 + 1, None], "ids": [None, [1]], "jpg": [b"a", None]}},
+        [{"id": 2**53 + 1, "jpg": "YQ=="}, {"ids": [1]}],
+    ),
+    "an extra column, and pandas' index": (
+        {"0": {"a": [1]}, "1": {"a": [2], "b": ["x"], "__index_level_0__": [7]}},
+        [{"a": 1}, {"a": 2, "b": "x"}],
+    ),
+    "images": (
+        {"0": {"image": [{"bytes": b"a", "path": None}, None], "label": [0, 1]}},
+        [{"image.bytes": "YQ==", "label": 0}, {"label": 1}],
+    ),
+    "partitions": (
+        {"label=e%2Fn/0": {"a": [1]}, "label=__HIVE_DEFAULT_PARTITION__/0": {"a": [2]}},
+        [{"a": 2}, {"a": 1, "label": "e/n"}],
+    ),
+    "arrays of two axes": (
+        {"0": array_2d([GRID, None, GRID])},
+        [{"grid": GRID}, {}, {"grid": GRID}],
+    ),
+    "times": (
+        {
+            "0": {
+                "took": pa.array([90500], pa.duration("ms")),
+                "m": pa.array([{"at": 10**9 + 1}], pa.struct({"at": pa.timestamp("ns")})),
+                "l": pa.array([[10**9 + 1]], pa.list_(pa.timestamp("ns"))),
+            }
+        },
+        [{"took": "PT90.5S", "m.at": TIME, "l": [TIME]}],
+    ),
+    "Spark's times": (
+        {"0": {"far": [FAR], "fine": pa.array([10**9 + 1], pa.timestamp("ns"))}},
+        [{"far": "9999-12-31 00:00:00.000000000", "fine": TIME}],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", PARQUET)
+def test_a_mount_and_convert_read_parquet_alike(tmp_path, convert, mount, out, case):
+    tables, expected = PARQUET[case]
+    for name, table in tables.items():
+        path = write(tmp_path / f"in/{name}.parquet", b"")
+        pq.write_table(pa.table(table), path, use_deprecated_int96_timestamps="Spark" in case)
+    convert(tmp_path / "in", out)
+    convert(tmp_path / "in", tmp_path / "mapped", code="f = lambda record: record")
+    top = mount(tmp_path / "in")
+    served = [row_of(top, n) for n in range(len(expected))]
+    assert [{k: v for k, v in row.items() if v is not None} for row in served] == expected
+    assert rows_of(out) == rows_of(tmp_path / "mapped") == expected
+    theirs = top.describe()["columns"]
+    for name, value in {**read_folder(out)[0]}.items():
+        assert value.file is None or theirs[name]["path"].endswith(".npy") == value.file.startswith(
+            b"\x93NUMPY"
+        )
+    if case == "images":
+        assert content(top.sample("image.bytes", 0, "bin")) == b"a"
+        assert read_folder(out)[0]["image.bytes"].file == b"a"
+
+
+def test_a_map_that_changes_nothing_keeps_the_dtypes_of_lists(tmp_path, convert, out):
+    lists = {"ids": pa.list_(pa.uint16()), "emb": pa.list_(pa.float32(), 2)}
+    table = pa.table({name: pa.array([[1, 2]], kind) for name, kind in lists.items()})
+    pq.write_table(table, tmp_path / "in.parquet")
+    convert(tmp_path / "in.parquet", out, code="f = lambda record: record")
+    assert shards(out)[0]["column_encodings"] == ["ndarray:float32", "ndarray:uint16"]
+
+
+def test_a_footer_that_counts_no_rows_is_not_believed(tmp_path, mount):
+    pq.write_table(pa.table({"a": range(61)}), path := tmp_path / "0.parquet")
+    # The file's count is a field of Thrift's, and comes just before the list of row groups.
+    whole = path.read_bytes()
+    assert whole.count(b"\x16\x7a\x19\x1c") == 1
+    path.write_bytes(whole.replace(b"\x16\x7a\x19\x1c", b"\x16\x00\x19\x1c"))
+    assert pq.read_metadata(path).num_rows == 0
+    assert row_of(mount(path), 60) == {"a": 60}
+
+
+def test_repeated_large_values_are_read_in_small_batches(tmp_path):
+    pq.write_table(pa.table({"turns": [["x" * 100_000]] * 200}), path := tmp_path / "0.parquet")
+    batches = list(parquet_batches(lambda: pq.ParquetFile(path), None, None, (4096, 1 << 20)))
+    assert sum(map(len, batches)) == 200
+    assert max(batch.nbytes for batch in batches) < 2 << 20
