@@ -97,12 +97,11 @@ class DirectReads:
                 connection.close()
 
     def _show_use(self) -> None:
-        """Opens a file of the folder, since direct reads would leave the mount looking idle.
+        """Looks up a name that is never cached, since direct reads leave the mount looking idle.
 
-        An automount would then expire, `mdsfs unmount` would give no warning, and the folder's
-        lists would be the first to be dropped.
+        An automount would then expire, and the folder's lists would be the first to be dropped.
         """
-        os.close(os.open(f"{self._folder.path}/dataset.json", os.O_RDONLY))
+        os.stat(f"{self._files.path}/.direct")
 
     def _connect(self) -> "_Connection":
         grant = json.loads(Path(self._files.path, ".direct").read_bytes())

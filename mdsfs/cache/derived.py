@@ -47,10 +47,9 @@ class DerivedFile:
                 return data
         return None
 
-    def touch(self) -> bytes | None:
-        """Counts a use for eviction, and returns None if the file has gone."""
+    def touch(self) -> None:
+        """Counts a use for eviction."""
         self.cache.note_uses({self.name: time.time_ns()})
-        return self.read(0, 0)
 
 
 def find_derived(cache: CacheFolder, name: str, origin: str) -> DerivedFile | None:

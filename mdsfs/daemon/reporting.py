@@ -102,7 +102,8 @@ class Reporter:
             if (problems := self._log.problems()) != saved:
                 saved = problems
                 self._journal.put(_PROBLEMS, json.dumps(msgspec.to_builtins(problems)).encode())
-            protocol.send(requests, "alive", {"verdict": verdict.name})
+            served = self._counters.served_bytes
+            protocol.send(requests, "alive", {"verdict": verdict.name, "served_bytes": served})
             await trio.sleep(1)
 
     async def watch_for_a_newer_version(self) -> None:

@@ -82,7 +82,6 @@ async def serve(
             handlers = {
                 "served": parts.publisher.on_report,
                 "abandoned": parts.operations.waits.abandon,
-                "handles": parts.operations.open_slots.on_answer,
             }
             nursery.start_soon(follow_relay, messages, handlers)
             nursery.start_soon(_trim_for_ever)

@@ -1,7 +1,7 @@
 """Answers the requests that the relay forwards. The one place that picks an errno.
 
-A file's handle is its inode and nothing is kept for an open file, so any daemon can go on with
-what another began. Only an open snapshot has a handle of its own, and its bytes are in the journal.
+Files are never opened here, and the relay gives a read its inode for a handle. So any daemon can go
+on with what another began. A snapshot is a new inode at each lookup, with its bytes in the journal.
 
 A file's `lookup` never waits for a shard: a second reader of the same name would wait behind it in
 the kernel, and could not be killed. It gives a placeholder for a size that is not known yet, and
@@ -18,13 +18,13 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import pyfuse3
-from pyfuse3 import EntryAttributes, FileInfo, FUSEError, ReaddirToken, RequestContext
+from pyfuse3 import EntryAttributes, FUSEError, ReaddirToken, RequestContext
 
 from mdsfs.errors import BadNameError, MdsfsError, ReplacedError
 from mdsfs.fuse.abandoning import Waits
 from mdsfs.fuse.attributes import Attributes
 from mdsfs.fuse.inodes import Inodes, Slot
-from mdsfs.fuse.lookups import KernelLookup, OpenSlots
+from mdsfs.fuse.lookups import KernelLookup
 from mdsfs.fuse.publishing import Publisher
 from mdsfs.journal import Journal
 from mdsfs.relay import protocol
@@ -33,11 +33,12 @@ from mdsfs.relay.protocol import (
     BUCKET,
     BUCKET_KIND,
     FILE_KIND,
-    HANDLE_KIND,
     KIND_MASK,
+    MAX_FILLED_BYTES,
     NAMED,
     NUMBER_MASK,
     SLOT_SHIFT,
+    SNAPSHOT_KIND,
 )
 from mdsfs.shards.provider import Shards
 from mdsfs.views.nodes import CURRENT_LOOKUP, File, Folder, Live, Node, Revised
@@ -49,8 +50,8 @@ _LISTED_AT_ONCE = 256
 _LISTING_WAIT_SECONDS = 0.25
 _LISTING_SHARDS = 16
 _SNAPSHOT_GRAIN = 4096
-_LOOKUPS_WITHOUT_OPEN = 100
-"""After this many lookups with no open, the user seems to want nothing but sizes."""
+_LOOKUPS_WITHOUT_READ = 100
+"""After this many lookups with no read, the user seems to want nothing but sizes."""
 _MIN_BYTES_FOR_A_MAP = 256 << 10
 """A smaller file is read with too few requests to be worth a piece map of its own."""
 
@@ -70,7 +71,6 @@ class Operations(pyfuse3.Operations):
     ) -> None:
         super().__init__()
         self.waits = Waits()
-        self.open_slots = OpenSlots(relay)
         self._shards = shards
         self._counters = counters
         self._journal = journal
@@ -79,15 +79,13 @@ class Operations(pyfuse3.Operations):
         self._publisher = publisher
         self._attributes = Attributes(appearance)
         self._sizes_since_download: int | None = None
-        """Counts the lookups after a `stat` that needed a shard, until a file is opened."""
+        """Counts the lookups after a `stat` that needed a shard, until a file is read."""
 
     async def lookup(self, parent_inode: int, name: bytes, ctx: RequestContext) -> EntryAttributes:
-        lookup = KernelLookup(
-            ctx.uid, ctx.gid, ctx.pid, parent_inode, self._inodes, self.open_slots
-        )
+        lookup = KernelLookup(ctx.uid, ctx.gid, ctx.pid, parent_inode, self._inodes)
         token = CURRENT_LOOKUP.set(lookup)
         try:
-            found = await self._find(parent_inode, name, ctx.pid)
+            found = await self._find(parent_inode, name, ctx)
         except BadNameError as error:
             log.warning("There is no %r: %s", self._path(parent_inode) + os.fsdecode(name), error)
             found = None
@@ -101,16 +99,19 @@ class Operations(pyfuse3.Operations):
 
     async def forget(self, inode_list: Sequence[tuple[int, int]]) -> None:
         for inode, lookups in inode_list:
-            self._inodes.forget(inode, lookups)
+            if inode & KIND_MASK == SNAPSHOT_KIND:
+                self._journal.delete(f"snapshot/{inode}")
+            else:
+                self._inodes.forget(inode, lookups)
 
     async def getattr(self, inode: int, ctx: RequestContext) -> EntryAttributes:
         try:
+            if inode & KIND_MASK == SNAPSHOT_KIND:
+                return self._attributes.file(inode, len(self._snapshot(inode)))
             node = await self._node(inode)
-            if isinstance(node, Live):
-                return self._attributes.file(inode, len(_padded(node.snapshot())), lasting=False)
             if isinstance(node, File):
                 misses = self._counters.misses
-                if (size := node.size_now()) is None:
+                if (size := node.size_now()) is None or node.waits_at_open():
                     with self.waits.of(ctx.pid):
                         size = await node.size()
                 if self._counters.misses != misses and self._sizes_since_download is None:
@@ -130,31 +131,10 @@ class Operations(pyfuse3.Operations):
         except Exception as error:
             raise self._failure(error, inode) from None
 
-    async def open(self, inode: int, flags: int, ctx: RequestContext) -> FileInfo:
-        try:
-            node = await self._node(inode)
-            if isinstance(node, Live):
-                if node.refresh:
-                    await node.refresh()
-                return self._open_snapshot(
-                    node.for_user(ctx.uid) if node.for_user else node.snapshot()
-                )
-            self._sizes_since_download = None
-            assert isinstance(node, File)
-            if (content := node.open_now()) is None:
-                with self.waits.of(ctx.pid):
-                    content = await node.open()
-            self._publisher.missed_open(inode)
-            if content:
-                protocol.send(self._relay, "push", {"inode": inode, "size": len(content)}, content)
-            return FileInfo(fh=inode)
-        except Exception as error:
-            raise self._failure(error, inode, can_look_again=True) from None
-
     async def read(self, fh: int, off: int, size: int) -> bytes:
         try:
-            if fh & KIND_MASK == HANDLE_KIND:
-                data = self._journal.items()[f"snapshot/{fh}"][off : off + size]
+            if fh & KIND_MASK == SNAPSHOT_KIND:
+                data = self._snapshot(fh)[off : off + size]
             else:
                 with self.waits.of(fh, off, size):
                     data = await self._read_file(fh, off, size)
@@ -164,10 +144,6 @@ class Operations(pyfuse3.Operations):
         except Exception as error:
             raise self._failure(error, fh) from None
         raise FUSEError(errno.EIO)  # The relay has answered by now, unless it lost that message.
-
-    async def release(self, fh: int) -> None:
-        """The relay forwards this only for a snapshot."""
-        self._journal.delete(f"snapshot/{fh}")
 
     async def opendir(self, inode: int, ctx: RequestContext) -> int:
         """Opens the cached shards behind a bucket, so that its listing can carry true sizes.
@@ -204,23 +180,34 @@ class Operations(pyfuse3.Operations):
             raise MdsfsError(f"a file in {slot.path!r} was there, and cannot be made again")
         return file
 
-    def _open_snapshot(self, content: bytes) -> FileInfo:
-        # The handle comes from the clock, so that no earlier daemon has given out the same one.
+    async def _take_snapshot(self, live: Live, uid: int) -> EntryAttributes:
+        if live.refresh:
+            await live.refresh()
+        # The number comes from the clock, so that no earlier daemon has given out the same one.
         turns, number = divmod(time.monotonic_ns(), 1 << 34)
-        handle = turns << SLOT_SHIFT | HANDLE_KIND | number
-        self._journal.put(f"snapshot/{handle}", _padded(content))
-        return FileInfo(fh=handle, direct_io=True, keep_cache=False)
+        inode = turns << SLOT_SHIFT | SNAPSHOT_KIND | number
+        content = _padded(live.for_user(uid) if live.for_user else live.snapshot())
+        self._journal.put(f"snapshot/{inode}", content)
+        return self._attributes.file(inode, len(content), revised=True)
+
+    def _snapshot(self, inode: int) -> bytes:
+        return self._journal.items()[f"snapshot/{inode}"]
 
     async def _read_file(self, inode: int, offset: int, size: int) -> bytes:
         file = await self._node(inode)
         assert isinstance(file, File)
+        self._sizes_since_download = None
         if (file_size := file.size_now()) is None:
             file_size = await file.size()
         size = min(size, file_size - offset)
         if size <= 0:
             return b""
         data = await file.read(offset, size)
-        if file_size > _MIN_BYTES_FOR_A_MAP:
+        series = self._inodes.slots[inode >> SLOT_SHIFT].series if inode & KIND_MASK else None
+        is_in_a_lane = series is not None and series.in_subfolders
+        if is_in_a_lane and not offset:
+            self._publisher.missed_file(inode)
+        if file_size > (MAX_FILLED_BYTES if is_in_a_lane else _MIN_BYTES_FOR_A_MAP):
             self._publisher.missed_read(inode, offset, size)
         if len(data) != size:
             # The kernel would take a short answer for the end of the file.
@@ -228,7 +215,7 @@ class Operations(pyfuse3.Operations):
         self._counters.served_bytes += size
         return data
 
-    async def _find(self, parent: int, name: bytes, pid: int) -> EntryAttributes | None:
+    async def _find(self, parent: int, name: bytes, ctx: RequestContext) -> EntryAttributes | None:
         slot = await self._inodes.slot_of(parent)
         series, base = slot.series, slot.number << SLOT_SHIFT
         in_bucket = parent & KIND_MASK == BUCKET_KIND
@@ -244,9 +231,12 @@ class Operations(pyfuse3.Operations):
                 if (file := series.file(number)) is None:
                     return None
                 inode = base | FILE_KIND | number
-                return self._attributes.file(inode, file.size_now(), revised=series.is_revised)
+                size, lasting = file.size_now(), not file.waits_at_open()
+                return self._attributes.file(
+                    inode, size, lasting=lasting, revised=series.is_revised
+                )
         if isinstance(slot.node, Folder) and (links := slot.node.links):
-            with self.waits.of(pid):  # No other lookup waits for a download.
+            with self.waits.of(ctx.pid):  # No other lookup waits for a download.
                 number = await links.find(os.fsdecode(name))
             if number is None:
                 return None
@@ -256,12 +246,14 @@ class Operations(pyfuse3.Operations):
         child = None if in_bucket else await self._inodes.child(slot, os.fsdecode(name))
         if child is not None and isinstance(child.node, Revised):
             return self._describe(child, await child.node.latest())
+        if child is not None and isinstance(child.node, Live):
+            return await self._take_snapshot(child.node, ctx.uid)
         return None if child is None else self._describe(child)
 
     def _count_size(self) -> None:
         if self._sizes_since_download is not None:
             self._sizes_since_download += 1
-            if self._sizes_since_download == _LOOKUPS_WITHOUT_OPEN:
+            if self._sizes_since_download == _LOOKUPS_WITHOUT_READ:
                 self._counters.advice["sizes"] = (
                     "Shards were fetched only for their files' sizes, for example by `ls -l` or "
                     "`ls --color`. After `mdsfs scan`, sizes need no shard."
@@ -274,8 +266,9 @@ class Operations(pyfuse3.Operations):
             inode = slot.number << SLOT_SHIFT | FILE_KIND | (revision or 0)
             file = None if revision is None else slot.node.file(revision)
             return self._attributes.file(inode, file.size_now() if file else None, revised=True)
-        size = slot.node.size_now() if isinstance(slot.node, File) else None
-        return self._attributes.file(slot.inode, size)
+        if isinstance(slot.node, File):
+            return self._attributes.file(slot.inode, slot.node.size_now())
+        return self._attributes.file(SNAPSHOT_KIND, None)
 
     async def _list(self, inode: int, start: int, token: ReaddirToken) -> None:
         """Places in a listing: `.`, `..`, the named nodes, then the buckets or the files."""

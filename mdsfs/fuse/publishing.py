@@ -9,7 +9,7 @@ import logging
 import socket
 import time
 from array import array
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -33,17 +33,18 @@ MAX_MAPS = 2048
 MAX_LENT = 4096
 _MADE_AT_ONCE = 4
 
-# Each forwarded request earns one credit, and making a map on demand costs many. So random readers,
+# Forwarded requests and time earn credit, and making a map on demand costs much. So random readers,
 # which need more maps than the relay can hold, do not make the daemon spend its time on maps.
 _MAX_CREDIT = 4096
 _PRICE, _PRICE_WHEN_FULL = 32, 512
+_CREDIT_A_SECOND = 128
 
 _RETRY_SECONDS = 0.2
 _REMAKE_AFTER_SECONDS = 5.0
 """A map that the relay does not seem to use is sent again, but only once it is this old."""
 _FULL_FOR_SECONDS = 5.0
 """After a map has had to make room, new maps have the higher price for this long."""
-_NEAR_FILES, _NEAR_BYTES = 1024, 4 << 20
+_NEAR_BYTES = 4 << 20
 """A reader that goes in order may move this far between two reports."""
 _IN_ORDER_BYTES = 512 << 10
 _BYTES_AHEAD = 32 << 20
@@ -84,13 +85,14 @@ class Publisher:
         self._by_key: dict[_Key, list[_Published]] = {}
         self._lent = Counter[int]()
         self._bytes = 0
-        self._credit = _MAX_CREDIT
+        self._credit, self._credited_at = float(_MAX_CREDIT), clock()
         self._full_until = 0.0
         self._being_made: set[_Key] = set()
         self._limiter = trio.CapacityLimiter(_MADE_AT_ONCE)
-        self._retry_at = OrderedDict[_Key, float]()
+        self._retry_at = OrderedDict[tuple[_Key, bool], float]()
+        """A map that cannot be made ahead must not hold back one that a reader has missed."""
 
-    def missed_open(self, inode: int) -> None:
+    def missed_file(self, inode: int) -> None:
         if (key := self._lane_of(inode)) is not None:
             self._missed(key, inode & NUMBER_MASK)
 
@@ -100,19 +102,18 @@ class Publisher:
 
     def on_report(self, message: protocol.Message) -> None:
         """Tells the cache and the prefetchers what the relay has served, and keeps maps ahead."""
-        head, _, opened = message.payload().partition(b"\n")
-        report, by_slot = json.loads(head), defaultdict(list)
+        head, _, pairs = message.payload().partition(b"\n")
+        report, reached = json.loads(head), array("Q", pairs)
         for published in filter(None, map(self._maps.get, report["tables"])):
             self._maps.move_to_end(published.id)
             self._shards.mark_read(published.shards)
-        for inode in array("Q", opened):
-            if inode & KIND_MASK == FILE_KIND:
-                by_slot[inode >> SLOT_SHIFT].append(inode & NUMBER_MASK)
-        for number, numbers in by_slot.items():
-            if (slot := self._inodes.slots.get(number)) and slot.series:
-                slot.used = time.monotonic()
-                slot.series.opened(numbers)
-                self._follow_lanes(number, slot.series.stride, slot.series.count, numbers)
+        now = time.monotonic()
+        for inode, files in zip(reached[::2], reached[1::2], strict=True):
+            if (slot := self._inodes.slots.get(inode >> SLOT_SHIFT)) and (series := slot.series):
+                slot.used, number = now, inode & NUMBER_MASK
+                series.reading(range(number, number + files * series.stride, series.stride))
+        for last, foremost, wanted in report["streams"]:
+            self._follow_stream(last, foremost, wanted)
         for inode, offset, size, total in report["reads"]:
             if file := self._inodes.file_now(inode):
                 file.was_read(offset, size)
@@ -120,49 +121,44 @@ class Publisher:
                     (inode, _RANGES), offset + size, total, file.size_now() or 0
                 )
 
-    def _follow_lanes(self, slot: int, stride: int, end: int, numbers: list[int]) -> None:
-        lanes = defaultdict(list)
-        for number in numbers:
-            lanes[number % stride].append(number)
-        for lane, opened in lanes.items():
-            if (published := self._holding(key := (slot, lane), opened[-1])) is None:
-                continue
-            reach = min(_NEAR_FILES, len(published.span) // 4) + len(opened)
-            # The first and the last open stand for the whole report, which may have thousands.
-            first, last = (range(n // stride, n // stride + 1) for n in (opened[0], opened[-1]))
-            self._is_in_order(key, first, reach, proof=1, trust_first=True)
-            if self._is_in_order(key, last, reach, proof=1, trust_first=False):
-                self._move_on(key, opened[-1], len(published.span) * stride * 3 // 4, end)
+    def _follow_stream(self, last: int, foremost: int, wanted: int) -> None:
+        """Takes the inodes of two readers of a lane, and how many files they want ahead."""
+        key, at = self._lane_of(foremost), foremost & NUMBER_MASK
+        series = key and self._inodes.slots[key[0]].series
+        if key and series and (published := self._holding(key, at)):
+            self._withdraw_behind(key, last & NUMBER_MASK)
+            # The next map must be there before the fills reach the end of this one.
+            ahead = (wanted + len(published.span) // 2) * series.stride
+            self._make_ahead(key, at, min(at + ahead, series.count))
 
     def _follow_large_file(self, key: _Key, stop: int, total: int, end: int) -> None:
         """The report's last read ended at `stop`, and its reads had `total` bytes together."""
         span, is_long = range(max(0, stop - total), stop), total >= _IN_ORDER_BYTES
-        if key in self._by_key and self._is_in_order(
-            key, span, _NEAR_BYTES, proof=_IN_ORDER_BYTES, trust_first=is_long
+        if key in self._by_key and (
+            reader := self._readers.follow(key, span, proof=_IN_ORDER_BYTES, trust_first=is_long)
         ):
-            self._move_on(key, stop - 1, _BYTES_AHEAD, end)
+            self._readers.move(
+                reader, range(span.start - _NEAR_BYTES, stop + _NEAR_BYTES), range(0)
+            )
+            self._withdraw_behind(key, stop - 1)
+            self._make_ahead(key, stop - 1, min(stop + _BYTES_AHEAD, end))
 
-    def _is_in_order(
-        self, key: _Key, span: range, reach: int, *, proof: int, trust_first: bool
-    ) -> bool:
-        if reader := self._readers.follow(key, span, proof=proof, trust_first=trust_first):
-            self._readers.move(reader, range(span.start - reach, span.stop + reach), range(0))
-        return reader is not None
+    def _withdraw_behind(self, key: _Key, at: int) -> None:
+        """Withdraws the map two behind the reader at `at`."""
+        published = self._holding(key, at)
+        for _ in range(2):
+            published = published and self._holding(key, published.span.start - published.span.step)
+        if published:
+            self._withdraw(published)
 
-    def _move_on(self, key: _Key, at: int, ahead: int, end: int) -> None:
-        """Withdraws the map two behind the reader at `at`, and has those ahead of it made."""
-        if (published := self._holding(key, at)) is None:
-            return
-        step = published.span.step
-        previous = self._holding(key, published.span.start - step)
-        if previous and (passed := self._holding(key, previous.span.start - step)):
-            self._withdraw(passed)
-        if (following := self._first_gap(key, at)) < (until := min(end, at + ahead + step)):
+    def _make_ahead(self, key: _Key, at: int, until: int) -> None:
+        if at < (following := self._first_gap(key, at)) < until:
             self._start(key, following, until)
 
     def _missed(self, key: _Key, at: int) -> None:
         now = self._clock()
-        self._credit = min(self._credit + 1, _MAX_CREDIT)
+        earned = 1 + (now - self._credited_at) * _CREDIT_A_SECOND
+        self._credit, self._credited_at = min(self._credit + earned, _MAX_CREDIT), now
         price = _PRICE_WHEN_FULL if now < self._full_until else _PRICE
         if (published := self._holding(key, at)) is not None:
             # Either the relay cannot serve this one file, or it has lost the whole map.
@@ -188,7 +184,7 @@ class Publisher:
 
     def _start(self, key: _Key, at: int, until: int = 0) -> bool:
         """Has the piece map for `at` made, and then those that begin before `until`."""
-        if key in self._being_made or self._clock() < self._retry_at.get(key, 0):
+        if key in self._being_made or self._clock() < self._retry_at.get((key, until > 0), 0):
             return False
         self._being_made.add(key)
         self._nursery.start_soon(self._make, key, at, until)
@@ -207,13 +203,13 @@ class Publisher:
             log.exception("Making a piece map for the relay failed unforeseen.")
         finally:
             self._being_made.discard(key)
-        self._retry_at.pop(key, None)
+        self._retry_at.pop((key, until > 0), None)
         if not was_made:
-            self._retry_at[key] = self._clock() + _RETRY_SECONDS
+            self._retry_at[key, until > 0] = self._clock() + _RETRY_SECONDS
             if len(self._retry_at) > MAX_MAPS:
                 self._retry_at.popitem(last=False)
-        elif at < (following := self._first_gap(key, at)) < until:
-            self._start(key, following, until)
+        else:
+            self._make_ahead(key, at, until)
 
     async def _make_run(self, key: _Key, number: int) -> bool:
         slot = self._inodes.slots.get(key[0])
@@ -247,6 +243,9 @@ class Publisher:
         lent = [self._shards.lend(number, self._on_shard_dropped) for number in shards]
         if not span or None in lent:
             return False
+        for other in list(self._by_key.get(key, ())):  # It would hide the rest of the new one.
+            if other.span[0] in span and other.span[-1] in span:
+                self._withdraw(other)
         self._make_room(len(payload), len(shards))
         for number, file in zip(shards, lent, strict=True):
             if file and number not in self._lent:
@@ -257,7 +256,9 @@ class Publisher:
         published = _Published(next(self._ids), key, span, len(payload), shards, self._clock())
         common = {"id": published.id, "shards": shards, "arrays": encoded.arrays}
         plain = {"stride": 0, "offset": 0, "file_size": 0}
-        protocol.send(self._relay, "table", plain | common | fields, payload)
+        with protocol.payload_file(payload) as arrays:
+            table = plain | common | fields
+            protocol.send(self._relay, "table", table, descriptors=[arrays.fileno()])
         self._maps[published.id] = published
         self._by_key.setdefault(key, []).append(published)
         self._lent.update(shards)

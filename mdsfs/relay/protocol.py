@@ -8,19 +8,16 @@ A message is a FUSE notification header, a line of JSON and a payload. A payload
 travels as a memfd: a large datagram needs contiguous kernel memory, which a busy node may lack.
 
     to the daemon   start      how to serve; with the relay's counts, and the files that it keeps
-                    served     which files and piece maps the relay has served
+                    served     what the relay has served, and how far the readers are
                     abandoned  a request whose reader has been killed
-                    handles    the answer to `handles`: the slots that have open files
     to the relay    checked    a trial start went well
                     ready      requests may come
                     alive      once a second, from the serving loop
                     keep       a file for later daemons, such as the journal
-                    push       the bytes of a file that is being opened
                     data       the answer to a large read
                     lend       a shard's file, for piece maps to use
                     table      a piece map: see warm/piece_map.py
                     drop       a piece map and shards that are no longer to be used
-                    handles    asks which files are open
 
 A relay runs for weeks, and may start the daemon of a later release. A daemon refuses to start under
 a relay with another VERSION, so raise it for any change to these messages, to the fields of `start`
@@ -37,11 +34,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from io import BufferedWriter, FileIO
 from struct import Struct
-from typing import Any
+from typing import Any, BinaryIO
 
 log = logging.getLogger(__name__)
 
-VERSION = 2
+VERSION = 3
 
 STACKS_SIGNAL = signal.SIGRTMIN
 """Makes a daemon log its threads' stacks."""
@@ -64,18 +61,20 @@ OPENS, SERVED_BYTES, HITS, FAILED_REQUESTS, BUSY_NS, COPYING_NS = range(6)
 COUNTS_BYTES = 4096
 
 # An inode number:   | slot: 27 bits | kind: 2 bits | number: 34 bits |
-# A named file or folder has a slot. The buckets and files of its series are numbers below it.
+# A named file or folder has a slot. The buckets and files of its series are numbers below it. A
+# snapshot has no slot, and uses all the other bits for its number.
 SLOT_SHIFT = 36
-NAMED, BUCKET_KIND, FILE_KIND, HANDLE_KIND = (kind << 34 for kind in range(4))
+SLOT_MASK = -1 << SLOT_SHIFT
+NAMED, BUCKET_KIND, FILE_KIND, SNAPSHOT_KIND = (kind << 34 for kind in range(4))
 KIND_MASK = 3 << 34
 NUMBER_MASK = (1 << 34) - 1
 BUCKET = 10_000
 """How many numbered files share a subfolder."""
 
-PUSH_LIMIT = 8 << 20
-"""The largest file that is handed to the kernel whole when it is opened."""
+MAX_FILLED_BYTES = 8 << 20
+"""The largest file that is put into the page cache ahead of its reader."""
 LARGE = 64 << 10
-"""The relay's loop copies files and reads of up to this size. Threads copy larger ones."""
+"""For a file or a read of over this size, the bytes cost more than the request."""
 
 LITERAL, ZEROS = -1, -2
 """The sources of pieces that are not in a shard: bytes that travel with the pieces, and zeros."""
@@ -109,6 +108,13 @@ def memory_file(name: str) -> FileIO:
     return FileIO(fd, "r+")
 
 
+def payload_file(payload: bytes | memoryview) -> BinaryIO:
+    file = BufferedWriter(memory_file("payload"))
+    file.write(payload)
+    file.flush()
+    return file
+
+
 def send(
     channel: socket.socket,
     kind: str,
@@ -121,9 +127,7 @@ def send(
     if not is_large:
         socket.send_fds(channel, [head, payload], descriptors)
         return
-    with BufferedWriter(memory_file("payload")) as file:
-        file.write(payload)
-        file.flush()
+    with payload_file(payload) as file:
         socket.send_fds(channel, [head], [*descriptors, file.fileno()])
 
 

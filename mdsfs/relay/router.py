@@ -7,23 +7,25 @@ import resource
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
-from mdsfs.memory import trim_heap
+from mdsfs.memory import cgroup_memory_limit, trim_heap
 from mdsfs.options import Options
+from mdsfs.relay.fill.filler import LISTER_FLAG
+from mdsfs.relay.fill.fills import FIRST_NODE, FIRST_OFFSET, Fillers, Fills
+from mdsfs.relay.fill.streams import MAX_BYTES_AHEAD, Streams
 from mdsfs.relay.kernel import wire
 from mdsfs.relay.kernel.forwarding import Forwarder
 from mdsfs.relay.kernel.unchecked import CheckingForwarder, Handler, ModeChecks
-from mdsfs.relay.protocol import COPYING_NS, LARGE, Message
+from mdsfs.relay.protocol import COPYING_NS, FILE_KIND, KIND_MASK, LARGE, NAMED, OPENS, Message
 from mdsfs.relay.warm.answers import WarmReads
-from mdsfs.relay.warm.copying import Copier
-from mdsfs.relay.warm.page_cache import PageCache
 from mdsfs.relay.warm.piece_maps import PieceMaps
-from mdsfs.relay.warm.read_ahead import ReadAhead
 from mdsfs.relay.warm.workers import Workers
 
 _COPYING_THREADS = 8
 _DISK_THREADS = 16
+_AHEAD_SHARE_OF_MEMORY = 1 / 8
 _REPORT_SECONDS = 0.01
 _ACTIVE_SECONDS = 0.2
 TICK_SECONDS = 0.05
@@ -38,16 +40,6 @@ class Daemon(Protocol):
     def send(self, kind: str, fields: dict[str, Any], payload: bytes) -> None: ...
 
 
-class Lister(Protocol):
-    """The process that lists folders for read-ahead."""
-
-    pid: int
-
-    def start(self) -> None: ...
-
-    def have_listed(self, folder: str) -> None: ...
-
-
 class Router:
     """The root folder, `df` and commands are answered here, so that they work with no daemon."""
 
@@ -57,31 +49,31 @@ class Router:
         lock: threading.Lock,
         counts: memoryview,
         appearance: wire.Appearance,
-        lister: Lister,
+        fillers: Fillers | None,
         options: Options,
         on_command: Callable[[int, int, int], None],
         wake: Callable[[], None],
-        kernel_checks: bool = True,
+        *,
+        kernel_checks: bool,
+        skips_opens: bool,
     ) -> None:
         """`kernel_checks` tells that the mount has the options `default_permissions` and `ro`."""
         self._device = device
         self._lock = lock
         self._counts = counts
-        self._lister = lister
-        # The relay's loop and the daemon need a core each. A mapped push holds no GIL.
+        self._fillers = fillers
+        # The relay's loop and the daemon need a core each.
         spare_cores = min(max(len(os.sched_getaffinity(0)) - 2, 1), _COPYING_THREADS)
         self._copiers = Workers(lock, _COPYING_THREADS, spare_cores)
         self._disk = Workers(lock, _DISK_THREADS, _DISK_THREADS)
-        self._copier = copier = Copier(device)
-        self._pages = pages = PageCache(device, copier, self._workers_for, counts)
-        forwarding = Forwarder if kernel_checks else CheckingForwarder
-        self._forwarder = forwarding(device, pages.open, counts, options.fetch_timeout)
-        self._maps = maps = PieceMaps(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         file = appearance.fixed_attributes(folder=False)
-        self._ahead = ahead = ReadAhead(device, maps, pages, file, lister.have_listed)
-        self._warm = WarmReads(
-            device, counts, maps, copier, self._workers_for, pages, ahead, file, self._forwarder
-        )
+        self._fills = fills = Fills(device, counts, fillers, file)
+        forwarding = Forwarder if kernel_checks else CheckingForwarder
+        self._forwarder = forwarding(device, fills.has_files_in, counts, options.fetch_timeout)
+        self._maps = maps = PieceMaps(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        bytes_ahead = int(min(MAX_BYTES_AHEAD, cgroup_memory_limit() * _AHEAD_SHARE_OF_MEMORY))
+        self._streams = Streams(maps, fills, counts, bytes_ahead)
+        self._warm = WarmReads(device, counts, maps, self._workers_for, file, self._forwarder)
         self._daemon: Daemon | None = None
         self._report_at = self._active_until = 0.0
         self._is_idle = False
@@ -93,18 +85,17 @@ class Router:
         statfs = appearance.statfs()
         self._handlers: dict[int, Handler] = {
             wire.LOOKUP: self._warm.lookup,
-            wire.OPEN: self._warm.open,
-            wire.READ: self._warm.read,
+            wire.OPEN: self._decline if skips_opens else self._open,
+            wire.READ: self._read,
             wire.READDIRPLUS: self._readdir,
             wire.GETATTR: self._getattr,
-            wire.RELEASE: self._release,
             wire.OPENDIR: self._opendir,
             wire.FORGET: self._forget,
             wire.BATCH_FORGET: self._forget_many,
             wire.INTERRUPT: self._interrupt,
             wire.IOCTL: self._ioctl,
             wire.STATFS: lambda _, unique, __: device.reply(unique, statfs),
-            **dict.fromkeys([wire.RELEASEDIR, wire.DESTROY], self._succeed),
+            **dict.fromkeys([wire.RELEASE, wire.RELEASEDIR, wire.DESTROY], self._succeed),
             **dict.fromkeys([wire.FLUSH, wire.GETXATTR], self._decline),
         }
         if isinstance(self._forwarder, CheckingForwarder):
@@ -129,21 +120,20 @@ class Router:
         """Does the timed work. Returns the seconds until the next tick, unless `wake` is called."""
         self._forwarder.tick()
         self._copiers.dispatch()
-        if (now := time.monotonic()) >= self._report_at and (report := self._warm.take_report()):
+        self._fills.tick()
+        if (now := time.monotonic()) >= self._report_at and self._report():
             self._report_at, self._active_until = now + _REPORT_SECONDS, now + _ACTIVE_SECONDS
-            if self._daemon:
-                self._daemon.send("served", {}, report)
         self._is_idle = False
-        if now < self._active_until or self._pages.busy:
+        if now < self._active_until or self._fills.under_way:
             return _REPORT_SECONDS
         self._is_idle = not self._forwarder.has_requests()
         return _IDLE_TICK_SECONDS if self._is_idle else TICK_SECONDS
 
     def each_second(self) -> None:
-        """Updates the copying threads' busy time, and gives memory back that is no longer used."""
-        self._counts[COPYING_NS] = int(self._copiers.busy_seconds() * 1e9)
-        if self._copier.mappings.mapped_bytes:
-            self._copiers.run(self._copier.mappings.drop_unused, lambda _: None)
+        """Updates the time spent on copying, and gives memory back that is no longer used."""
+        filling = self._fillers.busy_seconds() if self._fillers else 0
+        self._counts[COPYING_NS] = int((self._copiers.busy_seconds() + filling) * 1e9)
+        self._streams.each_second()
         if self._trimmed_at < self._active_until < (now := time.monotonic()):
             self._trimmed_at = now
             trim_heap()
@@ -151,21 +141,17 @@ class Router:
     def on_message(self, item: Message | bytes) -> None:
         if isinstance(item, bytes):
             self._forwarder.on_reply(item)
-        elif item.kind == "push":
-            self._pages.push_from_daemon(item)
         elif item.kind == "data":
             self._forwarder.on_data(item)
         elif item.kind == "lend":
             self._maps.lend(item)
         elif item.kind == "table":
-            self._maps.add(item)
-            self._lister.start()
+            if piece_map := self._maps.add(item):
+                self._streams.on_new_map(piece_map)
         elif item.kind == "drop":
             self._maps.drop(item)
         elif item.kind == "alive":
             self._forwarder.on_alive()
-        elif item.kind == "handles" and self._daemon:
-            self._daemon.send("handles", item.fields, json.dumps(self._pages.open_slots()).encode())
 
     def serve(self) -> None:
         """Returns after the unmount, and raises if /dev/fuse fails for good.
@@ -177,11 +163,23 @@ class Router:
         unpack, lock, answer_by = wire.REQUEST.unpack_from, self._lock, self._device.answer_by
         while data := read():
             _, opcode, unique, inode, _, _, _ = unpack(data)
+            if opcode == wire.IOCTL and inode != wire.ROOT:
+                # Python's `open` asks each file whether it is a terminal.
+                self._device.write(wire.REPLY.pack(wire.REPLY.size, -errno.ENOTTY, unique))
+                continue
             with lock:
                 if self._is_idle:
                     self._is_idle, self._active_until = False, time.monotonic() + _ACTIVE_SECONDS
                     self._wake()
                 answer_by(handlers.get(opcode, forward), unique, data, unique, inode)
+
+    def _report(self) -> bool:
+        """Tells the daemon what was served, in a line of JSON and then the files reached."""
+        (maps, reads), (streams, reached) = self._warm.take_report(), self._streams.take_report()
+        if (is_news := bool(maps or streams or reached)) and self._daemon:
+            head = json.dumps({"tables": maps, "reads": reads, "streams": streams}).encode()
+            self._daemon.send("served", {}, b"%b\n%b" % (head, reached))
+        return is_news
 
     def _workers_for(self, size: int) -> Workers:
         """A small copy needs a thread only to wait for the disk, so many may run at once."""
@@ -197,32 +195,47 @@ class Router:
         """After ENOSYS, the kernel never sends this kind of request again."""
         self._device.fail(unique, errno.ENOSYS)
 
+    def _open(self, data: bytes, unique: int, inode: int) -> None:
+        self._device.write(
+            wire.OPEN_REPLY.pack(wire.OPEN_REPLY.size, 0, unique, inode, wire.KEEP_CACHE)
+        )
+
+    def _read(self, data: bytes, unique: int, inode: int) -> None:
+        _, offset, size = wire.READ_IN.unpack_from(data, wire.BODY)
+        fills, fill = self._fills, None
+        if inode >= FIRST_NODE:
+            fill, inode = fills.find_node(inode)
+            data = wire.with_inode(data, inode)
+        if offset or (kind := inode & KIND_MASK) not in (FILE_KIND, NAMED):
+            return self._warm.read(data, unique, inode, offset, size)
+        if kind == NAMED:
+            self._counts[OPENS] += 1
+            return self._warm.read(data, unique, inode, offset, size)
+        if not fill and fills.under_way and (fill := fills.find_under_way(inode)):
+            answer = partial(self._warm.read, data, unique, inode, offset, size)
+            fills.after(fill, partial(self._device.answer_by, answer, unique))
+        else:
+            self._warm.read(data, unique, inode, offset, size)
+        return self._streams.on_first_read(inode, fill)
+
     def _getattr(self, data: bytes, unique: int, inode: int) -> None:
         if inode == wire.ROOT:
             self._device.reply(unique, self._root)
-        else:
-            self._warm.getattr(data, unique, inode)
+            return
+        if inode >= FIRST_NODE:
+            data = wire.with_inode(data, inode := self._fills.find_node(inode)[1])
+        self._warm.getattr(data, unique, inode)
 
     def _opendir(self, data: bytes, unique: int, inode: int) -> None:
-        if inode == wire.ROOT or self._is_from_the_lister(data):
+        if inode == wire.ROOT or wire.FLAGS.unpack_from(data, wire.BODY)[0] & LISTER_FLAG:
             self._device.write(wire.OPEN_REPLY.pack(wire.OPEN_REPLY.size, 0, unique, inode, 0))
         else:
             self._forwarder.forward(data)
 
     def _readdir(self, data: bytes, unique: int, inode: int) -> None:
-        if self._is_from_the_lister(data):
-            self._ahead.list_names(data, unique, inode)
-        else:
-            self._forwarder.forward(data)
-
-    def _is_from_the_lister(self, data: bytes) -> bool:
-        return bool(wire.REQUEST.unpack_from(data)[6] == self._lister.pid)
-
-    def _release(self, data: bytes, unique: int, inode: int) -> None:
-        """A handle is the file's inode, except for a snapshot, whose bytes the daemon holds."""
-        if wire.NUMBER.unpack_from(data, wire.BODY)[0] == inode:
-            self._device.write(wire.REPLY.pack(wire.REPLY.size, 0, unique))
-            self._pages.release(inode)
+        _, offset, room = wire.READ_IN.unpack_from(data, wire.BODY)
+        if offset >= FIRST_OFFSET:
+            self._fills.list_names(unique, inode, offset, room)
         else:
             self._forwarder.forward(data)
 
@@ -234,15 +247,11 @@ class Router:
             self._forget_one(forgotten, lookups)
 
     def _forget_one(self, inode: int, lookups: int) -> None:
-        self._pages.forget(inode)
-        self._forwarder.forget(inode, lookups)
+        (self._fills if inode >= FIRST_NODE else self._forwarder).forget(inode, lookups)
 
     def _interrupt(self, data: bytes, unique: int, inode: int) -> None:
         self._forwarder.interrupt(wire.NUMBER.unpack_from(data, wire.BODY)[0])
 
     def _ioctl(self, data: bytes, unique: int, inode: int) -> None:
-        if inode == wire.ROOT:
-            uid = wire.REQUEST.unpack_from(data)[4]
-            self._on_command(unique, wire.IOCTL_IN.unpack_from(data, wire.BODY)[0], uid)
-        else:
-            self._device.fail(unique, errno.ENOTTY)
+        uid = wire.REQUEST.unpack_from(data)[4]
+        self._on_command(unique, wire.IOCTL_IN.unpack_from(data, wire.BODY)[0], uid)

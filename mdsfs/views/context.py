@@ -33,7 +33,7 @@ class Context:
         self.reader = PieceReader(shards, self.cache)
         self.converter = Converter(self.reader)
         self.lanes = LanePrefetcher(self.cache, fetch=options.prefetch_shards > 0)
-        self.batches = BatchMaker(shards, self.reader, self.layouts, nursery)
+        self.batches = BatchMaker(shards, self.reader, self.layouts)
 
     def known_sizes(self, shard: int, column: str) -> ColumnTable | Sizes | None:
         """Returns the sizes of a column's files in a shard, from its table or from the scan."""

@@ -6,7 +6,7 @@ and returns None when it would have to. The adapter turns any exception into an 
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -15,7 +15,6 @@ import trio
 
 from mdsfs.errors import BadNameError
 from mdsfs.once import Once
-from mdsfs.relay.protocol import PUSH_LIMIT
 from mdsfs.views.pieces import Extent, FileRun
 
 WHY = ".why"
@@ -34,25 +33,13 @@ class File(ABC):
     @abstractmethod
     async def size(self) -> int: ...
 
-    def open_now(self) -> bytes | None:
-        """Returns the whole file if it is ready. This is cheaper than `open`, so it comes first."""
-        return None
-
-    def open_again(self) -> None:
-        """Replaces `open` for a file that is already in the page cache. It never waits."""
-        return
-
-    @abstractmethod
-    async def open(self) -> bytes | None:
-        """Waits for what a first read needs, and returns the whole file if that is cheap.
-
-        A wait here holds up no other file. A wait in `read` takes one of the kernel's limited
-        slots for read-ahead. It never returns more than `PUSH_LIMIT` bytes.
-        """
+    def waits_at_open(self) -> bool:
+        """True makes each `open` and `stat` wait for `size`, even though the size is known."""
+        return False
 
     @abstractmethod
     async def read(self, offset: int, size: int) -> bytes:
-        """Returns exactly `size` bytes. The adapter never asks for bytes past the end."""
+        """Returns exactly `size` bytes, and tells prefetch. It is never asked past the end."""
 
     async def describe(self, offset: int) -> Extent | None:
         """Returns the pieces of a bounded range that includes `offset`, for the relay to serve.
@@ -67,16 +54,13 @@ class File(ABC):
 
 
 class SizedFile(File):
-    """A file whose size is always known, and which has nothing to wait for when it is opened."""
+    """A file whose size is always known."""
 
     @abstractmethod
     def size_now(self) -> int: ...
 
     async def size(self) -> int:
         return self.size_now()
-
-    async def open(self) -> bytes | None:
-        return None
 
 
 class Constant(File):
@@ -90,9 +74,6 @@ class Constant(File):
 
     async def size(self) -> int:
         return len(self._content)
-
-    async def open(self) -> bytes | None:
-        return self._content if len(self._content) <= PUSH_LIMIT else None
 
     async def read(self, offset: int, size: int) -> bytes:
         return self._content[offset : offset + size]
@@ -112,9 +93,6 @@ class Lazy(File):
     async def size(self) -> int:
         return len(await self._made())
 
-    async def open(self) -> None:
-        await self._made()
-
     async def read(self, offset: int, size: int) -> bytes:
         return (await self._made())[offset : offset + size]
 
@@ -128,11 +106,11 @@ class Lazy(File):
 
 @dataclass(frozen=True, slots=True)
 class Live:
-    """A file that is made afresh for each open, and never cached."""
+    """A file that is made afresh at each lookup of its name, and so for each open."""
 
     snapshot: Callable[[], bytes]
     for_user: Callable[[int], bytes] | None = None
-    """Takes the place of `snapshot` when the file is opened, and is given the reader's uid."""
+    """Takes the place of `snapshot`, and is given the reader's uid."""
     refresh: Callable[[], Awaitable[None]] | None = None
     """Runs before the file is made, for the part of the work that may have to wait."""
 
@@ -205,11 +183,9 @@ class Series(ABC):
         """
         return None
 
-    def opened(self, numbers: Iterable[int]) -> None:
-        """Does for prefetch what `open` does, for files that the relay has opened in this order."""
-        for number in numbers:
-            if (file := self.file(number)) is not None:
-                file.open_again()
+    def reading(self, numbers: range) -> None:
+        """Does for prefetch what `File.read` does, for files of a lane that the relay serves."""
+        return
 
 
 class Lookup(Protocol):
@@ -219,8 +195,8 @@ class Lookup(Protocol):
     gid: int
     pid: int
 
-    async def sibling_uses(self) -> dict[str, float]:
-        """Returns when each sibling was last used, or infinity if anything in it is open."""
+    def sibling_uses(self) -> dict[str, float]:
+        """Returns when each sibling was last used, by the monotonic clock."""
 
     def drop_sibling(self, name: str) -> None:
         """Frees a sibling's memory, so that its next use has to make it again."""

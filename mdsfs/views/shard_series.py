@@ -51,13 +51,6 @@ class ShardSeries(Series):
         assert size is not None
         return size
 
-    async def open(self, shard: int) -> None:
-        """Waits for the shard, unless the file will be read by ranges from the store."""
-        if self.needs_whole_shards or not self.context.options.range_reads:
-            self.prefetcher.at_shard(shard)
-            if (await self.extent(shard, 0)).pieces.shards():
-                await self.context.shards.use(shard, lambda _: None, whole=True)
-
     async def read(self, shard: int, offset: int, size: int) -> bytes:
         self.prefetcher.at_shard(shard)
         reader, parts, stop = self.context.reader, [], offset + size
@@ -97,17 +90,11 @@ class _ShardFile(File):
     async def size(self) -> int:
         return await self._series.size(self._shard)
 
-    async def open(self) -> None:
-        await self._series.open(self._shard)
-
     async def read(self, offset: int, size: int) -> bytes:
         return await self._series.read(self._shard, offset, size)
 
     async def describe(self, offset: int) -> Extent | None:
         return await self._series.describe_file(self._shard, offset)
-
-    def open_again(self) -> None:
-        self._series.prefetcher.at_shard(self._shard)
 
     def was_read(self, offset: int, size: int) -> None:
         self._series.prefetcher.at_shard(self._shard)

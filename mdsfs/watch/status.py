@@ -95,7 +95,7 @@ def verdict_for(recent: Totals, minute: Totals, *, range_reads: bool) -> Verdict
         )
     if recent.busy >= 0.75:
         detail = (
-            f"copying large files keeps the relay {recent.busy:.0%} busy. Give it more free cores"
+            f"copying files keeps the relay {recent.busy:.0%} busy. Give it more free cores"
             if recent.copying_seconds > recent.busy_seconds
             else f"its serving thread is {recent.busy:.0%} busy. Read batches/ instead of single "
             "samples, leave it a free core"

@@ -52,7 +52,7 @@ def test_each_view_of_a_sample_holds_what_was_written(m):
         assert (whole["input_ids"], whole["text"]) == (row["input_ids"].tolist(), row["text"])
 
 
-def test_pread_mmap_sendfile_and_cp_agree_on_a_file_too_large_to_push(m, tmp_path):
+def test_pread_mmap_sendfile_and_cp_agree_on_a_file_too_large_to_fill(m, tmp_path):
     path, expected = m.sample("blob", LARGE, "bin"), truth(LARGE)["blob"]
     with path.open("rb") as file, (tmp_path / "sent").open("wb") as sent:
         for offset in [0, 4095, 5 << 20, len(expected) - 3, len(expected), len(expected) + 9]:
@@ -128,7 +128,9 @@ def test_stat_and_df_describe_the_dataset(m, source):
     assert json.loads(listed)["filesystems"] == [{"source": str(source)}]
 
 
-def test_each_open_of_the_status_is_a_snapshot(m):
+def test_each_open_of_the_status_is_a_snapshot(m, tmp_path):
+    subprocess.run(["cp", m / "status.json", tmp_path], check=True)
+    assert json.loads((tmp_path / "status.json").read_bytes())["pid"] == m.pid
     with (m / "status.json").open("rb") as early:
         start = early.read(10)
         m.sample("blob", 9, "bin").read_bytes()

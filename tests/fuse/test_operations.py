@@ -27,9 +27,6 @@ class Cold(Constant):
     async def size(self):
         return Constant.size_now(self)
 
-    async def open(self):
-        return None
-
 
 class Short(Cold):
     async def read(self, offset, size):
@@ -64,29 +61,27 @@ def test_a_placeholder_is_never_cached():
     assert (entry.st_size, entry.attr_timeout) == (PLACEHOLDER, 0)
     inode = entry.st_ino
     assert call(operations.getattr, inode, CONTEXT).st_size == 5
-    handle = call(operations.open, inode, 0, CONTEXT).fh
-    assert call(operations.read, handle, 3, 100) == b"45"
+    assert call(operations.read, inode, 3, 100) == b"45"
 
 
 def test_a_bug_or_a_short_answer_in_a_view_is_eio():
     operations = serving(short=Short(b"12345"), buggy=Buggy(b""))
     short = call(operations.lookup, ROOT, b"short", CONTEXT).st_ino
     buggy = call(operations.lookup, ROOT, b"buggy", CONTEXT).st_ino
-    handle = call(operations.open, short, 0, CONTEXT).fh
-    for request in [(operations.read, handle, 0, 5), (operations.getattr, buggy, CONTEXT)]:
+    for request in [(operations.read, short, 0, 5), (operations.getattr, buggy, CONTEXT)]:
         with pytest.raises(FUSEError) as failure:
             call(*request)
         assert failure.value.errno == errno.EIO
 
 
-def test_the_next_daemon_reads_the_files_and_snapshots_that_this_one_opened():
-    journal, handles = MemoryJournal(), []
+def test_the_next_daemon_reads_this_ones_files_and_snapshots_until_they_are_forgotten():
+    journal = MemoryJournal()
     first = serving(journal, cold=Cold(b"12345"), live=Live(lambda: b"then"))
-    for name in (b"live", b"cold"):
-        inode = call(first.lookup, ROOT, name, CONTEXT).st_ino
-        handles.append(call(first.open, inode, 0, CONTEXT).fh)
+    inodes = [call(first.lookup, ROOT, name, CONTEXT).st_ino for name in (b"live", b"cold")]
     second = serving(journal, cold=Cold(b"12345"), live=Live(lambda: b"now"))
-    assert [call(second.read, handle, 0, 4) for handle in handles] == [b"then", b"1234"]
+    assert [call(second.read, inode, 0, 4) for inode in inodes] == [b"then", b"1234"]
+    call(second.forget, [(inodes[0], 1)])
+    assert not [key for key in journal.items() if key.startswith("snapshot")]
 
 
 def test_an_inode_lasts_while_the_kernel_holds_it_and_is_never_used_again():

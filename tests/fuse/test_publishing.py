@@ -37,7 +37,7 @@ class Samples(Series):
     def file(self, number):
         return None
 
-    def opened(self, numbers):
+    def reading(self, numbers):
         self.reported += numbers
 
     async def describe(self, number):
@@ -92,15 +92,17 @@ class Rig:
 
     async def miss(self, *numbers):
         for number in numbers:
-            self.publisher.missed_open(FILE_KIND | number)
+            self.publisher.missed_file(FILE_KIND | number)
         return await self.settle()
 
-    async def report(self, numbers=(), reads=()):
-        inodes = array("Q", [FILE_KIND | number for number in numbers])
+    async def report(self, numbers=(), reads=(), in_order=False):
+        inodes = [FILE_KIND | number for number in numbers]
         used = [self.maps.find_file(inode)[0].id for inode in inodes]
-        head = json.dumps({"tables": list(dict.fromkeys(used)), "reads": reads}).encode()
+        streams = [[inodes[0], inodes[-1], 20]] if in_order else []
+        head = json.dumps({"tables": list(dict.fromkeys(used)), "reads": reads, "streams": streams})
+        reached = array("Q", [word for inode in inodes for word in (inode, 1)])
         self.publisher.on_report(
-            protocol.Message("served", {}, [], head + b"\n" + inodes.tobytes())
+            protocol.Message("served", {}, [], head.encode() + b"\n" + reached.tobytes())
         )
         return await self.settle()
 
@@ -125,8 +127,8 @@ async def test_misses_that_come_together_make_one_map(rig):
 async def test_a_reader_in_order_always_finds_its_map_and_leaves_few_behind(rig):
     await rig.miss(0)
     for first in range(0, 1000, 10):
-        held = await rig.report(range(first, first + 10))
-        assert (first + 10) // PER_SHARD in held and len(held) <= 3
+        held = await rig.report(range(first, first + 10), in_order=True)
+        assert (first + 10) // PER_SHARD in held and len(held) <= 4
     assert rig.samples.described == list(range(11))
     assert rig.samples.reported == list(range(1000))
     assert set(rig.marked) == set(range(10))

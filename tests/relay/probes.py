@@ -1,6 +1,8 @@
 """Looks into a real mount's processes."""
 
+import contextlib
 import os
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -11,20 +13,14 @@ from tests.rig.environment import wait_until
 WATCHED_DAEMON = """
 import os
 from mdsfs.fuse.operations import Operations
-from mdsfs.relay import protocol
 
 def counted(real, fd=os.open("requests", os.O_WRONLY | os.O_APPEND | os.O_CREAT)):
     return lambda *arguments: os.write(fd, b".") and real(*arguments)
 
-for name in "lookup", "getattr", "open", "read":
+for name in "lookup", "getattr", "read":
     setattr(Operations, name, counted(getattr(Operations, name)))
-
-def send(channel, kind, *arguments, real=protocol.send, **named):
-    return kind == "push" or real(channel, kind, *arguments, **named)
-
-protocol.send = send
 """
-"""A daemon that counts its requests and pushes nothing, so that every push is the relay's own."""
+"""A daemon that counts its requests."""
 
 
 def daemon_requests(mount) -> int:
@@ -49,13 +45,18 @@ def read_afresh(path, offset=0, size=1 << 24) -> bytes:
         return os.pread(file.fileno(), size, offset)
 
 
-def lister_of(mount) -> int:
-    def find():
-        commands = {pid: Path(f"/proc/{pid}/cmdline").read_bytes() for pid in mount.pids}
-        return [pid for pid, command in commands.items() if b"mdsfs read-ahead" in command]
+def fillers_of(mount) -> list[int]:
+    """Each pusher, followed by its lister."""
+    found = []
+    for pid in mount.pids:
+        with contextlib.suppress(OSError):
+            found += [pid] * (b"mdsfs filler" in Path(f"/proc/{pid}/cmdline").read_bytes())
+    return found
 
-    (pid,) = wait_until(find, "the lister")
-    return pid
+
+def requests_to_the_relay(mount) -> int:
+    """Counts its writes, of which each request takes one."""
+    return int(re.search(r"syscw: (\d+)", Path(f"/proc/{mount.pid}/io").read_text())[1])
 
 
 def patched_relay(folder: Path, code: str) -> Path:

@@ -12,7 +12,7 @@ import pytest
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel import forwarding, wire
 from mdsfs.relay.kernel.forwarding import Forwarder
-from tests.relay.kernel import FakeDevice, new_counts, reply_to, request, unique_of
+from tests.relay.kernel import FIRST_FILE, FakeDevice, new_counts, reply_to, request, unique_of
 
 TIMEOUT = 120
 
@@ -125,7 +125,7 @@ def test_with_no_daemon_a_reader_waits_for_the_fetch_timeout(rig):
 def test_a_reader_that_waits_in_the_relay_can_be_killed_also_once_it_is_forwarded(rig, monkeypatch):
     killed = set()
     monkeypatch.setattr(forwarding, "is_being_ended", lambda pid, **_: pid in killed)
-    held, moved = request(wire.OPEN, 5, pid=1), request(wire.OPEN, 6, pid=2)
+    held, moved = request(wire.GETATTR, 5, pid=1), request(wire.GETATTR, 6, pid=2)
     for data in (held, moved):
         rig.forwarder.hold(data)
         rig.forwarder.interrupt(unique_of(data))
@@ -137,6 +137,29 @@ def test_a_reader_that_waits_in_the_relay_can_be_killed_also_once_it_is_forwarde
     assert rig.abandoned == [[2]]
 
 
+def test_a_read_ahead_ends_when_its_reader_has_gone(rig, monkeypatch):
+    monkeypatch.setattr(forwarding, "has_ended", lambda pid: pid == 2)
+    reads = [request(wire.READ, 5, wire.READ_IN.pack(0, 0, pid), pid) for pid in (1, 2)]
+    for read in reads:
+        rig.forwarder.forward(read)
+    rig.second_passes()
+    assert rig.device.answers() == {unique_of(reads[1]): -errno.EINTR}
+    assert rig.abandoned == [[5, 0, 2]]
+
+
+@pytest.mark.parametrize(("waited", "forwarded"), [(1, 3), (TIMEOUT, 2)])
+def test_the_kernels_second_try_at_a_read_does_not_wait_a_second_time(rig, waited, forwarded):
+    def read(size):
+        rig.forwarder.forward(data := request(wire.READ, FIRST_FILE, wire.READ_IN.pack(0, 0, size)))
+        return unique_of(data)
+
+    first = read(16384)
+    rig.now += waited
+    rig.forwarder.on_reply(wire.REPLY.pack(wire.REPLY.size, -errno.EIO, first))
+    read(4096)
+    assert read(4096) not in rig.device.answers() and len(rig.inbox) == forwarded
+
+
 def test_a_request_that_the_daemon_cancels_by_mistake_is_sent_again(rig):
     asked = rig.ask(1)
     rig.forwarder.on_reply(wire.REPLY.pack(wire.REPLY.size, -errno.EINTR, unique_of(asked)))
@@ -146,8 +169,8 @@ def test_a_request_that_the_daemon_cancels_by_mistake_is_sent_again(rig):
 
 
 def test_a_reply_that_the_relay_cannot_handle_is_eio(rig):
-    rig.forwarder.forward(asked := request(wire.OPEN, 5))
-    rig.forwarder.on_reply(reply_to(asked, b"cut short"))
+    rig.forwarder.forward(asked := request(wire.LOOKUP, 5))
+    rig.forwarder.on_reply(reply_to(asked, b"cut"))
     assert rig.device.answers() == {unique_of(asked): -errno.EIO}
 
 

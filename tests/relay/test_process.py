@@ -14,8 +14,9 @@ from safetensors.numpy import load
 from mdsfs.relay.protocol import STACKS_SIGNAL
 from tests.relay.probes import (
     WATCHED_DAEMON,
-    lister_of,
+    fillers_of,
     patched_relay,
+    read_afresh,
     served_by_the_relay,
 )
 from tests.rig.corpus import Corpus
@@ -43,7 +44,9 @@ def check_batch(m, number, read=Path.read_bytes, size=50):
 def serving(module_mount, data):
     m = module_mount(data, patch=WATCHED_DAEMON)
     served_by_the_relay(m, lambda: check_batch(m, 0))
-    lister_of(m)
+    for number in range(100):
+        m.value("input_ids", number).read_bytes()
+    wait_until(lambda: len(fillers_of(m)) >= 2)
     return m
 
 
@@ -71,7 +74,7 @@ def test_only_the_relay_may_mount(serving):
         return bool(permitted & CAP_SYS_ADMIN)
 
     assert may_mount(Path(f"/proc/{serving.pid}/status"))
-    for pid in serving.daemon_pid, lister_of(serving):
+    for pid in serving.daemon_pid, *fillers_of(serving):
         assert set(map(may_mount, Path(f"/proc/{pid}/task").glob("*/status"))) == {False}
 
 
@@ -92,30 +95,6 @@ def test_a_lasting_error_of_the_device_ends_the_relay_as_a_crash_does(mount, dat
     assert failure.value.errno in (errno.ENOTCONN, errno.ECONNABORTED)
     assert m.process.wait(30) == 1
     assert "/dev/fuse cannot be read" in m.log
-
-
-@pytest.mark.parametrize("damage", ["file.truncate(0)", "file.write(bytes(200_000))"])
-def test_a_shard_that_changes_during_a_push_gives_no_wrong_byte(mount, data, tmp_path, damage):
-    """The daemon pushes nothing here, so wrong pages would stay for the reader to find."""
-    striking = f"""
-        from pathlib import Path
-        from mdsfs.relay.kernel import wire
-        def send_from(self, vector, real=wire.Device.send_from, order=Path("{tmp_path}/strike")):
-            if order.exists():
-                order.unlink()
-                for shard in Path("{tmp_path}/cache").rglob("*.shard"):
-                    with shard.open("r+b") as file:
-                        file.seek(100_000)
-                        {damage}
-            return real(self, vector)
-        wire.Device.send_from = send_from
-    """
-    program = patched_relay(tmp_path, striking)
-    m = mount(data, program=program, patch=WATCHED_DAEMON, cache_dir=tmp_path / "cache")
-    served_by_the_relay(m, lambda: check_batch(m, 0))
-    (tmp_path / "strike").touch()
-    check_batch(m, 1)
-    assert not (tmp_path / "strike").exists()
 
 
 def test_readers_of_large_batches_take_little_of_the_relays_memory(mount, tmp_path):
@@ -139,27 +118,28 @@ def test_readers_of_large_batches_take_little_of_the_relays_memory(mount, tmp_pa
             peak = max(peak, resources(m.pid)["memory"])
     assert [reader.result() for reader in readers] == [None] * 4
     assert peak - at_rest < 7, "the relay held a whole batch"
-    mappings = Path(f"/proc/{m.pid}/maps")
-    wait_until(lambda: "shard.0" not in mappings.read_text(), "the shards to be unmapped")
+    maps = [Path(f"/proc/{pid}/maps") for pid in fillers_of(m)]
+    assert maps
+    wait_until(lambda: not any("shard.0" in each.read_text() for each in maps), "an unmapping")
     wait_until(lambda: resources(m.pid)["memory"] - at_rest < 3, "memory to be given back")
 
 
 def test_the_time_of_the_threads_that_copy_is_counted(mount, data, tmp_path):
     spinning = """
         import os, time
-        from mdsfs.relay.warm.copying import Copier
-        def push(self, *arguments, real=Copier.push):
+        from mdsfs.relay.warm.answers import WarmReads
+        def send(self, *arguments, real=WarmReads._send_from_worker):
             until = time.monotonic() + 0.2
             while time.monotonic() < until:
                 os.urandom(1 << 20)  # Like a copy, this holds no GIL.
             return real(self, *arguments)
-        Copier.push = push
+        WarmReads._send_from_worker = send
         os.sched_getaffinity = lambda _: {0}
     """
     address = f"127.0.0.1:{free_port()}"
     program = patched_relay(tmp_path, spinning)
     m = mount(data, program=program, patch=WATCHED_DAEMON, metrics_addr=address)
-    served_by_the_relay(m, lambda: check_batch(m, 0))
+    served_by_the_relay(m, lambda: check_batch(m, 0, read_afresh))
 
     def copying_seconds():
         with urllib.request.urlopen(f"http://{address}/metrics") as answer:

@@ -12,12 +12,10 @@ import pytest
 from tests.relay.probes import (
     WATCHED_DAEMON,
     daemon_requests,
-    lister_of,
     read_afresh,
     served_by_the_relay,
 )
 from tests.rig.corpus import Corpus
-from tests.rig.environment import wait_until
 
 CORPUS = Corpus(shards=6, per_shard=200, mean_tokens=600)
 PLAN = "shuffled/seed=5,lanes=2,window=2"
@@ -164,21 +162,3 @@ def test_a_paced_plan_fetches_each_shard_once(mount, faulty, tmp_path, folder, s
     assert len({get.name for get in store.gets()}) == 12
     assert m.status()["evictions"] >= 6
     assert m.status()["repeated_downloads"] == 0
-
-
-def test_a_readers_next_batches_are_in_the_page_cache_before_it_asks(warm, expected):
-    names = numbered("shuffled/seed=9/batches/50", "safetensors", 24)
-    served_by_the_relay(warm, (warm / names[0]).read_bytes)
-    lister = lister_of(warm)
-
-    def waits_for_orders():
-        arguments = Path(f"/proc/{lister}/syscall").read_text().split()[1:4]
-        return arguments[::2] == ["0x0", hex(65536)]
-
-    before, size = warm.status()["served_bytes"], 0
-    for name in names[1:12]:
-        size += len((warm / name).read_bytes())
-        wait_until(waits_for_orders, "the lister")
-    ahead = sum((warm / name).stat().st_size for name in names[12:14])
-    wait_until(lambda: warm.status()["served_bytes"] - before == size + ahead)
-    assert "/dev/fuse" not in [os.readlink(fd) for fd in os.scandir(f"/proc/{lister}/fd")]

@@ -38,7 +38,6 @@ class Tree:
         file = self[path]
         if isinstance(file, Revised):
             file = file.file(await file.latest())
-        await file.open()
         return await file.read(0, await file.size())
 
     async def check(self, path, truth, *, edges=(), reads=60):

@@ -4,8 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import trio
-import trio.testing
 from safetensors.numpy import load
 
 from mdsfs.errors import BadNameError, MalformedError
@@ -57,9 +55,7 @@ def series(context, size, plan=None):
 
 
 async def content(file):
-    size, whole = await file.size(), await file.open()
-    assert whole is None or len(whole) == size
-    return whole or await file.read(0, size)
+    return await file.read(0, await file.size())
 
 
 def contents(source, cache, size, plan=None, **options):
@@ -126,27 +122,12 @@ def test_a_file_of_many_extents_has_the_same_bytes_at_any_offset(varied, tmp_pat
     async def work(context):
         file = series(context, 43, "seed=1").file(0)
         assert file.size_now() is None
-        assert await file.open() is None
         for offset in reversed(range(0, len(truth), 61)):
             size = min(offset % 300 + 1, len(truth) - offset)
             assert await file.read(offset, size) == truth[offset : offset + size]
         assert await content(file) == truth
 
     with_context(work, varied, tmp_path)
-
-
-def test_fixed_columns_tell_their_sizes_with_no_fetch(tmp_path, faulty):
-    columns = {name: COLUMNS[name] for name in ("label", "image", "score")}
-    store = faulty(write_mds(tmp_path / "data", columns, map(row, range(25))))
-
-    async def work(context):
-        batches = series(context, 11)
-        listed = batches.listing_now(0, 3)
-        assert [(n, batches.file(n).size_now()) for n in range(3)] == listed
-        assert store.gets() == []
-        assert [(n, len(await content(batches.file(n)))) for n in range(3)] == listed
-
-    with_context(work, store, tmp_path / "cache")
 
 
 def test_a_column_that_some_shards_lack_says_where_it_is_present(tmp_path):
@@ -218,7 +199,7 @@ def test_shapes_are_padded_to_the_most_axes_in_their_batch(tmp_path):
     async def described(context):
         batches = series(context, "size=2,shapes=true")
         for number in range(batches.count):
-            await batches.file(number).open()
+            await batches.file(number).size()
         return (await batches.describe(0)).files.sizes.tolist()
 
     assert with_context(described, sources, tmp_path / "cache") == list(map(len, batches))
@@ -261,7 +242,7 @@ def test_a_malformed_value_fails_its_own_batch_alone(tmp_path):
         batches = series(context, 3)
         assert load(await content(batches.file(0)))["x"].tolist() == [0, 1, 2]
         with pytest.raises(MalformedError, match=r"sample 5 in shard 1: .* column 'x'"):
-            await batches.file(1).open()
+            await batches.file(1).size()
         assert batches.file(1).size_now() is None
         assert load(await content(batches.file(2)))["x"].tolist() == [6, 7, 8]
 
@@ -308,18 +289,12 @@ def test_a_cache_of_one_shard_is_enough(tmp_path):
             np.testing.assert_array_equal(tokens, corpus.tokens(number))
 
 
-def test_the_next_batch_is_made_ahead_but_never_fetched_for(tmp_path, faulty):
-    store = faulty(Corpus(shards=2, per_shard=20).write(tmp_path / "data"))
-
-    async def work(context):
-        batches = series(context, 10)
-        await batches.file(0).open()
-        await trio.testing.wait_all_tasks_blocked()
-        uses = context.counters.hits
-        second = await batches.file(1).open()
-        assert context.counters.hits == uses
-        assert load(second)["__index__"].tolist() == list(range(10, 20))
-        await trio.testing.wait_all_tasks_blocked(0.1)
-        assert len(store.gets()) == 1
-
-    with_context(work, store, tmp_path / "cache", prefetch_shards=0)
+def test_a_batch_of_a_fixed_size_waits_and_fails_at_open(tmp_path, faulty, mount):
+    """People map these files, and a failure in a page fault would be SIGBUS."""
+    source = write_mds(tmp_path / "data", {"x": "int"}, [{"x": n} for n in range(8)], per_shard=4)
+    (source / "shard.00001.mds").unlink()
+    folder = mount(faulty(source)) / "batches/4/000000"
+    first, second = sorted(folder.iterdir())
+    assert load(first.read_bytes())["x"].tolist() == [0, 1, 2, 3]
+    with pytest.raises(OSError, match="Input/output"):
+        second.open("rb").close()

@@ -202,13 +202,13 @@ def test_describing_uses_cached_shards_and_never_fetches(tmp_path, faulty):
 @pytest.mark.parametrize(
     ("path", "tell", "fetched"),
     [
-        ("samples/id", lambda node: node.series.opened(range(5)), 2),
-        ("samples/id", lambda node: node.series.opened([70, 3, 41, 18, 95]), 0),
-        ("batches/8", lambda node: node.series.opened([0, 1]), 2),
-        ("tar", lambda node: node.series.opened([0]), 2),
+        ("samples/id", lambda node: [node.series.reading(range(n, n + 3)) for n in (0, 3)], 2),
+        ("samples/id", lambda node: [node.series.reading(range(n, n + 1)) for n in (70, 3, 41)], 0),
+        ("batches/8", lambda node: [node.series.reading(range(n, n + 1)) for n in (0, 1)], 2),
+        ("tar/0", lambda file: file.was_read(0, 100), 2),
         ("mds/0", lambda file: file.was_read(0, 100), 2),
-        ("shuffled/seed=1,window=2/values/id", lambda node: node.series.opened([0]), 2),
-        ("shuffled/seed=1,window=2/batches/4", lambda node: node.series.opened([0]), 2),
+        ("shuffled/seed=1,window=2/values/id", lambda node: node.series.reading(range(1)), 2),
+        ("shuffled/seed=1,window=2/batches/4", lambda node: node.series.reading(range(1)), 2),
     ],
 )
 def test_reads_by_the_relay_start_the_same_prefetch(tmp_path, faulty, path, tell, fetched):

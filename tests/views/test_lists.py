@@ -383,7 +383,7 @@ def test_a_list_is_tied_to_its_sources_and_several_lists_are_joined(mount, sourc
     assert "states a fingerprint that is not" in refusal(swapped, "select/except=a")
 
 
-def test_a_deleted_list_makes_room_unless_it_is_open_and_its_name_stays_refused(
+def test_the_deleted_list_that_was_used_longest_ago_makes_room_and_its_name_stays_refused(
     mount, sources, tmp_path
 ):
     for number, name in enumerate("abcde"):
@@ -396,10 +396,11 @@ def test_a_deleted_list_makes_room_unless_it_is_open_and_its_name_stays_refused(
 
     with open(mounted / "select/list=a/shuffled/seed=1/order.npy", "rb") as held:
         assert [samples("b"), samples("c")] == [[1], [2]]
-        (tmp_path / "a.txt").unlink()
         assert "delete the files of lists" in refusal(mounted, "select/list=d")
-        for name in "bc":
+        for name in "abc":
             (tmp_path / f"{name}.txt").unlink()
+        assert np.load(held).tolist() == [0]
+        held.seek(0)
         at(mounted / "select/list=b", "rows", 0, "json").read_bytes()
         assert samples("d") == [3]
         (tmp_path / "c.txt").write_text("9")
@@ -408,5 +409,5 @@ def test_a_deleted_list_makes_room_unless_it_is_open_and_its_name_stays_refused(
         assert np.load(held).tolist() == [0]
     assert "was dropped to make room" in refusal(mounted, "select/except=c")
     with pytest.raises(FileNotFoundError):
-        samples("c")
+        at(mounted / "select/list=c", "rows", 0, "json").read_bytes()
     assert np.load(mounted / "select/list=b,seed=1/order.npy").tolist() == [1]

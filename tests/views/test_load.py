@@ -48,7 +48,7 @@ async def count_turns(work):
 
 @pytest.mark.parametrize("kept", [0, 8 << 20])
 def test_any_range_of_a_large_row_is_its_json(tmp_path, monkeypatch, kept):
-    monkeypatch.setattr(large_rows, "PUSH_LIMIT", kept)
+    monkeypatch.setattr(large_rows, "_KEPT_BYTES", kept)
     monkeypatch.setattr(json_parts, "PART_BYTES", 999)
     draw, numbers = random.Random(0), np.random.default_rng(0)
     images = [draw.randbytes(size) for size in (5000, 0, 31)]
@@ -145,7 +145,7 @@ def test_a_batch_lets_other_requests_in_between_its_shards(tmp_path, monkeypatch
 
     async def check(tree):
         await tree.read("batches/160/0")
-        assert await count_turns(tree["batches/160/0"].open) >= 4
+        assert await count_turns(lambda: tree.read("batches/160/0")) >= 4
 
     with_tree(check, data, tmp_path / "cache")
 
@@ -208,12 +208,12 @@ def test_a_batch_of_many_columns_takes_a_read_for_each_sample_at_most(tmp_path, 
 
     async def first_batch(tree):
         assert (await tree.context.shards.table(0)).nbytes < 0.51 * 32 * 8000
-        return await tree[path].open()
+        return await tree.read(path)
 
     batch = load(with_tree(first_batch, data, tmp_path / "cache", prefetch_shards=0))
     for n, name in enumerate(columns):
         assert (batch[name] == 1000 * batch["__index__"] + n).all()
-    assert 0 < len(gathered) <= 2 * 16, "this batch, and the next one, which is made ahead"
+    assert 0 < len(gathered) <= 16
 
 
 @pytest.mark.parametrize("path", ["batches/160/0", "tokens/input_ids/all.bin"])

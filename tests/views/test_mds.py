@@ -43,7 +43,6 @@ def test_range_reads_fetch_only_the_stretch(tmp_path, faulty):
     raw = (store.folder / "shard.00001.mds").read_bytes()
 
     async def check(tree):
-        await tree["mds/1"].open()
         assert await tree["mds/1"].read(300_001, 100_000) == raw[300_001:400_001]
 
     with_tree(check, store, tmp_path / "cache", range_reads=True)

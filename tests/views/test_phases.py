@@ -189,7 +189,8 @@ from mdsfs.prefetch.lanes import LanePrefetcher
 
 def reading(self, plan, positions, real=LanePrefetcher.reading, folder=Path.cwd()):
     real(self, plan, positions)
-    (folder / f"heard-{positions.start}").touch()
+    for position in positions:
+        (folder / f"heard-{position}").touch()
 
 LanePrefetcher.reading = reading
 """

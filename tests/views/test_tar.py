@@ -144,6 +144,6 @@ def test_a_malformed_value_fails_its_own_archive_by_name(tmp_path):
     async def check(tree):
         assert npy(np.int32([1])) in await tree.read("tar/0")
         with pytest.raises(MalformedError, match="'a' of sample 3"):
-            await tree["tar/1"].open()
+            await tree.read("tar/1")
 
     with_tree(check, data, tmp_path / "cache")

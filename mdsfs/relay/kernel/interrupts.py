@@ -27,3 +27,13 @@ def is_being_ended(pid: int, *, ctrl_c_counts: bool) -> bool:
     masks = {name: int(digits, 16) for name, digits in _MASKS.findall(status)}
     pending = (masks[b"SigPnd"] | masks[b"ShdPnd"]) & ~(masks[b"SigBlk"] | masks[b"SigIgn"])
     return bool(pending & ~masks[b"SigCgt"] & ~_NOT_FATAL or (ctrl_c_counts and pending & _CTRL_C))
+
+
+def has_ended(pid: int) -> bool:
+    """A reader in a PID namespace that we cannot see into has the id 0."""
+    try:
+        return (
+            bool(pid) and Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2][:1] in b"ZX"
+        )
+    except OSError:
+        return True

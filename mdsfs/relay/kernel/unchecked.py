@@ -24,8 +24,6 @@ Handler = Callable[[bytes, int, int], object]
 _READLINK, _ACCESS = 5, 34
 _WRITES = (4, 6, 8, 9, 10, 11, 12, 13, 16, 21, 24, 35, 43, 45, 47, 51)
 """The opcodes that change a file or a folder, from SETATTR to TMPFILE."""
-_FLAGS = Struct("<I")
-"""The start of an OPEN or an ACCESS request."""
 _MODE = Struct("<76xI")
 """The mode within wire.ATTRIBUTES."""
 _GETATTR_BYTES = wire.BODY + 16
@@ -57,7 +55,7 @@ class CheckingForwarder(Forwarder):
         elif request.opcode == wire.GETATTR and asked_for and asked_for[0] == wire.LOOKUP:
             entry = bytearray(asked_for[1:] + body[16:])
             entry[wire.REPLY.size + 24 : wire.REPLY.size + 32] = body[:8]  # How long they hold.
-            self._device.send(entry)
+            self._send_attributes(entry, request.inode, _ATTRIBUTES_AT - wire.REPLY.size)
         elif request.opcode == wire.GETATTR and asked_for:
             as_file, as_folder = asked_for[1:]
             is_folder = stat.S_ISDIR(_MODE.unpack_from(body)[0])
@@ -99,7 +97,7 @@ class ModeChecks:
             return self._on_folder(data, wire.ROOT, os.X_OK)
 
         def open_file(data: bytes, inode: int) -> int:
-            writes = _FLAGS.unpack_from(data, wire.BODY)[0] & os.O_ACCMODE
+            writes = wire.FLAGS.unpack_from(data, wire.BODY)[0] & os.O_ACCMODE
             return self._on_file(data, os.W_OK if writes else os.R_OK)
 
         verdicts: dict[int, Callable[[bytes, int], int]] = {
@@ -113,7 +111,7 @@ class ModeChecks:
         return {**handlers, **guarded, _ACCESS: self._access}
 
     def _access(self, data: bytes, unique: int, inode: int) -> None:
-        wanted = _FLAGS.unpack_from(data, wire.BODY)[0]
+        wanted = wire.FLAGS.unpack_from(data, wire.BODY)[0]
         as_file, as_folder = self._on_file(data, wanted), self._on_folder(data, inode, wanted)
         if inode == wire.ROOT or as_file == as_folder:
             self._device.fail(unique, as_folder)

@@ -1,12 +1,11 @@
 """The parts of the kernel's FUSE protocol that the relay reads or writes (linux/fuse.h)."""
 
-import ctypes
 import errno
 import logging
+import mmap
 import os
 import stat
 import time
-from array import array
 from collections.abc import Callable
 from struct import Struct
 from typing import Any, NamedTuple
@@ -16,9 +15,9 @@ log = logging.getLogger(__name__)
 LOOKUP, FORGET, GETATTR, OPEN, READ, STATFS, RELEASE = 1, 2, 3, 14, 15, 17, 18
 GETXATTR, FLUSH, INIT, OPENDIR, RELEASEDIR, INTERRUPT, DESTROY = 22, 25, 26, 27, 29, 36, 38
 IOCTL, BATCH_FORGET, READDIRPLUS = 39, 42, 44
-NOTIFY_INVAL_INODE, NOTIFY_STORE = 2, 4
 
 ROOT = 1
+PAGE = mmap.PAGESIZE
 KEEP_CACHE = 2
 FOR_EVER = 365 * 86400
 MAX_BUFFERS = 1024
@@ -27,10 +26,6 @@ _REQUEST_BYTES = 16 << 10
 """Room for any request to a read-only filesystem."""
 _READ_ATTEMPTS, _READ_PAUSE_SECONDS = 1000, 0.01
 
-_libc = ctypes.CDLL(None)
-_libc.writev.restype = ctypes.c_ssize_t
-_libc.writev.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int]
-
 REQUEST = Struct("<IIQQIII4x")
 """length, opcode, unique, inode, uid, gid, pid"""
 BODY = REQUEST.size
@@ -38,6 +33,8 @@ REPLY = Struct("<IiQ")
 """length, negated errno, unique. A notification has its code in the middle, and unique 0."""
 
 NUMBER = Struct("<Q")
+FLAGS = Struct("<I")
+"""The start of an OPEN, an OPENDIR or an ACCESS request."""
 READ_IN = Struct("<QQI")
 """handle, offset, size"""
 FORGET_ONE = Struct("<QQ")
@@ -52,10 +49,6 @@ OPEN_REPLY = Struct("<IiQQI4x")
 """REPLY, then handle, flags"""
 STATFS_OUT = Struct("<Q16xQ8xIII28x")
 """blocks, files, block size, longest name, fragment size"""
-STORE = Struct("<IiQQQI4x")
-"""REPLY, then inode, offset, size"""
-INVALIDATE = Struct("<IiQQ16x")
-"""REPLY, then inode; the whole file"""
 ENTRY = Struct("<Q8xQQ8xQQQ64s")
 """inode, seconds for which the name and the attributes are valid, inode, size, blocks, the rest"""
 ENTRY_REPLY = Struct(REPLY.format + ENTRY.format[1:])
@@ -66,10 +59,13 @@ DIRECTORY_ENTRY = Struct("<QQII")
 _REST = Struct("<3q3IIIII4xI4x")
 """three times in seconds and in nanoseconds, mode, links, uid, gid, block size"""
 
+# An entry of a listing is ENTRY and then DIRECTORY_ENTRY. These are places in it, in 64-bit words.
+NODE_WORD, NAME_VALID_WORD, INODE_WORD, SIZE_WORD, BLOCKS_WORD = 0, 2, 5, 6, 7
+LISTED_INODE_WORD, NEXT_OFFSET_WORD, NAME_WORD = 16, 17, 19
 
-def listed_entry(name_length: int) -> Struct:
-    """ENTRY, DIRECTORY_ENTRY and the name."""
-    return Struct(f"{ENTRY.format}{DIRECTORY_ENTRY.format[1:]}{name_length + 7 & ~7}s")
+
+def with_inode(request: bytes, inode: int) -> bytes:
+    return request[:16] + NUMBER.pack(inode) + request[24:]
 
 
 class Appearance(NamedTuple):
@@ -130,10 +126,6 @@ class Device:
         except OSError:
             return False
         return True
-
-    def send_from(self, vector: "array[int]") -> int:
-        """Calls `writev` with pairs of an address and a size, and gives its result."""
-        return int(_libc.writev(self.fd, vector.buffer_info()[0], len(vector) // 2))
 
     def reply(self, unique: int, body: bytes | memoryview = b"") -> bool:
         return self.send(REPLY.pack(REPLY.size + len(body), 0, unique), body)

@@ -27,7 +27,7 @@ from mdsfs.options import Options
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel import handshake, wire
 from mdsfs.relay.process.child import Child
-from mdsfs.relay.process.lister import Lister
+from mdsfs.relay.process.fillers import Fillers
 from mdsfs.relay.process.service import Service
 from mdsfs.relay.process.signals import stop_signals
 from mdsfs.relay.process.supervisor import Supervisor
@@ -94,7 +94,8 @@ class Relay:
         self._stop_reason = ""
         self._has_failed = False
         self._next_report = 0.0
-        self._opens_reported = 0
+        self._served_by_daemon = 0
+        self._reading_noted = 0, 0, 0
 
     def run(self) -> None:
         """Returns after an unmount or a signal to stop. Raises if the mount fails."""
@@ -148,6 +149,7 @@ class Relay:
         assert self._router is not None
         if isinstance(item, Message) and item.kind == "alive":
             self._verdict = item.fields["verdict"]
+            self._served_by_daemon = item.fields["served_bytes"]
         self._router.on_message(item)
 
     def on_room(self) -> None:
@@ -166,7 +168,9 @@ class Relay:
             fd = mount(path, source, allow_other=options.allow_other)
             self._mount = mount_on(path)
         device = wire.Device(fd)
-        handshake.answer_init(device)
+        # A stand-in for fusermount3 may have chosen other options than we asked for.
+        kernel_checks = bool(self._mount and self._mount.options >= {"default_permissions", "ro"})
+        skips_opens = handshake.answer_init(device, may_skip_opens=kernel_checks)
         if self._mount:
             self._versions.record(facts["fingerprint"], facts["moments"], self._mount)
             if not options.range_reads:  # Reading far ahead would defeat that option.
@@ -195,12 +199,12 @@ class Relay:
             self._lock,
             self._counts,
             appearance,
-            Lister(path if self._request.device is None else None),
+            Fillers(path, fd, self._lock) if self._mount else None,
             options,
             on_command,
             self._wake,
-            # A stand-in for fusermount3 may have chosen other options than we asked for.
-            bool(self._mount and self._mount.options >= {"default_permissions", "ro"}),
+            kernel_checks=kernel_checks,
+            skips_opens=skips_opens,
         )
 
     def _serve_kernel(self) -> None:
@@ -234,8 +238,10 @@ class Relay:
 
     def _report(self, router: Router) -> None:
         now, watchdog = time.monotonic(), self._service.watchdog_seconds
-        if (opens := self._counts[protocol.OPENS]) != self._opens_reported:
-            self._opens_reported = opens
+        counts = self._counts
+        reading = counts[protocol.OPENS], counts[protocol.SERVED_BYTES], self._served_by_daemon
+        if reading != self._reading_noted:
+            self._reading_noted = reading
             self._versions.note_reading()
         if now < self._next_report:
             return

@@ -1,7 +1,7 @@
 """A piece map says what some files are made of. This module reads bytes by one.
 
-A map describes some numbered files of one folder, or one range of a large file. The payload of its
-message is a number of arrays, each padded to 8 bytes; the message gives their names and types.
+A map describes some numbered files of one folder, or one range of a large file. Its message brings
+a memfd with some arrays, each padded to 8 bytes; the message gives their names and types.
 
     firsts      file n is the pieces firsts[n] up to firsts[n + 1]
     bounds      piece i is the bytes bounds[i] up to bounds[i + 1] of all the files, end to end
@@ -10,13 +10,13 @@ message is a number of arrays, each padded to 8 bytes; the message gives their n
     literal     the bytes that LITERAL pieces come from
 """
 
-import ctypes
+import mmap
 import os
 from bisect import bisect_left, bisect_right
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import FileIO
+from itertools import count
 from operator import sub
 from struct import calcsize
 from typing import Any
@@ -39,8 +39,8 @@ class LentShard:
     size: int
     mtime_ns: int
     can_ask_not_to_wait: bool = True
-    mapping: Callable[[], Any] = lambda: None
-    """A weak reference, for `Mappings` alone."""
+    serial: int = field(default_factory=count().__next__)
+    """Tells a filler which of its mappings is this file's."""
 
     def pread(self, size: int, offset: int) -> Buffer:
         if len(content := os.pread(self.fd, size, offset)) < size:
@@ -63,7 +63,7 @@ Pread = Callable[[LentShard, int, int], Buffer]
 
 
 class PieceMap:
-    def __init__(self, fields: dict[str, Any], payload: bytes, shards: list[LentShard]) -> None:
+    def __init__(self, fields: dict[str, Any], file: FileIO, shards: list[LentShard]) -> None:
         self.id: int = fields["id"]
         self.inode: int = fields["inode"]
         """The inode of the first file."""
@@ -74,27 +74,36 @@ class PieceMap:
         self.file_size: int = fields["file_size"]
         """The size of the whole file that a range belongs to."""
         self.shards = shards
-        arrays: dict[str, memoryview] = {}
-        rest = memoryview(payload)
+        self.file = file
+        self.layout: dict[str, tuple[Any, int, int]] = {}
+        """Each array's type, and its start and stop in the file."""
+        start = 0
         for name, kind, length in fields["arrays"]:
-            if name == "literal":
-                self.literal_address = address_of(payload) + len(payload) - len(rest)
-            size = length * calcsize(kind)
-            arrays[name], rest = rest[:size].cast(kind), rest[size + 7 & ~7 :]
-        self._firsts, self.bounds = arrays["firsts"], arrays["bounds"]
+            self.layout[name] = kind, start, (stop := start + length * calcsize(kind))
+            start = stop + 7 & ~7
+        payload = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+        arrays = {name: payload[a:b].cast(kind) for name, (kind, a, b) in self.layout.items()}
+        self._firsts = arrays["firsts"]
+        self.bounds: memoryview[int] = arrays["bounds"]
         self._sources, self._starts = arrays["sources"], arrays["starts"]
         self._literal = arrays["literal"]
         self.count = len(self._firsts) - 1
-        self.is_pushed = bytearray(self.count)
-        """For each small file, whether the kernel has been given its bytes."""
-        self.announced = range(0)
-        """The files whose names the kernel has been given ahead of their reader."""
-        self.recent_opens = deque[int]()
-        """The inodes that were last opened in this map's lane. `PieceMaps` sets it."""
+        self.mean_size: int = self.bounds[-1] // self.count
 
     def size_of(self, index: int) -> int:
         """Gives 0 for a file that only the daemon can serve."""
         return self.bounds[self._firsts[index + 1]] - self.bounds[self._firsts[index]]
+
+    def sizes_of(self, index: int, files: int) -> list[int]:
+        edges = list(map(self.bounds.__getitem__, self._firsts[index : index + files + 1]))
+        return list(map(sub, edges[1:], edges))
+
+    def fitting(self, index: int, files: int, size: int) -> tuple[int, int]:
+        """Gives how many of these files fit in `size` bytes, but at least one, and their size."""
+        edge, start = self.bounds.__getitem__, self.bounds[self._firsts[index]]
+        last = min(index + files, self.count)
+        stop = bisect_right(self._firsts, start + size, index + 2, last + 1, key=edge) - 1
+        return stop - index, edge(self._firsts[stop]) - start
 
     def bytes_of(self, index: int) -> tuple[int, int]:
         return self.bounds[self._firsts[index]], self.bounds[self._firsts[index + 1]]
@@ -145,11 +154,6 @@ class PieceMap:
         if (source := sources[last]) < 0:
             return None
         return header, self.shards[source], starts[last], bounds[last + 1] - bounds[last]
-
-
-def address_of(content: bytes) -> int:
-    """Gives where the bytes lie in memory, for a system call."""
-    return ctypes.c_void_p.from_buffer(ctypes.c_char_p(content)).value or 0
 
 
 def _merging(

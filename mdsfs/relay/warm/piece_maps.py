@@ -2,16 +2,24 @@
 
 import logging
 from bisect import bisect_right
-from collections import deque
 from dataclasses import dataclass, field
 
 from mdsfs.relay.names import FileNames
-from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, NUMBER_MASK, SLOT_SHIFT, Message
+from mdsfs.relay.protocol import (
+    BUCKET,
+    BUCKET_KIND,
+    FILE_KIND,
+    KIND_MASK,
+    NUMBER_MASK,
+    SLOT_MASK,
+    SLOT_SHIFT,
+    Message,
+)
 from mdsfs.relay.warm.piece_map import LentShard, PieceMap
 
 log = logging.getLogger(__name__)
 
-_RECENT_OPENS = 16
+_DESCRIPTORS_A_MAP = 2
 
 
 @dataclass(slots=True)
@@ -20,13 +28,11 @@ class _SortedMaps:
 
     begins: list[int] = field(default_factory=list)
     maps: list[PieceMap] = field(default_factory=list)
-    recent_opens: deque[int] = field(default_factory=lambda: deque(maxlen=_RECENT_OPENS))
 
     def add(self, begin: int, piece_map: PieceMap) -> None:
         place = bisect_right(self.begins, begin)
         self.begins.insert(place, begin)
         self.maps.insert(place, piece_map)
-        piece_map.recent_opens = self.recent_opens
 
     def remove(self, piece_map: PieceMap) -> None:
         place = self.maps.index(piece_map)
@@ -43,15 +49,23 @@ class KnownFolder:
     stride: int
     lanes: dict[int, _SortedMaps]
 
+    def bucket_path(self, inode: int) -> str:
+        return f"{self.path}{(inode & NUMBER_MASK) // BUCKET:06d}"
+
+
+def bucket_of(inode: int) -> int:
+    """Gives the inode of a numbered file's bucket."""
+    return inode & SLOT_MASK | BUCKET_KIND | (inode & NUMBER_MASK) // BUCKET
+
 
 class PieceMaps:
     """The daemon decides which maps are here, and keeps their memory within a limit."""
 
-    def __init__(self, max_shards: int) -> None:
-        """Each shard takes a descriptor. Without a limit, later messages would lose theirs."""
+    def __init__(self, max_descriptors: int) -> None:
+        """Shards and maps take descriptors. Without a limit, later messages would lose theirs."""
         self.folders: dict[int, KnownFolder] = {}
         """The key is the folder's slot."""
-        self._max_shards = max_shards
+        self._max_descriptors = max_descriptors
         self._ranges: dict[int, _SortedMaps] = {}
         self._shards: dict[int, LentShard] = {}
         self._by_id: dict[int, PieceMap] = {}
@@ -62,27 +76,34 @@ class PieceMaps:
 
     def lend(self, message: Message) -> None:
         fields, (file,) = message.fields, message.files
-        if len(self._shards) >= self._max_shards:
-            log.warning("Reads are slower than they could be, because `ulimit -n` is too low.")
+        if not self._has_room():
             return
         shard = LentShard(file, file.fileno(), fields["size"], fields["mtime"])
         self._shards[fields["shard"]] = shard
 
-    def add(self, message: Message) -> None:
-        fields = message.fields
-        if not all(number in self._shards for number in fields["shards"]):
-            return  # The relay had no descriptor for one of the shards, so the daemon serves these.
-        piece_map = PieceMap(fields, message.payload(), [self._shards[n] for n in fields["shards"]])
+    def add(self, message: Message) -> PieceMap | None:
+        """Gives None if there is no descriptor for it or for a shard. The daemon serves those."""
+        fields, (file,) = message.fields, message.files
+        if not (all(number in self._shards for number in fields["shards"]) and self._has_room()):
+            return None
+        piece_map = PieceMap(fields, file, [self._shards[n] for n in fields["shards"]])
         self._by_id[piece_map.id] = piece_map
         inode, stride = piece_map.inode, piece_map.stride
         if not stride:
             self._ranges.setdefault(inode, _SortedMaps()).add(piece_map.offset, piece_map)
-            return
+            return piece_map
         slot, lane = inode >> SLOT_SHIFT, (inode & NUMBER_MASK) % stride
         if slot not in self.folders:
             names = FileNames(*fields["names"])
             self.folders[slot] = KnownFolder(names, fields["path"], stride, {})
         self.folders[slot].lanes.setdefault(lane, _SortedMaps()).add(inode, piece_map)
+        return piece_map
+
+    def _has_room(self) -> bool:
+        if len(self._shards) + _DESCRIPTORS_A_MAP * len(self._by_id) < self._max_descriptors:
+            return True
+        log.warning("Reads are slower than they could be, because `ulimit -n` is too low.")
+        return False
 
     def drop(self, message: Message) -> None:
         """A dropped shard's file is closed once no read is using it."""

@@ -6,7 +6,6 @@ from functools import partial
 from mdsfs.errors import BadNameError
 from mdsfs.plans.names import parse_count, parse_pairs
 from mdsfs.views.batches.access import FILE_NAME, BatchSource
-from mdsfs.views.batches.layout import fixed_size
 from mdsfs.views.batches.maker import Batch, BatchMaker
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.nodes import File, Folder, Naming, Series
@@ -77,14 +76,13 @@ class _Batches(Series):
         self._order = order
         self._size = size
         self._shapes = shapes
-        self._fixed_sizes: dict[int, int | None] = {}
 
     def file(self, number: int) -> File:
         return _BatchFile(self, number)
 
     def listing_now(self, start: int, stop: int) -> Sequence[tuple[int, int | None]]:
-        """It gives fixed sizes only, because laying out every batch would take seconds."""
-        return [(number, self.fixed_size(self.batch(number))) for number in range(start, stop)]
+        """It gives no sizes, because laying out every batch would take seconds."""
+        return [(number, None) for number in range(start, stop)]
 
     async def describe(self, number: int) -> FileRun | None:
         values = self._view.values_in(len(self.batch(number).positions))
@@ -100,34 +98,22 @@ class _Batches(Series):
         positions = positions[turn * self._size : (turn + count) * self._size]
         return Batch(self._view, order, positions, self._shapes)
 
-    def fixed_size(self, batch: Batch) -> int | None:
-        count = len(batch.positions)
-        if count not in self._fixed_sizes:
-            columns = self.maker.columns(self._view, self._shapes)
-            self._fixed_sizes[count] = fixed_size(columns, count)
-        return self._fixed_sizes[count]
-
-    async def open(self, number: int, batch: Batch) -> bytes | None:
-        """Also has the lane's next batch made, unless the reader is jumping about."""
-        (turn, lane), prefetcher = divmod(number, self.stride), self.maker.prefetcher
-        reader = prefetcher.opening((id(self), lane), turn)
-        content = await self.maker.whole(batch)
-        if reader and content is not None and number + self.stride < self.count:
-            prefetcher.make_ahead(reader, turn + 1, self.batch(number + self.stride), len(content))
-        return content
+    def reading(self, numbers: range) -> None:
+        self._order.reading(self.batch(numbers.start, len(numbers)).positions)
 
 
 class _BatchFile(File):
-    __slots__ = ("_batch", "_number", "_series")
+    __slots__ = ("_batch", "_series")
 
     def __init__(self, series: _Batches, number: int) -> None:
         self._series = series
-        self._number = number
         self._batch = series.batch(number)
 
     def size_now(self) -> int | None:
-        if (size := self._series.fixed_size(self._batch)) is not None:
-            return size
+        """Even a fixed size is kept back until the shards are here.
+
+        People map these files, so a wait or an error must come at `open`, and not as SIGBUS.
+        """
         pieces = self._series.maker.pieces_now(self._batch)
         return None if pieces is None else pieces.size
 
@@ -138,15 +124,12 @@ class _BatchFile(File):
         with waiting_at(self._batch.order, self._batch.positions):
             return (await self._series.maker.pieces(self._batch)).size
 
-    def open_again(self) -> None:
-        self._batch.order.reading(self._batch.positions)
-
-    async def open(self) -> bytes | None:
-        with waiting_at(self._batch.order, self._batch.positions):
-            return await self._series.open(self._number, self._batch)
-
     async def read(self, offset: int, size: int) -> bytes:
-        return await self._series.maker.read(self._batch, offset, size)
+        with waiting_at(self._batch.order, self._batch.positions):
+            return await self._series.maker.read(self._batch, offset, size)
+
+    def was_read(self, offset: int, size: int) -> None:
+        self._batch.order.reading(self._batch.positions)
 
     async def describe(self, offset: int) -> Extent | None:
         return await self._series.maker.describe_range(self._batch, offset)

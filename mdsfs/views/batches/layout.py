@@ -192,16 +192,6 @@ def lay_out(
     return builder.finish_many(size)[0]
 
 
-def fixed_size(columns: Sequence[BatchColumn], count: int) -> int | None:
-    """Returns the size of a batch of `count` samples, if the index alone tells it."""
-    if any(column.row_shape is None for column in columns):
-        return None
-    tensors = [Tensor(INDEX, _INT64, (count,), 8 * count)]
-    tensors += [_rows_tensor(column, count) for column in columns]
-    tensors.sort(key=lambda tensor: -tensor.dtype.itemsize)
-    return len(header(tensors, {})) + sum(tensor.nbytes for tensor in tensors)
-
-
 def _rows_tensor(column: BatchColumn, count: int) -> Tensor:
     assert column.dtype is not None and column.row_shape is not None
     shape = (count, *column.row_shape)

@@ -8,8 +8,6 @@ from weakref import WeakKeyDictionary
 import trio
 
 from mdsfs.errors import DatasetError, MalformedError
-from mdsfs.prefetch.batches import BatchPrefetcher
-from mdsfs.relay.protocol import PUSH_LIMIT
 from mdsfs.shards.provider import Shards
 from mdsfs.views.batches.access import DirectAccess
 from mdsfs.views.batches.layout import BatchBuilder, lay_out
@@ -21,8 +19,8 @@ from mdsfs.views.order import Order
 from mdsfs.views.pieces import Extent, FilePieces, Pieces
 from mdsfs.views.reader import PieceReader, run
 
-EXTENT = PUSH_LIMIT
-"""A file of up to this size is made whole when it is opened. A larger one is made in parts."""
+EXTENT = 8 << 20
+"""A file whose shards are not all cached is made in parts of this size."""
 
 _LIGHT_VALUES = 8192
 _LIGHT_SHARDS = 256
@@ -40,15 +38,12 @@ class Batch:
 class BatchMaker:
     """One serves all the batches of a mount. It is for the trio thread."""
 
-    def __init__(
-        self, shards: Shards, reader: PieceReader, layouts: Layouts, nursery: trio.Nursery
-    ) -> None:
+    def __init__(self, shards: Shards, reader: PieceReader, layouts: Layouts) -> None:
         self.access = DirectAccess()
         self._shards = shards
         self._reader = reader
         self._layouts = layouts
         self._columns = WeakKeyDictionary[DatasetView, dict[bool, Sequence[BatchColumn]]]()
-        self.prefetcher = BatchPrefetcher(self._whole_if_ready, nursery)
 
     def columns(self, view: DatasetView, shapes: bool) -> Sequence[BatchColumn]:
         known = self._columns.setdefault(view, {})
@@ -75,13 +70,6 @@ class BatchMaker:
     async def pieces(self, batch: Batch) -> Pieces:
         make = partial(self._lay_out, batch)
         return self.pieces_now(batch) or await self._layouts.get_or_make(batch, make)
-
-    async def whole(self, batch: Batch) -> bytes | None:
-        """Returns a file that is being opened, or None if it is larger than `EXTENT`."""
-        if (content := await self.prefetcher.take(batch)) is not None:
-            return content
-        pieces = await self.pieces(batch)
-        return await self._reader.read(pieces) if pieces.size <= EXTENT else None
 
     async def read(self, batch: Batch, offset: int, size: int) -> bytes:
         file, parts, stop = await self.pieces(batch), [], offset + size
@@ -120,12 +108,6 @@ class BatchMaker:
 
     async def _copy(self, pieces: Pieces) -> Pieces:
         return Pieces.of_bytes(await self._reader.read(pieces))
-
-    async def _whole_if_ready(self, batch: Batch) -> bytes | None:
-        pieces = self.pieces_now(batch)
-        if pieces is None or pieces.size > EXTENT or not self._reader.is_ready(pieces):
-            return None
-        return await self._reader.read(pieces)
 
     async def _lay_out(self, batch: Batch) -> Pieces:
         light = _is_light(batch)

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -152,13 +151,13 @@ class Lists:
         return len(names) < MAX_LISTS and total <= MAX_NUMBERS
 
     async def _make_room(self, folder: Path, count: int, keep: Collection[str]) -> None:
-        """Drops lists whose files are gone and that nothing has open, least recently used first."""
+        """Drops lists whose files are gone, least recently used first."""
         gone = await trio.to_thread.run_sync(
             _gone, folder, dict(self._records), abandon_on_cancel=True
         )
         lookup = CURRENT_LOOKUP.get()
         uses, selections = defaultdict[str, float](float), defaultdict(list)
-        for selection_name, used in (await lookup.sibling_uses() if lookup else {}).items():
+        for selection_name, used in (lookup.sibling_uses() if lookup else {}).items():
             if selection_name == WHY:
                 continue
             selection = parse_selection(selection_name)
@@ -169,12 +168,11 @@ class Lists:
             name
             for name in gone
             if name in self._records and name not in keep and name not in self._being_read
-            if uses[name] < math.inf
         ]
         if not self._has_room(count, self._records.keys() - unused):
             raise BadNameError(
                 f"a mount keeps at most {MAX_LISTS:,} lists, with {MAX_NUMBERS:,} numbers in all: "
-                "delete the files of lists that are no longer needed, and close their selections"
+                "delete the files of lists that are no longer needed"
             )
         for name in sorted(unused, key=uses.__getitem__):
             if self._has_room(count, self._records):

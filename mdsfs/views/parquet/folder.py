@@ -68,6 +68,9 @@ class _ParquetFiles(Series):
         served = self._served(shard)
         return served.sizes[revision] if served else None
 
+    def is_checked(self, shard: int) -> bool:
+        return shard in self._checked
+
     async def use(self, revision: int, shard: int, work: Callable[[DerivedFile], T | None]) -> T:
         """Runs `work` in a thread, and makes the file again for as long as that returns None."""
         deadline = math.inf
@@ -127,13 +130,20 @@ class _ParquetFile(File):
         return self._files.size_now(self._revision, self._shard)
 
     async def size(self) -> int:
-        return self.size_now() or await self._use(lambda file: file.size)
+        if (size := self.size_now()) is None or self.waits_at_open():
+            size = await self._use(lambda file: file.size)
+        return size
 
-    async def open(self) -> None:
-        await self._use(DerivedFile.touch)
+    def waits_at_open(self) -> bool:
+        """A new daemon may make the file differently, and only `open` can start over unnoticed."""
+        return not self._files.is_checked(self._shard)
 
     async def read(self, offset: int, size: int) -> bytes:
-        return await self._use(lambda file: file.read(offset, size))
+        def read(file: DerivedFile) -> bytes | None:
+            file.touch()
+            return file.read(offset, size)
+
+        return await self._use(read)
 
     async def _use(self, work: Callable[[DerivedFile], T | None]) -> T:
         return await self._files.use(self._revision, self._shard, work)

@@ -2,25 +2,21 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
 
 from mdsfs.errors import DamagedError, MalformedError
-from mdsfs.relay.protocol import PUSH_LIMIT
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.nodes import File, Naming, Series
 from mdsfs.views.order import Order, waiting_at
 from mdsfs.views.pieces import Extent, Pieces
-from mdsfs.views.reader import read_pieces
 from mdsfs.views.samples.large_rows import LargeRow
 
-_LIGHT_TO_COPY = 1 << 20
 LIGHT_TO_CONVERT = 64 << 10
-"""Up to these sizes a file is made on the serving loop, because a thread would cost more."""
+"""Up to this size a file is converted on the serving loop, because a thread would cost more."""
 
 
 class SampleSeries(Series):
@@ -45,9 +41,8 @@ class SampleSeries(Series):
         """Returns the size of a row's file, if that is known without reading the shard."""
         return None
 
-    def opened(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            self.order.reading(range(number, number + 1))
+    def reading(self, numbers: range) -> None:
+        self.order.reading(numbers)
 
 
 class SampleFile(File):
@@ -74,26 +69,14 @@ class SampleFile(File):
                 size = (await self._wait_for_layout()).size
         return size
 
-    def open_now(self) -> bytes | None:
-        self.open_again()
-        if not self._series.view.is_quick(self._shard):
-            return None
-        try:
-            return self._series.context.shards.use_now(self._shard, self._read_if_light)
-        except (MalformedError, DamagedError):
-            return None
-
-    def open_again(self) -> None:
+    def was_read(self, offset: int, size: int) -> None:
         self._series.order.reading(range(self._position, self._position + 1))
 
-    async def open(self) -> bytes | None:
-        with waiting_at(self._series.order, range(self._position, self._position + 1)):
-            size = (await self._wait_for_layout()).size
-        if size > (LIGHT_TO_CONVERT if self._series.context.options.range_reads else PUSH_LIMIT):
-            return None
-        return await self.read(0, size)
-
     async def read(self, offset: int, size: int) -> bytes:
+        with waiting_at(self._series.order, range(self._position, self._position + 1)):
+            return await self._read(offset, size)
+
+    async def _read(self, offset: int, size: int) -> bytes:
         context, pieces = self._series.context, await self._wait_for_layout()
         if isinstance(pieces, LargeRow):
             return await pieces.read(offset, size)
@@ -106,10 +89,6 @@ class SampleFile(File):
         if not isinstance(pieces := self._layout_now(), Pieces) or offset >= pieces.size:
             return None
         return await self._series.context.reader.if_cached(Extent(0, pieces), offset)
-
-    def _read_if_light(self, shard: OpenShard) -> bytes | None:
-        pieces = self._series.pieces(self._row, LIGHT_TO_CONVERT, shard)
-        return read_pieces(pieces, shard) if pieces and pieces.size <= _LIGHT_TO_COPY else None
 
     def _layout_now(self) -> Pieces | LargeRow | None:
         series, context = self._series, self._series.context

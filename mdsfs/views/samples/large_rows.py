@@ -10,12 +10,12 @@ import trio
 
 from mdsfs.formats.encodings.json_parts import JsonPart
 from mdsfs.formats.model import Ints, bounds_of
-from mdsfs.relay.protocol import PUSH_LIMIT
 from mdsfs.scan.token_columns import touched
 from mdsfs.views.pieces import Pieces
 from mdsfs.views.reader import PieceReader
 
 _READ_BYTES = 512 << 10
+_KEPT_BYTES = 8 << 20
 _TURN_SECONDS = 0.0002
 _BYTES_PER_PART = 200
 
@@ -84,7 +84,7 @@ async def measure_row(
     async for made in converter.convert(shard, stored, map(parts.__getitem__, unknown)):
         found.extend(map(len, made))
         total += sum(map(len, made))
-        kept = kept + made if total <= PUSH_LIMIT else []
+        kept = kept + made if total <= _KEPT_BYTES else []
     sizes[unknown] = found
     parts = list(parts)
     for number, content in zip(unknown, kept, strict=False):
