@@ -15,7 +15,7 @@ import botocore.exceptions
 
 from scripts.benchmark import servers
 from scripts.benchmark.datasets import SHARDS, Datasets, Sizes
-from scripts.benchmark.runs import Forker, Run, sampling_memory, time_command
+from scripts.benchmark.runs import Forker, Run, time_command
 from tests.rig.command import MDSFS, arguments
 from tests.rig.environment import enter_safe_environment, wait_until
 from tests.rig.mounts import Mount
@@ -132,8 +132,7 @@ class Bench(contextlib.ExitStack):
             options["cache_dir"] = cache_dir
         sources = source if isinstance(source, list) else [source]
         with self.folder() as folder, Mount(folder, *sources, **options) as mount:
-            with sampling_memory(mount.pid):
-                yield mount
+            yield mount
             assert not (cache_dir and mount.status()["downloads"]), "a warm mount downloaded"
 
     def batches(self, mount: Mount, readers=1, shards=SHARDS, window=8, **settings) -> Run:

@@ -5,6 +5,7 @@ something lazy that gives one array a sample, and the clock covers going through
 """
 
 import fcntl
+import io
 import itertools
 import os
 from pathlib import Path
@@ -18,6 +19,7 @@ import torch.utils.data
 import webdataset
 import xxhash
 from litdata.utilities.env import _WorkerEnv
+from PIL import Image
 
 NPY_HEADER = 128
 BLOCK = 1 << 20
@@ -43,14 +45,36 @@ def files(rank, world, folder, indexes, listing=None):
     def read():
         if listing == "inside":
             list_buckets()
-        for path in paths:
-            # np.load takes several times as long as a plain file's read, and would hide our cost.
-            with open(path, "rb", buffering=0) as file:
-                yield np.frombuffer(file.read(), np.uint32, offset=NPY_HEADER)
+        yield from map(_document, paths)  # np.load would hide most of our cost.
 
     if listing == "before":
         list_buckets()
     return read()
+
+
+def _document(path):
+    with open(path, "rb", buffering=0) as file:
+        return np.frombuffer(file.read(), np.uint32, offset=NPY_HEADER)
+
+
+def _image(path):
+    """A hash stands for it, since summing its bytes would take far longer than reading them."""
+    with open(path, "rb", buffering=0) as file:
+        return np.uint64(xxhash.xxh3_64_intdigest(file.read()))
+
+
+def _decoded_image(path):
+    with open(path, "rb", buffering=0) as file:
+        content = file.read()
+    Image.open(io.BytesIO(content)).load()
+    return np.uint64(xxhash.xxh3_64_intdigest(content))
+
+
+def in_turns(rank, world, paths, batch, by):
+    """Each reader takes the next batch of files, as a DataLoader's workers do."""
+    read = {"read": _document, "np.load": np.load, "image": _image, "decode": _decoded_image}[by]
+    starts = range(rank * batch, len(paths), world * batch)
+    return map(read, [path for start in starts for path in paths[start : start + batch]])
 
 
 def batches(rank, world, folder, column="input_ids"):

@@ -1,13 +1,10 @@
 """One timed run, of forked readers or of a whole command, and what it cost."""
 
-import contextlib
 import json
 import re
 import subprocess
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,44 +49,19 @@ def cpu_seconds(pid: int) -> float:
 def memory_mib(pid: int, field: str = "VmHWM") -> float:
     """Summed over a process and its descendants. By default each one's peak of all that is
     resident, shared libraries included."""
-    sampled = _relay_peaks if field == "VmHWM" else {}
-    return sum(sampled[each]() if each in sampled else _mib(each, field) for each in family(pid))
+    return sum(_mib(each, _counted(each, field)) for each in family(pid))
+
+
+def _counted(pid: int, field: str) -> str:
+    """A filler's peak would count the shards that it maps. Those are page cache, which is in use
+    with or without the mapping. The page tables for them are counted."""
+    is_filler = b"mdsfs filler" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    return "RssAnon|VmPTE" if is_filler and field == "VmHWM" else field
 
 
 def _mib(pid: int, fields: str) -> float:
     status = Path(f"/proc/{pid}/status").read_text()
     return sum(map(int, re.findall(rf"(?:{fields}):\s+(\d+)", status))) / 1024
-
-
-_relay_peaks: dict[int, Callable[[], float]] = {}
-
-
-@contextlib.contextmanager
-def sampling_memory(relay: int) -> Iterator[None]:
-    """Has `memory_mib` take a relay's peak from twenty samples a second.
-
-    The kernel's own peak would count the shards that the relay maps. Those are page cache, which
-    is in use with or without the mapping. The page tables for them are counted.
-    """
-    libraries, peak, stop = _mib(relay, "RssFile"), _mib(relay, "VmHWM"), threading.Event()
-
-    def sample() -> float:
-        nonlocal peak
-        peak = max(peak, libraries + _mib(relay, "RssAnon|RssShmem|VmPTE"))
-        return peak
-
-    def keep_sampling() -> None:
-        with contextlib.suppress(OSError):  # A section may kill the relay.
-            while not stop.wait(0.05):
-                sample()
-
-    _relay_peaks[relay] = sample
-    threading.Thread(target=keep_sampling, daemon=True).start()
-    try:
-        yield
-    finally:
-        stop.set()
-        del _relay_peaks[relay]
 
 
 def check_sums(found: list[int], expected: np.ndarray, count: int | None = None) -> None:

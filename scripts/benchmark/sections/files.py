@@ -69,7 +69,7 @@ def measure(bench, sheet):
         ("The same, folders listed beforehand", "mdsfs, folders listed beforehand", 0.2),
     ):
         sheet.figure(name, speed_ratios(runs[ours], runs["plain files"]), "×", "≥", bound)
-    sheet.figure("The same, read again", speed_ratios(*again.values()), "×", "≥", 0.33)
+    sheet.figure("The same, read again", speed_ratios(*again.values()), "×", "≥", 0.8)
     for readers in (count for count in bench.readers if count > 1):
         _against_streaming(bench, sheet, readers, order[: bench.sizes.files])
 
