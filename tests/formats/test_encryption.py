@@ -120,7 +120,7 @@ def test_a_changed_byte_fails_only_its_shard(mount, tmp_path):
         ("secret-sample", (SECRETS[0], ""), DatasetError, f"{VARIABLE} is not set"),
         ("secret-sample", (b'{"password": "pw"}', "pw"), UsageError, "this is another file$"),
         ("secret-sample", (b"\xff pw", "pw"), UsageError, "this is another file$"),
-        ("record-rsa", SECRETS, DatasetError, "encrypted with RSA"),
+        ("record-rsa", SECRETS, UsageError, "RSAEncryption.save wrote; this is another file$"),
     ],
 )
 def test_a_refusal_names_what_is_missing(name, secrets, error, cause):
@@ -139,3 +139,48 @@ def test_encryption_without_cryptography_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cryptography", None)
     with pytest.raises(DatasetError, match=r"mdsfs\[encryption\]"):
         parse_index((RELEASE / "secret-sample/index.json").read_bytes(), {}, lambda: SECRETS)
+
+
+WRITE_WITH_RSA = """
+    import sys
+    from litdata.streaming.writer import BinaryWriter
+    from litdata.utilities.encryption import RSAEncryption
+    import numpy as np, os
+
+    os.chdir(sys.argv[1])
+    RSAEncryption("hunter2").save("other.json")
+    key = RSAEncryption("hunter2")
+    key.save("key.json")
+    key.save_keys("private.pem", "public.pem")
+    for key.level, compression in ("sample", None), ("sample", "zstd"), ("chunk", None):
+        os.mkdir(folder := f"{key.level}-{compression}")
+        whole = {"compression": compression, "compression_level": "chunk"} if compression else {}
+        writer = BinaryWriter(folder, chunk_size=2, encryption=key, **whole)
+        for n in range(5):
+            writer[n] = {"id": n, "x": np.arange(n + 1, dtype=np.int16)}
+        writer.done()
+        writer.merge()
+"""
+
+
+def test_rsa_opens_with_either_saved_form_of_its_key_and_with_no_other(
+    tmp_path, peers, mount, mdsfs
+):
+    peers.run(WRITE_WITH_RSA, tmp_path)
+    sources = [tmp_path / name for name in ("sample-None", "sample-zstd", "chunk-None")]
+    # The JSON holds its own password, and the PEM does not.
+    for name, env in ("key.json", {}), ("private.pem", {VARIABLE: "hunter2\r"}):
+        with mount(*sources, decryption_key_file=tmp_path / name, env=env) as served:
+            served.kill_daemon()
+            rows = [row_of(served, n) for n in range(15)]
+            assert rows == [{"id": n, "x": list(range(n + 1))} for n in range(5)] * 3
+        assert not list(served.cache_dir.rglob("*.shard"))
+    for source, name, password, cause in [
+        (sources[0], "other.json", "hunter2", "is not the file that was saved with it"),
+        (sources[2], "other.json", "hunter2", "is not the file that was saved with it"),
+        (sources[0], "private.pem", "hunter3", f"the password in {VARIABLE} is wrong"),
+        (sources[0], "public.pem", "hunter2", "this is another file"),
+    ]:
+        options = {"decryption_key_file": tmp_path / name, "env": {VARIABLE: password}}
+        refusal = mdsfs("info", source, check=False, **options).stderr
+        assert cause in refusal and "hunter" not in refusal

@@ -67,7 +67,7 @@ def test_a_file_keeps_its_extension_and_its_bytes(spelling, extension):
         ({"a.b": 0, "a": {"b": 0}}, {}, "both be named 'a.b'"),
         ({1: 0, "1": 0}, {}, "both be named '1'"),
         ([0, 0], {"encryption": {"algorithm": "fernet", "level": "chunk"}}, "encrypted"),
-        ([0, 0], {"encryption": {"algorithm": "rsa", "level": "sample"}}, "encrypted with RSA"),
+        ([0, 0], {"encryption": {"algorithm": "aes", "level": "sample"}}, "encrypted with .aes"),
         ([0, 0], {"chunks": [("chunk.bin", 1.5, 99)]}, r"not valid LitData.*chunk_size"),
         ([0, 0], {"item_loader": "MyLoader"}, "'MyLoader'"),
         ([0, 0, 0], {}, "3 leaves, but its data_format 2"),

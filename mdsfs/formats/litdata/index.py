@@ -195,8 +195,8 @@ def _decryptor(
 ) -> encryption.Decryptor | None:
     if not config.encryption:
         return None
+    keys = encryption.candidate_keys(config.encryption, settings.secrets)
     level = encryption.level_of(config.encryption)
-    keys = encryption.candidate_keys(*settings.secrets())
     if document.mdsfs_probe is None and any(chunk.chunk_size for chunk in document.chunks):
         probe = partial(encryption.probe_password, keys, level)
         shards = _shards_to_probe(document.chunks)
