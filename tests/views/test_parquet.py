@@ -130,7 +130,9 @@ print(json.dumps([
 ], default=bytes.hex))
 """
     found = peers.json((manual + report).replace("/mnt/corpus", os.fspath(m)))
-    assert found == [json.loads(json.dumps(truth, default=bytes.hex))] * 5
+    as_text = json.loads(json.dumps(truth, default=bytes.hex))
+    parsed = [row | {"meta": json.loads(row["meta"] or "null")} for row in as_text]
+    assert found == [as_text] * 3 + [parsed] * 2
 
 
 def test_every_encoding_of_both_formats_agrees_with_rows(tmp_path):

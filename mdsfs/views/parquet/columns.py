@@ -16,7 +16,7 @@ class ParquetColumn:
     name: str
     """The name in the Parquet file. It differs from `source` only if that is `__index__`."""
     source: str
-    kind: Literal["number", "list", "text", "binary"]
+    kind: Literal["number", "list", "text", "json", "binary"]
     dtype: np.dtype[Any] | None = None
     """The dtype of a number or of a list's elements, if the index fixes it."""
     shape: tuple[int, ...] | None = None
@@ -53,7 +53,8 @@ def parquet_columns(columns: Mapping[str, Column]) -> list[ParquetColumn]:
         elif encoding.dtype is not None:
             found.append(ParquetColumn(name, source, "number", encoding.dtype))
         elif encoding.extension in ("txt", "json"):
-            found.append(ParquetColumn(name, source, "text"))
+            kind: Literal["text", "json"] = "text" if encoding.extension == "txt" else "json"
+            found.append(ParquetColumn(name, source, kind))
         else:
             found.append(ParquetColumn(name, source, "binary"))
     return found

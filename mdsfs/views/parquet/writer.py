@@ -57,8 +57,9 @@ def _inner_axes(column: ParquetColumn) -> tuple[int, ...]:
 
 
 def _arrow_type(column: ParquetColumn) -> pa.DataType:
-    if column.kind in ("text", "binary"):
-        return pa.string() if column.kind == "text" else pa.binary()
+    # With Parquet's JSON type, `datasets` gives a trainer the value, and not its source text.
+    if column.kind in ("text", "json", "binary"):
+        return {"text": pa.string, "json": pa.json_, "binary": pa.binary}[column.kind]()
     arrow_type = pa.from_numpy_dtype(_element_dtype(column))
     if column.kind == "list":
         for _ in range(1 + len(_inner_axes(column))):
@@ -118,6 +119,8 @@ def _convert(
         return values
     if column.kind == "text":
         return _text(stored, values)
+    if column.kind == "json":
+        return pa.ExtensionArray.from_storage(pa.json_(), _text(stored, values))
     sizes = stored.table.value_sizes[rows].astype(np.int64)
     data = memoryview(values.buffers()[2])[: int(sizes.sum())]
     if stored.dtype is not None:
