@@ -15,6 +15,8 @@ from mdsfs.default_folders import default_cache_dir
 INDEX_NAME = "index.json"
 PASSWORD_VARIABLE = "MDSFS_DECRYPTION_PASSWORD"
 """It has no flag, because every user of a machine can see a command line."""
+FILES_PER_DOWNLOAD = 16
+"""With --files, how many files of a shard are requested at a time."""
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -121,6 +123,8 @@ class Option:
     """For bad text it raises `ValueError`, with a phrase that describes the valid values."""
     pairs: bool = False
     """The option may be repeated, and each use adds one pair to a mapping."""
+    repeats: bool = False
+    """The option may be repeated, and each use adds one value to a tuple."""
     secret: bool = False
 
 
@@ -196,6 +200,24 @@ class Options:
     lists_dir: Annotated[
         Path | None, Option("Mount", "The folder of the lists that select/ can name.", "DIR", _path)
     ] = None
+    files: Annotated[
+        bool,
+        Option("Dataset", "SOURCE is a folder, pattern or ZIP of any files: each is a sample."),
+    ] = False
+    join: Annotated[
+        tuple[str, ...],
+        Option(
+            "Dataset",
+            "Add the columns of another dataset with the same samples. Repeatable.",
+            "PATH|URL",
+            str,
+            repeats=True,
+        ),
+    ] = field(default=(), repr=False)
+    join_on: Annotated[
+        str | None,
+        Option("Dataset", "A column that must be equal in the joined datasets.", "COLUMN", str),
+    ] = None
     column_dtype: Annotated[
         Mapping[str, str],
         Option(
@@ -211,9 +233,7 @@ class Options:
     ] = INDEX_NAME
     decryption_key_file: Annotated[
         Path | None,
-        Option(
-            "Dataset", f"LitData's Fernet settings. Set {PASSWORD_VARIABLE} too.", "FILE", _path
-        ),
+        Option("Dataset", f"LitData's saved key. Set {PASSWORD_VARIABLE} too.", "FILE", _path),
     ] = None
     keep_decrypted: Annotated[
         bool, Option("Dataset", "Leave decrypted shards in the cache, as for warm and --offline.")

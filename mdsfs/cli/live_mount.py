@@ -15,7 +15,7 @@ from mdsfs.stores.urls import public_name
 
 _MUST_AGREE = {
     *("allow_other", "uid", "gid", "file_mode", "dir_mode"),
-    *("lists_dir", "column_dtype", "index_name"),
+    *("lists_dir", "column_dtype", "index_name", "files", "join_on"),
 }
 """These decide who may read, and what they read."""
 _MUST_BE_ASKED_FOR = {"offline", "range_reads"}
@@ -37,6 +37,8 @@ def check_same(
     busy = f"the mount point {path} is busy: it serves {mount.source}"
     if status["sources"] != [public_name(source) for source in sources]:
         raise MdsfsError(f"{busy}; {_REMEDY}")
+    if (joins := status.get("joins", [])) != [public_name(other) for other in options.join]:
+        raise MdsfsError(f"{busy} joined with {', '.join(joins) or 'nothing'}; {_REMEDY}")
     if not options.offline and status["endpoints"] != endpoints_of(sources, options):
         theirs = ", ".join(status["endpoints"]) or "the store's default one"
         raise MdsfsError(f"{busy} from another endpoint, {theirs}; {_REMEDY}")

@@ -61,7 +61,9 @@ def from_environment(environ: Mapping[str, str]) -> list[Setting]:
         Setting(name, text, variable)
         for name, variable in variables
         if (value := environ.get(variable, "").strip())
-        for text in (_split_list(value) if DECLARED[name].pairs else [value])
+        for text in (
+            _split_list(value) if DECLARED[name].pairs or DECLARED[name].repeats else [value]
+        )
     ]
 
 
@@ -101,12 +103,15 @@ def shell_syntax(environ: Mapping[str, str], settings: Sequence[Setting]) -> lis
 
 
 def resolve(settings: Sequence[Setting]) -> Options:
-    """A later setting overrides an earlier one. Mappings are merged key by key."""
+    """A later setting overrides an earlier one. Mappings are merged key by key, and tuples grow."""
     values: dict[str, Any] = {}
     last = {setting.name: setting for setting in settings}
     for setting in settings:
         if DECLARED[setting.name].pairs:
             values.setdefault(setting.name, {}).update([_parse(setting)])
+        elif DECLARED[setting.name].repeats:
+            so_far = values.get(setting.name, ())
+            values[setting.name] = tuple(dict.fromkeys([*so_far, _parse(setting)]))
         elif setting is last[setting.name]:
             values[setting.name] = _parse(setting)
     return Options(**values)

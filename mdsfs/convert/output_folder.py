@@ -14,9 +14,9 @@ from io import BytesIO
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
-from mdsfs.convert.retries import Retries
 from mdsfs.errors import DeniedError, MissingError, UsageError
 from mdsfs.options import Options
+from mdsfs.shards.blocking import Retries
 from mdsfs.stores.model import Precondition
 from mdsfs.stores.sources import open_folder
 from mdsfs.stores.urls import locate

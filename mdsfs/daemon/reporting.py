@@ -61,6 +61,7 @@ class Reporter:
             journal.put(_ENDPOINTS, json.dumps(sorted(endpoints)).encode())
         facts = {
             "sources": [public_name(source) for source in start.sources],
+            "joins": [public_name(source) for source in start.options.join],
             "endpoints": json.loads(journal.items()[_ENDPOINTS]),
             "index_name": start.options.index_name,
             "options": public_options(start.options),

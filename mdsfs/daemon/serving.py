@@ -158,7 +158,7 @@ def _facts(start: Start, dataset: Dataset) -> dict[str, object]:
     size = f"{counted(dataset.num_samples, 'sample')} in {counted(dataset.num_shards, 'shard')}"
     return {
         "fingerprint": dataset.fingerprint,
-        "moments": [source.not_after for source in dataset.sources],
+        "moments": [source.not_after for source in dataset.all_sources()],
         "appearance": _appearance(start, dataset),
         "greeting": f"mdsfs {__version__} serves {names} on {start.mount_point}: {size}, "
         f"fingerprint {dataset.fingerprint}",

@@ -3,15 +3,17 @@
 `convert` and `mount --files` both rest on it, so that they give the same samples.
 """
 
+import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from fnmatch import fnmatchcase
-from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from functools import cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mdsfs.errors import DeniedError, MissingError, UsageError
 from mdsfs.options import Options
@@ -48,11 +50,12 @@ class Retry(Protocol):
     def __call__(self, request: Callable[[], T], /) -> T: ...
 
 
-class _Listed(NamedTuple):
-    path: str
+class _Folder(NamedTuple):
+    """A folder to list, and the part of the pattern that is left to match there."""
+
     store: BaseStore
-    name: str
-    info: FileInfo | None
+    path: str
+    pattern: Sequence[str]
 
 
 class Finder:
@@ -75,7 +78,7 @@ class Finder:
         named = self._single_file(location)
         if named and self.opens_zip and named.name.lower().endswith(".zip"):
             location, named = Location("zip", "", (), archive=location), None
-        return location, [named] if named else self._described(self._below(location))
+        return location, [named] if named else self._below(location)
 
     def takes(self, name: str) -> bool:
         """Whether to take a file or a folder that is not hidden, and that a wildcard matches."""
@@ -108,7 +111,7 @@ class Finder:
             store, name = open_file(location, self._options)
             info = self._retry(partial(store.stat, name, Precondition()))
             # Azure, and some tools for S3, mark a folder with an empty object of the same name.
-            is_marker = info.size == 0 and any(self._matches(store.below(name), "", ()))
+            is_marker = info.size == 0 and self._walk(_Folder(store.below(name), "", ()))
             return None if is_marker else Found(name, store, name, info)
         except DeniedError as error:
             # S3 denies a missing key to some users, and a folder is a missing key.
@@ -117,7 +120,7 @@ class Finder:
             pass
         return None
 
-    def _below(self, location: Location) -> list[_Listed]:
+    def _below(self, location: Location) -> list[Found]:
         """The files in a folder or, if there is no folder of that name, those of a pattern."""
         parts = location.parts
         plain = next((n for n, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
@@ -125,46 +128,83 @@ class Finder:
             store = open_folder(replace(location, parts=parts[:start]), self._options)
             self._hidden.clear()
             pattern = parts[start:]
-            if found := {one.path: one for one in self._matches(store, "", pattern)}:
-                paths = sorted(found, key=os.fsencode)
+            if found := self._walk(_Folder(store, "", pattern)):
+                if pattern.count("**") > 1:
+                    found = list({file.path: file for file in found}.values())
+                found.sort(key=lambda file: file.path.encode(errors="surrogateescape"))
                 # A pattern leaves out hidden files on purpose, as it does in a shell.
-                self.check_paths(store.url, paths, pattern, [] if pattern else self._hidden)
-                return [found[path] for path in paths]
+                hidden = [] if pattern else sorted(self._hidden)
+                self.check_paths(store.url, [file.path for file in found], pattern, hidden)
+                return found
         raise self._refusal or MissingError(f"there is no file at {location.url!r}")
 
-    def _described(self, found: Sequence[_Listed]) -> list[Found]:
-        def describe(one: _Listed) -> Found:
-            info = one.info or self._retry(partial(one.store.stat, one.name, Precondition()))
-            return Found(one.path, one.store, one.name, info)
-
-        if all(one.info or one.store.location.scheme == "file" for one in found):
-            return list(map(describe, found))
-        with ThreadPoolExecutor(self._options.max_downloads) as requests:
-            batches = (found[n : n + _STATS_QUEUED] for n in range(0, len(found), _STATS_QUEUED))
-            return [file for batch in batches for file in requests.map(describe, batch)]
-
-    def _matches(self, store: BaseStore, path: str, pattern: Sequence[str]) -> Iterator[_Listed]:
+    def _walk(self, top: _Folder) -> list[Found]:
         """A folder that matches the whole pattern gives every file below it that is not hidden."""
+        found: list[Found] = []
+        level, threads = [top], self._options.max_downloads
+        with ThreadPoolExecutor(threads) as listings, ThreadPoolExecutor(threads) as stats:
+            # On a local disk, threads would only contend for the GIL.
+            visit: Any = map if top.store.location.scheme == "file" else listings.map
+            while level:
+                results = list(visit(partial(self._look, stats), level))
+                level = [folder for folders, _ in results for folder in folders]
+                found += chain.from_iterable(files for _, files in results)
+        return found
+
+    def _look(self, stats: Executor, folder: _Folder) -> tuple[list[_Folder], list[Found]]:
+        """Returns the folders to look in next, and this one's files."""
+        store, path, pattern = folder
         if store.url == self._left_out:
-            return
+            return [], []
+        _refuse_loop(store)
         listing = Listing([], {})
         with suppress(MissingError):
             listing = self._retry(store.listing)
-        part, *rest = pattern or ["*"]
-        if part == "**" and rest:
-            yield from self._matches(store, path, rest)
-            rest = list(pattern)
-
-        def matches(name: str) -> bool:
-            if name == part:
-                return True
-            if name.startswith(".") and not part.startswith("."):
-                self._hidden += [path + name] * (not _is_hidden_side_file(name))
-                return False
-            return fnmatchcase(name, part) and self.takes(name)
-
         self.check_folder(store, listing)
-        for name in filter(matches, listing.folders):
-            yield from self._matches(store.below(name), f"{path}{name}/", rest)
-        for name in () if rest else filter(matches, listing.files):
-            yield _Listed(path + name, store, name, listing.files[name])
+        part, *rest = pattern or ["*"]
+        following = []
+        if part == "**" and rest:
+            following, rest = [_Folder(store, path, rest)], list(pattern)
+        for name in self._matching(listing.folders, part, path):
+            following.append(_Folder(store.below(name), f"{path}{name}/", rest))
+        names = [] if rest else self._matching(listing.files, part, path)
+        infos = self._describe(stats, store, names, listing)
+        pairs = zip(names, infos, strict=True)
+        return following, [Found(path + name, store, name, info) for name, info in pairs]
+
+    def _matching(self, names: Collection[str], part: str, path: str) -> list[str]:
+        matching = names if part == "*" else fnmatch.filter(names, part)
+        if not part.startswith("."):
+            self._hidden += [path + n for n in names if n[0] == "." and not _is_hidden_side_file(n)]
+            matching = [name for name in matching if name[0] != "."]
+        return [part] * (part in names) + [n for n in matching if n != part and self.takes(n)]
+
+    def _describe(
+        self, stats: Executor, store: BaseStore, names: list[str], listing: Listing
+    ) -> list[FileInfo]:
+        def describe(name: str) -> FileInfo:
+            return listing.files[name] or self._retry(partial(store.stat, name, Precondition()))
+
+        if store.location.scheme == "file" or all(listing.files.values()):
+            return list(map(describe, names))
+        batches = (names[n : n + _STATS_QUEUED] for n in range(0, len(names), _STATS_QUEUED))
+        return [info for batch in batches for info in stats.map(describe, batch)]
+
+
+def identities(files: Iterable[Found]) -> list[str]:
+    """Names each file in a way that is the same however it was found.
+
+    A link to a folder leads to the same files. A link to a file is a file of its own.
+    """
+    real = cache(lambda url: os.path.realpath(url) if url.startswith("/") else url)
+    return [f"{real(file.store.url)}/{file.name}" for file in files]
+
+
+def _refuse_loop(store: BaseStore) -> None:
+    path = Path(store.url)
+    is_link = store.location.scheme == "file" and os.path.islink(path)
+    if is_link and os.path.realpath(path) in map(os.path.realpath, path.parents):
+        raise UsageError(
+            f"{store.url!r} is a link to a folder above it, so files would be read many "
+            "times: remove the link, or give a pattern that leaves it out"
+        )

@@ -18,17 +18,21 @@ MAX_SOURCES = 100_000
 
 
 class Dataset:
-    """`given` has, for each SOURCE on the command line, the folders that it matched."""
+    """`given` has, for each SOURCE on the command line, the folders that it matched.
 
-    def __init__(self, given: Sequence[Sequence[Source]]) -> None:
-        self.given = given
+    `joins` has the datasets that some of its columns come from: see `joined_columns`.
+    """
+
+    def __init__(self, given: Sequence[Sequence[Source]], joins: Sequence["Dataset"] = ()) -> None:
+        self.given, self.joins = given, joins
+        self._joined = [f"+{other.fingerprint}" for other in joins]
         self.sources = [source for group in given for source in group]
         indexes = [source.index for source in self.sources]
         self.format = _one_format(self.sources)
         self.columns = _join_columns(self.sources)
-        self.modified = max(source.modified for source in self.sources)
-        self.settled = max(source.settled for source in self.sources)
-        self.fingerprint = _digest([source.version for source in self.sources])
+        self.modified = max(source.modified for source in self.all_sources())
+        self.settled = max(source.settled for source in self.all_sources())
+        self.fingerprint: str = _digest([source.version for source in self.sources] + self._joined)
 
         self.samples = np.concatenate([index.samples for index in indexes])
         self.raw_sizes = np.concatenate([index.raw_sizes for index in indexes])
@@ -48,20 +52,25 @@ class Dataset:
         # Searching a memoryview gives plain ints, at a fraction of the cost of a numpy call.
         self._firsts = self.firsts.data
 
+    def all_sources(self) -> list[Source]:
+        """Its own, and then those of its joins."""
+        return [source for dataset in (self, *self.joins) for source in dataset.sources]
+
     def source_fingerprints(self) -> list[str]:
         """One for each SOURCE, which the SOURCEs after it do not change.
 
         It covers the numbers of its first shard and sample, since orders and lists depend on them.
         """
         return [
-            self._digest_at(shards, [source.version for source in sources])
+            self._digest_at(shards, [source.version for source in sources] + self._joined)
             for sources, shards in zip(self.given, self.groups, strict=True)
         ]
 
     def content_fingerprints(self) -> list[str | None]:
         """Like `source_fingerprints`, but the same for a copy. None where a shard has no hash."""
-        found = []
-        for sources, shards in zip(self.given, self.groups, strict=True):
+        found, joined = [], self.all_sources()[len(self.sources) :]
+        for own, shards in zip(self.given, self.groups, strict=True):
+            sources = [*own, *joined]
             hashes = [each for source in sources if (each := source.index.content_hash)]
             found.append(self._digest_at(shards, hashes) if len(hashes) == len(sources) else None)
         return found
@@ -80,12 +89,15 @@ class Dataset:
         return [by_shards[shards] for shards in groups]
 
     def beginnings(self) -> dict[str, int]:
-        """The fingerprint and samples of the first source, of the first two, and so on."""
+        """The fingerprint and samples of the first source, of the first two, and so on.
+
+        A join changes no sample's number, so these are without the joins, and the last with them.
+        """
         found, digest = dict[str, int](), hashlib.sha256()
         for source, stop in zip(self.sources, self.first_shards[1:], strict=True):
             digest.update(f"{' ' if found else ''}{source.version}".encode())
             found[digest.hexdigest()[:32]] = int(self.firsts[stop])
-        return found
+        return found | {self.fingerprint: self.num_samples}
 
     def locate(self, sample: int) -> tuple[int, int]:
         """The shard that holds a sample, and its row there."""

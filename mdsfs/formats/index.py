@@ -11,6 +11,7 @@ import msgspec
 from mdsfs.errors import DatasetError
 from mdsfs.formats.column_dtypes import JSON, apply_dtypes, check_dtypes
 from mdsfs.formats.columns import common_encoding, conflict_remedy
+from mdsfs.formats.file_listing import MAGIC, parse_listing
 from mdsfs.formats.limits import MAX_INDEX_BYTES
 from mdsfs.formats.mds.index import parse_mds
 from mdsfs.formats.model import Encoding, Index, Settings
@@ -54,6 +55,8 @@ def parse_index(
 
 
 def _parse(data: bytes, settings: Settings) -> Index:
+    if data.startswith(MAGIC):
+        return parse_listing(data)
     invalid = "is neither MDS nor LitData"
     try:
         keys = msgspec.json.decode(data, type=_Keys)

@@ -24,6 +24,9 @@ Unpacked = tuple[int, Iterator[bytes]]
 Shapes = tuple[Ints, Ints]
 """The rows of some arrays that have one number of axes, and their shapes: `[N]`, `[N, axes]`."""
 
+JoinedRows = Callable[[int, int, range], tuple[bytes, NDArray[np.uint32]]]
+"""`joined_rows(join, shard, rows)` fetches samples of a joined dataset, with their N+1 bounds."""
+
 UNCOMPRESSED = "none"
 
 MALFORMED = 0xFFFF_FFFF
@@ -159,6 +162,7 @@ class Incoming:
     chunks: Iterator[bytes]
     progress: Callable[[], None] = lambda: None
     """To be called often during long work that neither takes chunks nor gives any bytes."""
+    joined_rows: JoinedRows | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -250,6 +250,8 @@ def _scan_command(sources: Sequence[str], options: Options) -> str:
             continue
         if value is True:
             words.append(flag_of(name))
+        elif option.repeats:
+            words += [f"{flag_of(name)}={public_name(source)}" for source in value]
         elif option.pairs:
             words += [f"{flag_of(name)}={key}={text}" for key, text in value.items()]
         elif not option.secret or name == "endpoint_url":

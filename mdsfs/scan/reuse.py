@@ -23,6 +23,8 @@ def entry_ids(dataset: Dataset, shards: Sequence[int]) -> dict[int, str]:
     A tag alone does not identify a shard: a web server makes it from a file's size and time.
     """
     ids, columns = {}, {}
+    # Which rows a shard is joined with depends on all the sources before it too.
+    joined = [dataset.fingerprint] if dataset.joins else []
     for shard in shards:
         entry = dataset.entry(shard)
         if id(entry.schema) not in columns:
@@ -30,7 +32,7 @@ def entry_ids(dataset: Dataset, shards: Sequence[int]) -> dict[int, str]:
             columns[id(entry.schema)] = _hash(named)
         files = [(form.name, form.size, sorted(form.hashes.items())) for form in entry.forms]
         url = dataset.source_of(shard).url
-        ids[shard] = _hash([url, files, entry.samples, columns[id(entry.schema)]])
+        ids[shard] = _hash([url, files, entry.samples, columns[id(entry.schema)], *joined])
     return ids
 
 

@@ -23,9 +23,9 @@ class DescriptorLimits:
     """Searches of the cache at a time. Each may have a file and a connection open."""
 
 
-def share_descriptors(max_downloads: int) -> DescriptorLimits:
+def share_descriptors(max_downloads: int, requests_of_each: int = 1) -> DescriptorLimits:
     """Raises the process's limit on open files as far as is useful, and divides it up."""
-    others = _OTHER_DESCRIPTORS + 2 * max_downloads
+    others = _OTHER_DESCRIPTORS + (1 + requests_of_each) * max_downloads
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     limit = max(soft, min(hard, others + 2 * _MAX_OPEN))
     if (spare := limit - others) < _FEWEST_FOR_SHARDS:

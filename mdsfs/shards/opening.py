@@ -48,9 +48,10 @@ async def open_dataset(
         restored = None if journal is None else restore_dataset(journal, sources, options)
         if restored is None:
             dataset, saved = await read_sources(sources, options, counters)
-            times = pin_times(dataset.fingerprint, [s.not_after for s in dataset.sources])
-            pairs = zip(dataset.sources, times, strict=True)
-            dataset.sources = [replace(source, not_after=time) for source, time in pairs]
+            moments = [source.not_after for source in dataset.all_sources()]
+            times = iter(pin_times(dataset.fingerprint, moments))
+            for each in dataset, *dataset.joins:
+                each.sources = [replace(source, not_after=next(times)) for source in each.sources]
             earlier = await in_thread(partial(_join_cache, cache, dataset, saved, options))
             if journal is not None:
                 save_dataset(journal, dataset, saved, earlier)
@@ -67,7 +68,7 @@ async def open_dataset(
 
 def _note_decrypted(dataset: Dataset, options: Options, journal: Journal | None) -> DecryptedNote:
     """Under --offline the shards were kept on purpose, and could not be fetched again."""
-    passing = [] if options.keep_decrypted else [s for s in dataset.sources if s.store]
+    passing = [] if options.keep_decrypted else [s for s in dataset.all_sources() if s.store]
     versions = [source.version for source in passing if source.index.is_encrypted]
     note = DecryptedNote(options.cache_dir, versions, journal)
     with suppress(OSError):  # Each download tries again, and fails without it.
@@ -82,8 +83,9 @@ def _join_cache(
     remove_decrypted(cache.root)
     cache.join(options.cache_size, smallest_budget(dataset, range_reads=options.range_reads))
     found: dict[str, str] = {}
-    for source in saved:
-        found |= (names := earlier_names(cache.root, source, dataset, options))
+    owners = [dataset] * len(dataset.given) + list(dataset.joins)
+    for source, owner in zip(saved, owners, strict=True):
+        found |= (names := earlier_names(cache.root, source, owner, options))
         save_source(cache, msgspec.structs.replace(source, earlier_names=names))
     return found
 

@@ -11,7 +11,7 @@ from weakref import finalize
 import urllib3
 
 from mdsfs.errors import DeniedError, MissingError, StoreError, TryAgainError
-from mdsfs.options import Options
+from mdsfs.options import FILES_PER_DOWNLOAD, Options
 from mdsfs.stores.chunks import read_chunks
 from mdsfs.stores.model import changed_error
 
@@ -44,7 +44,7 @@ def stall_seconds(options: Options) -> float:
 
 def pool_size(options: Options) -> int:
     """Connections to keep: one for each download, and more for the small requests beside them."""
-    return 2 * options.max_downloads + 8
+    return (FILES_PER_DOWNLOAD if options.files else 2) * options.max_downloads + 8
 
 
 def silence_logs(*libraries: str) -> None:

@@ -88,6 +88,8 @@ def absent_views(dataset: Dataset) -> dict[str, str]:
     absent = absent_for_tokens(dataset, dataset.columns, dataset.firsts)
     if dataset.format != "mds":
         absent["mds"] = f"it shows MDS shards as they are stored, and these are {dataset.format}"
+    elif dataset.joins:
+        absent["mds"] = "it shows shards as they are stored, and --join adds columns to these"
     elif any(source.index.conversions for source in dataset.sources):
         absent["mds"] = "it shows shards as they are stored, and --column-dtype converts these"
     for name, column in dataset.columns.items():

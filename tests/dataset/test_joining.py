@@ -95,7 +95,7 @@ def test_an_index_under_another_name(tmp_path, mount, mdsfs, faulty):
         8,
     )
     again = mdsfs("mount", store, served, check=False, **cache)
-    assert again.returncode == 1 and "by another index, val.json" in again.stderr
+    assert again.returncode == 1 and "--index-name is val.json there" in again.stderr
     assert mdsfs("info", store, index_name="../val.json", check=False).returncode == 2
 
 

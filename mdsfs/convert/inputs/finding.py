@@ -12,11 +12,11 @@ from mdsfs.convert.inputs.model import Input, Member
 from mdsfs.convert.inputs.mounted import DESCRIPTION, Mounted
 from mdsfs.convert.inputs.stored_file import InputFile
 from mdsfs.convert.inputs.whole_files import WholeFiles
-from mdsfs.convert.retries import Retries
 from mdsfs.dataset.finding import Finder
 from mdsfs.errors import UsageError
 from mdsfs.options import INDEX_NAME, Options
 from mdsfs.plans.hashing import order_of_files
+from mdsfs.shards.blocking import Retries
 from mdsfs.stores.base import BaseStore, Listing
 from mdsfs.stores.file_names import is_json_lines, is_parquet, refuse_mixed_splits, refuse_tables
 from mdsfs.stores.urls import Location, locate

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from mdsfs.convert.retries import Retries
 from mdsfs.errors import ChangedError, DatasetError, TryAgainError
+from mdsfs.shards.blocking import Retries
 from mdsfs.stores.base import BaseStore
 from mdsfs.stores.model import FileInfo, Precondition
 

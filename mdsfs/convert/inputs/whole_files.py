@@ -9,8 +9,8 @@ from itertools import accumulate
 from mdsfs.convert.inputs.model import Advance, Block, Member, Reading, digest
 from mdsfs.convert.inputs.stored_file import InputFile
 from mdsfs.errors import DatasetError
+from mdsfs.formats.file_listing import MAX_FILE_BYTES
 
-MAX_FILE_BYTES = 1 << 30
 _OVERHEAD_BYTES = 256
 """Added to each file's size, so that empty files count as work too."""
 

@@ -23,7 +23,7 @@ from mdsfs.errors import (
 )
 from mdsfs.formats.compression import decompress
 from mdsfs.formats.hashes import Digests
-from mdsfs.formats.model import Incoming, ShardTable
+from mdsfs.formats.model import Incoming, JoinedRows, ShardTable
 from mdsfs.shards.fetch.stream import stream_file
 from mdsfs.shards.fetch.wanted import WantedShard
 from mdsfs.shards.shard import FileShard, StaleError
@@ -60,6 +60,8 @@ class Download:
     For a prefetch, `keep` has the claimed shards, which it must not evict. For a reader it is None.
     """
 
+    joined_rows: JoinedRows | None = None
+
     def __init__(self, wanted: WantedShard, keep: Container[str] | None) -> None:
         self.wanted = wanted
         self._cache = wanted.cache
@@ -71,7 +73,9 @@ class Download:
 
     def publish(self) -> FileShard | Blocked:
         """Puts the shard in the cache, and returns it pinned by `flock`."""
-        return self.with_partial_file(self._publish_any_form, unless_published=True)
+        return self.with_partial_file(
+            lambda partial: self.keep(partial, self.fetch_any_form(partial)), unless_published=True
+        )
 
     def cancel(self) -> None:
         """Frees the room of a download whose thread may be stuck in the store. Never blocks."""
@@ -120,7 +124,7 @@ class Download:
             return identity_of(status) != self.wanted.other_version
         return False
 
-    def _publish_any_form(self, partial: PartialFile) -> FileShard:
+    def fetch_any_form(self, partial: PartialFile) -> Fetched:
         wanted, served = self.wanted, self.wanted.served
         forms = sorted(range(len(wanted.entry.forms)), key=lambda f: not served or f != served.form)
         errors: list[MdsfsError] = []
@@ -143,7 +147,7 @@ class Download:
         if served is not None and served.xxh3 not in ("", fetched.xxh3):
             kind = DamagedError if fetched.tag and fetched.tag == served.tag else ChangedError
             raise kind(f"{wanted.url(form)!r} differs from the copy that this mount has served")
-        return self.keep(partial, fetched)
+        return fetched
 
     def keep(self, partial: PartialFile, fetched: Fetched) -> FileShard:
         """Publishes what `fetch` has last written to the file."""
@@ -202,7 +206,8 @@ class Download:
         entry = self.wanted.entry
         if entry.unpack is None:
             return decompress(entry.forms[form].compression, chunks, entry.raw_size)
-        raw_size, blocks = entry.unpack(Incoming(entry.forms[form], chunks, self._note_progress))
+        incoming = Incoming(entry.forms[form], chunks, self._note_progress, self.joined_rows)
+        raw_size, blocks = entry.unpack(incoming)
         self._check_fit(raw_size)
         self.wanted.learn_size(raw_size)
         if not partial.resize(raw_size, self._keep):

@@ -22,6 +22,7 @@ from mdsfs.errors import (
 from mdsfs.formats.hashes import Digests
 from mdsfs.mounts import mount_holding
 from mdsfs.shards.fetch.download import Blocked, Download
+from mdsfs.shards.fetch.joined import JoinedDownload
 from mdsfs.shards.fetch.ranged import open_ranged
 from mdsfs.shards.fetch.reuse import reuse_earlier
 from mdsfs.shards.fetch.wanted import BLOCK, WantedShard
@@ -44,12 +45,7 @@ async def load(wanted: WantedShard, *, by_ranges: bool) -> OpenShard:
     async def attempt() -> OpenShard | Blocked:
         if (found := await find_in_thread(wanted)) is not None:
             return found
-        if wanted.source.store is None:
-            raise MissingError(
-                "its cached copy may be outdated: warm it again without --offline"
-                if wanted.other_version
-                else "it is not in the cache, and --offline forbids fetching it"
-            )
+        wanted.check_can_download()
         wanted.needed_download = True
         if by_ranges and (ranged := await in_thread(partial(open_ranged, wanted))):
             await in_thread(partial(wanted.admit, ranged))
@@ -70,7 +66,8 @@ async def run_download(wanted: WantedShard, work: Callable[[Download], T | Block
     """Waits for one of the --max-downloads slots, and then runs `work` in a thread."""
     context, counters = wanted.context, wanted.counters
     async with context.slots.hold(wanted.ticket):
-        download = Download(wanted, keep=None if wanted.ticket.urgent else context.claimed_names())
+        keep = None if wanted.ticket.urgent else context.claimed_names()
+        download = JoinedDownload(wanted, keep, _find) if context.joins else Download(wanted, keep)
         counters.transfers[wanted.number] = download.transfer
         try:
             return await in_thread(partial(work, download))

@@ -26,11 +26,11 @@ from mdsfs.cache.marks import UnconfirmedMarks
 from mdsfs.cache.space import room_for
 from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
 from mdsfs.dataset.joined import Dataset
-from mdsfs.errors import ChangedError, DamagedError, MdsfsError, TryAgainError
+from mdsfs.errors import ChangedError, DamagedError, MdsfsError, MissingError, TryAgainError
 from mdsfs.formats.model import Read, ShardTable
 from mdsfs.journal import Journal
 from mdsfs.memory import MemoryCache
-from mdsfs.options import Options
+from mdsfs.options import FILES_PER_DOWNLOAD, Options
 from mdsfs.shards.claims import Claims
 from mdsfs.shards.fetch.slots import DownloadSlots, Ticket
 from mdsfs.shards.open_files import share_descriptors
@@ -85,11 +85,17 @@ class ScanCheck(Protocol):
 class LoadContext:
     """The state that all loads of a process share."""
 
-    def __init__(self, opened: OpenDataset, scan: ScanCheck | None) -> None:
+    def __init__(
+        self, opened: OpenDataset, scan: ScanCheck | None, slots: DownloadSlots | None = None
+    ) -> None:
         self.opened = opened
         self.scan = scan
-        self.slots = DownloadSlots(opened.options.max_downloads)
-        self.descriptors = share_descriptors(opened.options.max_downloads)
+        self.slots = slots or DownloadSlots(opened.options.max_downloads)
+        # The journal need not pin their shards, since it pins the joined ones.
+        others = (replace(opened, dataset=other, journal=None) for other in opened.dataset.joins)
+        self.joins: list[LoadContext] = [LoadContext(other, None, self.slots) for other in others]
+        each = FILES_PER_DOWNLOAD if opened.options.files else 1
+        self.descriptors = share_descriptors(opened.options.max_downloads, each)
         self.searches = trio.CapacityLimiter(self.descriptors.searches)
         self.uses = Uses(opened.dataset, opened.cache)
         self.claims = Claims(partial(room_for, opened.dataset))
@@ -130,6 +136,8 @@ class WantedShard:
         """Whether later downloads must let this one have room first."""
         self.other_version: FileIdentity | None = None
         """A cached file under this shard's name that holds another version of it."""
+        self.parts: dict[tuple[int, int], WantedShard] = {}
+        """The shards that a joined one takes rows from, by the join's number and their own."""
 
     @property
     def store(self) -> Store:
@@ -139,6 +147,14 @@ class WantedShard:
     @property
     def served(self) -> ServedVersion | None:
         return self.context.versions.get(self.number)
+
+    def check_can_download(self) -> None:
+        if self.source.store is None:
+            raise MissingError(
+                "its cached copy may be outdated: warm it again without --offline"
+                if self.other_version
+                else "it is not in the cache, and --offline forbids fetching it"
+            )
 
     def remember(self, version: ServedVersion) -> None:
         self.context.versions.put(self.number, version)

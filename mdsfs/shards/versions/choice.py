@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import trio
@@ -14,7 +15,9 @@ from mdsfs.cache.saved_sources import (
     read_saved_source,
     saved_source_path,
 )
+from mdsfs.dataset.files_in_place import list_files
 from mdsfs.dataset.joined import MAX_SOURCES, Dataset
+from mdsfs.dataset.joined_columns import join_columns
 from mdsfs.dataset.nearby import explain_missing_index, how_to_convert
 from mdsfs.dataset.parquet_files import find_parquet_files
 from mdsfs.dataset.parsing import parse_source_index, run_probe
@@ -30,12 +33,13 @@ from mdsfs.formats.limits import MAX_SHARDS
 from mdsfs.formats.model import Index
 from mdsfs.formats.probes import ProbeNeededError, add_probe
 from mdsfs.options import INDEX_NAME, Options
+from mdsfs.shards.blocking import Retries
 from mdsfs.shards.retry import in_thread, retry_in_thread
 from mdsfs.stores.file_names import is_json_lines
 from mdsfs.stores.model import FileInfo, Store
 from mdsfs.stores.settings import check_one_recipient
-from mdsfs.stores.sources import open_source
-from mdsfs.stores.urls import public_name
+from mdsfs.stores.sources import endpoints_of, open_source
+from mdsfs.stores.urls import locate, public_name
 from mdsfs.watch.counters import Counters
 
 
@@ -47,10 +51,17 @@ async def read_dataset(sources: Sequence[str], options: Options) -> Dataset:
 async def read_sources(
     sources: Sequence[str], options: Options, counters: Counters
 ) -> tuple[Dataset, list[SavedSource]]:
-    """Gives the dataset, and each SOURCE in the form in which it is saved."""
-    check_one_recipient([*sources, *filter(None, [options.scan_file])], options)
+    """Gives the dataset, and each SOURCE and then each --join in the form in which it is saved."""
+    check_one_recipient([*sources, *options.join, *filter(None, [options.scan_file])], options)
     reader = _Reader(options, counters)
-    dataset = Dataset([await reader.read(source) for source in sources])
+    if options.files:
+        dataset = Dataset([await reader.read_files(sources)])
+    else:
+        dataset = Dataset([await reader.read(source) for source in sources])
+    # --index-name is for a SOURCE only. It names an earlier version, which a join does not have.
+    joins = _Reader(replace(options, index_name=INDEX_NAME), counters)
+    others = [Dataset([await joins.read(other)]) for other in options.join]
+    dataset = await in_thread(partial(join_columns, dataset, others, options.join_on))
     for name in options.column_dtype.keys() - dataset.columns.keys():
         names = ", ".join(map(repr, list(dataset.columns)[:20]))
         raise UsageError(f"--column-dtype names {name!r}, but the columns are: {names}.")
@@ -60,7 +71,7 @@ async def read_sources(
             f"The dataset's fingerprint is {dataset.fingerprint}, but {expected} is expected: "
             "it has been replaced, or is reached by another URL or endpoint."
         )
-    return dataset, reader.saved
+    return dataset, reader.saved + joins.saved
 
 
 class _Reader:
@@ -116,6 +127,23 @@ class _Reader:
             await retry_in_thread(check, self._options, self._counters)
         self.saved.append(SavedSource(saved_name, stores[0].endpoint, [kept for _, kept in found]))
         return [one for one, _ in found]
+
+    async def read_files(self, sources: Sequence[str]) -> list[Source]:
+        """The files of all the SOURCEs make one source, as they make one dataset in `convert`."""
+        options, places = self._options, [locate(source) for source in sources]
+        if options.index_name != INDEX_NAME:
+            raise UsageError("--files reads no index, so it takes no --index-name.")
+        name = " ".join(["--files", *(place.url for place in places)])
+        endpoint = " ".join(await in_thread(partial(endpoints_of, sources, options)))
+        if options.offline and any((place.archive or place).scheme != "file" for place in places):
+            return self._read_saved(name, endpoint)
+        store, data, info, version = await in_thread(
+            partial(list_files, sources, options, Retries(options.fetch_timeout))
+        )
+        parse = partial(self._parse_source, store, version, info, settling_time(info), data)
+        read, kept = await in_thread(parse)
+        self.saved.append(SavedSource(name, endpoint, [kept]))
+        return [read]
 
     async def _read_parquet(self, source: str) -> Source | None:
         """Reads a SOURCE that has no index. Returns None if it has no Parquet files either."""

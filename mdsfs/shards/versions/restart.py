@@ -1,6 +1,7 @@
 """Saves in the journal all that decides which bytes a path has, and opens a dataset from that.
 
-    dataset    a list with an element for each SOURCE, which is a list of `_Folder`
+    dataset    a list with an element for each SOURCE and then for each --join, which is a list of
+               `_Folder`. With --files, all the SOURCEs have one element.
     earlier    `OpenDataset.earlier_names`
     shard/N    the `ServedVersion` of shard N
 
@@ -13,11 +14,14 @@ import msgspec
 
 from mdsfs.cache.files import FileIdentity
 from mdsfs.cache.saved_sources import SavedFolder, SavedSource
+from mdsfs.dataset.files_in_place import reopen_files
 from mdsfs.dataset.joined import Dataset
+from mdsfs.dataset.joined_columns import join_columns
 from mdsfs.dataset.parsing import parse_source_index
 from mdsfs.dataset.source import Source
 from mdsfs.journal import Journal
 from mdsfs.options import Options
+from mdsfs.stores.model import Store
 from mdsfs.stores.sources import reopen_source
 
 
@@ -76,7 +80,7 @@ def save_dataset(
         pinned = None if s.store is None else dict(s.store.pinned())
         return _Folder(saved, s.index_tag, s.not_after, s.in_place, s.settled, pinned)
 
-    in_order = iter(dataset.sources)
+    in_order = iter(dataset.all_sources())
     groups = [[folder(saved, next(in_order)) for saved in source.folders] for source in sources]
     journal.put("earlier", msgspec.msgpack.encode(earlier))
     journal.put("dataset", msgspec.msgpack.encode(groups))
@@ -89,13 +93,34 @@ def restore_dataset(
     if (saved := journal.items().get("dataset")) is None:
         return None
     groups = msgspec.msgpack.decode(saved, type=list[list[_Folder]])
-    dataset = Dataset([_restore(*pair, options) for pair in zip(sources, groups, strict=True)])
+    own = groups[: len(groups) - len(options.join)]
+    if options.files:
+        first = Dataset([_restore_files(sources, own[0], options)])
+    else:
+        first = Dataset([_restore(*pair, options) for pair in zip(sources, own, strict=True)])
+    joined = zip(options.join, groups[len(own) :], strict=True)
+    others = [Dataset([_restore(*pair, options)]) for pair in joined]
+    dataset = join_columns(first, others, options.join_on)
     return dataset, msgspec.msgpack.decode(journal.items()["earlier"], type=dict[str, str])
 
 
 def _restore(source: str, folders: list[_Folder], options: Options) -> list[Source]:
     pins = [folder.pinned for folder in folders if folder.pinned is not None]
-    stores = reopen_source(source, pins, options) if pins else None
+    return _sources(folders, reopen_source(source, pins, options) if pins else [], options)
+
+
+def _restore_files(
+    sources: Sequence[str], folders: list[_Folder], options: Options
+) -> list[Source]:
+    stores = [
+        reopen_files(sources, folder.pinned, folder.saved.unpack_index(), options)
+        for folder in folders
+        if folder.pinned is not None
+    ]
+    return _sources(folders, stores, options)
+
+
+def _sources(folders: list[_Folder], stores: Sequence[Store], options: Options) -> list[Source]:
     return [
         Source(
             url=folder.saved.url,

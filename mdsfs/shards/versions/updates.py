@@ -3,15 +3,17 @@
 import random
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import trio
 
+from mdsfs.dataset.files_in_place import FilesStore
 from mdsfs.dataset.joined import Dataset
 from mdsfs.dataset.parquet_files import find_parquet_files
 from mdsfs.dataset.source import Source
 from mdsfs.errors import ChangedError, MdsfsError, MissingError
-from mdsfs.options import Options
+from mdsfs.options import INDEX_NAME, Options
 from mdsfs.shards.retry import in_thread
 from mdsfs.stores.model import Precondition, Store
 from mdsfs.stores.sources import open_source
@@ -22,8 +24,8 @@ _MAX_REQUESTS = 16
 async def has_newer_version(sources: Sequence[str], dataset: Dataset, options: Options) -> bool:
     """Whether mounting again would give another fingerprint. False if the store does not say.
 
-    It lists the folders of a `*`, and sends a HEAD for at most 16 indexes or Parquet files,
-    chosen at random.
+    It lists the folders of a `*`, and sends a HEAD for at most 16 indexes or files, chosen at
+    random. With --files it does not notice a file that has been added.
     """
     if not options.offline:
         with suppress(MdsfsError), trio.move_on_after(options.fetch_timeout):
@@ -32,6 +34,11 @@ async def has_newer_version(sources: Sequence[str], dataset: Dataset, options: O
 
 
 def _check(sources: Sequence[str], dataset: Dataset, options: Options) -> bool:
+    for source, other in zip(options.join, dataset.joins, strict=False):
+        if _check([source], other, replace(options, index_name=INDEX_NAME)):
+            return True
+    if isinstance(files := dataset.sources[0].store, FilesStore):
+        return files.any_has_changed(_MAX_REQUESTS)
     # The stores are opened afresh, since some kinds stay with the version that they first saw.
     stores, mounted = list[Store](), dict[str, Source]()
     for source, folders in zip(sources, dataset.given, strict=True):

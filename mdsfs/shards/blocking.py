@@ -1,4 +1,4 @@
-"""Applies the retry policy of mounts to the blocking requests of a conversion."""
+"""Applies the retry policy of mounts to the blocking requests of a conversion or a listing."""
 
 import math
 from collections.abc import Callable

@@ -1,0 +1,176 @@
+"""`mount --files` shows what `convert --files` would make, and never other bytes than it listed."""
+
+import json
+import os
+import random
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+import trio
+
+from mdsfs.errors import MdsfsError
+from mdsfs.formats import file_listing
+from mdsfs.options import Options
+from mdsfs.shards.versions.choice import read_dataset
+from mdsfs.shards.versions.updates import has_newer_version
+from mdsfs.stores.model import Precondition
+from tests.formats.mounted import assert_eio
+
+STORED = Path(__file__).parents[1] / "cache/stored/file-listing-1"
+
+
+def write_files(folder, count, size=300):
+    files = {}
+    for n in range(count):
+        path = folder / f"class {n % 7}" / f"é{n}.bin"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(random.Random(n).randbytes(n * 37 % size))
+        files[str(path.relative_to(folder))] = path.read_bytes()
+    return files
+
+
+def samples_of(served, numbers=None):
+    return [
+        (served.sample("path", n, "txt").read_text(), served.sample("data", n, "bin").read_bytes())
+        for n in numbers or range(served.describe()["num_samples"])
+    ]
+
+
+def opened(*sources, **options):
+    return trio.run(read_dataset, list(map(str, sources)), Options(files=True, **options))
+
+
+def test_it_has_the_samples_and_the_order_of_convert(tmp_path, mount, mdsfs, minio):
+    files = write_files(tmp_path / "a", 40)
+    (tmp_path / "a/.DS_Store").write_bytes(b"")
+    (tmp_path / "a/index.json").write_bytes(b"{}")
+    (tmp_path / "a/large").write_bytes(random.randbytes(file_listing.SHARD_BYTES + 1))
+    with zipfile.ZipFile(tmp_path / "b.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for path, data in files.items():
+            archive.writestr(f"zipped/{path}", data)
+    remote = minio.upload(tmp_path / "a/class 3")
+    sources = tmp_path / "a", tmp_path / "b.zip", remote / "*1*", tmp_path / "a/class 1/é1.bin"
+    mdsfs("convert", *sources, tmp_path / "out", files=True, workers=1)
+    converted, served = mount(tmp_path / "out"), mount(*sources, files=True)
+    assert served.describe()["columns"] == converted.describe()["columns"]
+    served.kill_daemon()
+    assert samples_of(served) == samples_of(converted)
+    assert len(samples_of(served)) == 42 + 40 + 3
+    assert sorted(os.listdir(tmp_path / "a/class 3")) == sorted(
+        key["Key"].removeprefix("data/")
+        for key in minio.client.list_objects_v2(Bucket=remote.url.split("/")[2])["Contents"]
+    )
+
+
+def test_it_outlasts_a_failing_store_and_then_serves_offline(tmp_path, mount, mdsfs, faulty):
+    files = write_files(tmp_path / "data", 120)
+    store = faulty(tmp_path / "data")
+    for fault in "500", "cut", "reset":
+        store.inject(fault, "*.bin", times=12, chance=0.3)
+    store.inject("500", "*/é5.bin", times=5)
+    options = {"files": True, "cache_dir": tmp_path / "cache"}
+    mdsfs("warm", store, **options)
+    store.requests.clear()
+    assert dict(samples_of(mount(store, offline=True, **options))) == files
+    assert not store.requests
+    assert dict(samples_of(mount(store, **options))) == files
+    assert not store.gets("*.bin")
+    assert (
+        "has no index"
+        in mdsfs("info", store, offline=True, check=False, cache_dir=tmp_path / "cache").stderr
+    )
+
+
+def test_range_reads_fetch_only_the_file_that_is_read(tmp_path, mount, faulty):
+    files = write_files(tmp_path / "data", 30, size=5000)
+    store = faulty(tmp_path / "data")
+    ((path, data),) = samples_of(mount(store, files=True, range_reads=True), [20])
+    assert data == files[path] and len(store.gets("*.bin")) < 6
+
+
+@pytest.mark.parametrize("change", ["same size", "removed"])
+def test_a_changed_file_is_an_error_and_then_another_version(change, tmp_path, mount, minio):
+    files = write_files(tmp_path / "data", 20)
+    remote, name = minio.upload(tmp_path / "data"), "class 5/é5.bin"
+    mounts = {source: mount(source, files=True) for source in (remote, tmp_path / "data")}
+    bucket = remote.url.split("/")[2]
+    if change == "removed":
+        minio.client.delete_object(Bucket=bucket, Key=f"data/{name}")
+        (tmp_path / "data" / name).unlink()
+    else:
+        minio.client.put_object(Bucket=bucket, Key=f"data/{name}", Body=files[name][::-1])
+        (tmp_path / "data" / name).write_bytes(files[name][::-1])
+    for source, served in mounts.items():
+        served.kill_daemon()
+        assert_eio(served.sample("data", 0, "bin"))
+        assert (
+            f"{name}' " + ("does not exist" if change == "removed" else "has changed") in served.log
+        )
+        url, endpoint = (source.url, source.endpoint) if source is remote else (source, None)
+        assert opened(url, endpoint_url=endpoint).fingerprint != served.describe()["fingerprint"]
+
+
+def test_the_version_depends_on_the_listing_alone(tmp_path):
+    write_files(tmp_path / "data", 1)
+    first, options = opened(tmp_path / "data"), Options(files=True)
+    # Another node of a cluster may see other inode numbers.
+    shutil.copytree((tmp_path / "data").rename(tmp_path / "old"), tmp_path / "data")
+    second = opened(tmp_path / "data")
+    assert second.fingerprint == first.fingerprint
+    assert not trio.run(has_newer_version, [str(tmp_path / "data")], second, options)
+    (tmp_path / "data/class 0/é0.bin").rename(tmp_path / "data/class 0/renamed.bin")
+    assert opened(tmp_path / "data").fingerprint != first.fingerprint
+    assert trio.run(has_newer_version, [str(tmp_path / "data")], second, options)
+
+
+def test_any_span_of_a_shard_is_that_span_of_the_whole(tmp_path):
+    write_files(tmp_path / "data", 9)
+    (tmp_path / "data" / os.fsdecode(b"\xff\xfe.bin")).write_bytes(b"latin")
+    store = opened(tmp_path / "data").sources[0].store
+
+    def get(span):
+        with store.get("files.000000.mds", Precondition(), span) as download:
+            return b"".join(download.chunks)
+
+    whole, rng = get(None), random.Random(0)
+    assert "latin\ufffd\ufffd.bin".encode() in whole
+    for _ in range(100):
+        start, stop = sorted(rng.choices(range(len(whole) + 9), k=2))
+        assert get(range(start, stop)) == whole[start:stop]
+
+
+@pytest.mark.parametrize(
+    ("paths", "cause"),
+    [
+        (["train/a.jpg", "test/a.jpg"], "several splits .* its own SOURCE"),
+        (["cat/.2.jpg", "cat/1.jpg"], r"left out: 'cat/\.2\.jpg'"),
+        (["cat/1.jpg", "cat/loop"], "a link to a folder above it"),
+        (["huge"], "over the limit of 1 GiB"),
+        ([], "there is no file at"),
+    ],
+)
+def test_refusals(paths, cause, tmp_path):
+    for path in map(tmp_path.joinpath, paths):
+        path.parent.mkdir(exist_ok=True)
+        if path.name == "loop":
+            path.symlink_to(tmp_path)
+        else:
+            path.touch()
+            os.truncate(path, (path.name == "huge") * ((1 << 30) + 1))
+    with pytest.raises(MdsfsError, match=cause):
+        opened(tmp_path)
+
+
+def test_shards_end_where_they_always_have():
+    sizes = [1] * 600 + [10 << 20, 6 << 20, 20 << 20, 0]
+    ends = [span.stop for span in file_listing.shard_spans(sizes)]
+    assert ends == [512, 601, 602, 603, 604]
+
+
+def test_a_stored_listing_of_version_1_still_mounts(tmp_path, mount):
+    cache = shutil.copytree(STORED, tmp_path / "cache")
+    endpoint = json.loads((cache / "endpoint.json").read_text())
+    served = mount("s3://bucket", files=True, offline=True, cache_dir=cache, endpoint_url=endpoint)
+    assert dict(samples_of(served)) == write_files(tmp_path / "truth", 5)
