@@ -20,7 +20,7 @@ from itertools import islice
 import pyfuse3
 from pyfuse3 import EntryAttributes, FUSEError, ReaddirToken, RequestContext
 
-from mdsfs.errors import BadNameError, MdsfsError, ReplacedError
+from mdsfs.errors import AbsentError, BadNameError, MdsfsError, ReplacedError
 from mdsfs.fuse.abandoning import Waits
 from mdsfs.fuse.attributes import Attributes
 from mdsfs.fuse.inodes import Inodes, Slot
@@ -177,7 +177,9 @@ class Operations(pyfuse3.Operations):
             return os.fsencode(node.links.target(number))
         files = node if isinstance(node, Revised) else slot.series
         if files is None or (file := files.file(number)) is None:
-            raise MdsfsError(f"a file in {slot.path!r} was there, and cannot be made again")
+            # A lookup does not wait for the shard, which may since have shown a value to be absent.
+            kind_of_error = AbsentError if slot.series else MdsfsError
+            raise kind_of_error(f"a file in {slot.path!r} was there, and cannot be made again")
         return file
 
     async def _take_snapshot(self, live: Live, uid: int) -> EntryAttributes:
@@ -319,6 +321,8 @@ class Operations(pyfuse3.Operations):
         """Any exception but a FUSEError would make pyfuse3 end the daemon."""
         if isinstance(error, FUSEError):
             return error
+        if isinstance(error, AbsentError):
+            return FUSEError(errno.ENOENT)  # Its lookup could not wait for the shard.
         if can_look_again and isinstance(error, ReplacedError):
             return FUSEError(errno.ESTALE)  # The kernel then looks the name up again.
         self._counters.failed_requests += 1

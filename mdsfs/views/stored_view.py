@@ -85,6 +85,8 @@ class StoredView(DatasetView):
             if (column := table.columns.get(name)) is not None:
                 cells[number, :, START] = column.starts.take(rows)
                 cells[number, :, LENGTH] = column.value_sizes.take(rows)
+                if self.columns[name].encoding.is_nullable:
+                    cells[number, column.absent(rows), LENGTH] = 0
         pieces = cells.reshape(-1, 3)
         pieces[:, SOURCE] = shard
         sizes = _marked(pieces[:, LENGTH])

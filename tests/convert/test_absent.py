@@ -3,21 +3,86 @@
 import datetime
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from mdsfs.errors import DatasetError, UsageError
 from mdsfs.formats.arrow_columns import parquet_batches
-from tests.convert.datasets import shards, write
+from tests.convert.datasets import BYTE_TOKENIZER, about, shards, write
 from tests.formats.mounted import content, row_of
 from tests.formats.oracle import read_folder
+
+COUNT = 90
+SOMETIMES = """
+def f(record):
+    n = record["n"]
+    values = {
+        "title": f"é{n}", "big": 2**53 + n, "photo": bytes([n]) * (n % 4),
+        "latent": np.full((2, n % 3 + 1), n, np.float16), "late": n if n > 70 else None,
+    }
+    absent = [name for k, name in enumerate(values) if 30 < n < 80 and n % (k + 2) == 0]
+    kept = {name: value for name, value in values.items() if name not in absent}
+    return record | kept | dict.fromkeys(absent[: n % 2])
+"""
+NAMES = "title", "big", "photo", "latent", "late"
+PEERS_READ = """
+    import json, shutil, sys, streaming
+    from mdsfs_loader import Loader
+
+    def plain(value):
+        value = [*value] if type(value) is bytes else value
+        return value.tolist() if hasattr(value, "tolist") else value
+
+    folder, top, *names = sys.argv[1:]
+    copy = shutil.copytree(folder, folder + "-copy")  # It decompresses shards in place.
+    theirs = streaming.StreamingDataset(local=copy, allow_unsafe_types=True)
+    found = [[[plain(theirs[n].get(name)) for name in names] for n in range(len(theirs))]]
+    batches = [[batch[name] for name in names] for batch in Loader(top, 7)]
+    found.append([list(map(plain, row)) for batch in batches for row in zip(*batch)])
+    print(json.dumps(found))
+"""
+
+
+def plain(value):
+    if isinstance(value, bytes):
+        return list(value)
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def rows_of(folder):
     """As `rows/` has them, with no nulls."""
     rows = ({name: json.loads(v.json) for name, v in row.items()} for row in read_folder(folder))
     return [{name: value for name, value in row.items() if value is not None} for row in rows]
+
+
+@pytest.fixture
+def sometimes(tmp_path, convert, out):
+    rows = [{"n": n, "text": "x" * n} for n in range(COUNT)]
+    settings = {"shard_size": 2048, "tokenizer": BYTE_TOKENIZER, "code": SOMETIMES}
+    convert(write(tmp_path / "in.jsonl", rows), out, **settings)
+    exec(SOMETIMES, scope := {"np": np})
+    assert len({tuple(shard["column_encodings"]) for shard in shards(out)}) > 1
+    return [scope["f"](row) for row in rows]
+
+
+def test_the_peers_and_the_loader_get_none_or_the_value(sometimes, out, mount, peers):
+    expected = [[plain(row.get(name)) for name in NAMES] for row in sometimes]
+    assert peers.json(PEERS_READ, out, mount(out).path, *NAMES) == [expected] * 2
+
+
+def test_a_mount_with_absent_values_converts_to_the_same(sometimes, out, mount, convert, tmp_path):
+    top = mount(out)
+    convert(top.path, tmp_path / "again")
+    assert rows_of(tmp_path / "again") == rows_of(out)
+    facts = top.describe()
+    origin = [facts["fingerprint"], *facts["content_fingerprints"]]
+    assert about(tmp_path / "again")["made_from"] == origin
+    uneven = "f = lambda r: [r] * {0: 2, 1: 0}.get(r['n'], 1)"
+    for n, (folder, code) in enumerate([(top.path, uneven), (top / "shuffled/seed=1", None)]):
+        convert(folder, tmp_path / str(n), code=code)
+        assert about(tmp_path / str(n))["made_from"] is None
 
 
 def test_append_takes_absent_values_but_not_other_data(tmp_path, convert, out):

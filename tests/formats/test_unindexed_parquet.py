@@ -137,6 +137,7 @@ def test_a_column_with_another_type_in_any_file_is_json_and_a_null_is_absent(tmp
     write(tmp_path / "2.parquet", t=tensor, ids=[[2, 3]], text=pa.array([None], pa.string()))
     served = mount(tmp_path, column_dtype="ids=uint16")
     assert content(served.sample("text", 0, "txt")) == b"a"
+    assert not served.sample("text", 1, "txt").exists()
     assert row_of(served, 1)["text"] is None
     assert_npy(content(served.sample("ids", 1)), np.array([2, 3], np.uint16))
     assert_npy(content(served.sample("t", 1)), np.arange(6).reshape(2, 3))

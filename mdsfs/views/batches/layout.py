@@ -49,6 +49,8 @@ class BatchBuilder:
         self._dtypes = {
             c.column: np.zeros_like(located.numbers) for c in columns if c.dtype is None
         }
+        rows = len(located.numbers)
+        self._present = {c.column: np.zeros(rows, np.bool_) for c in columns if c.may_lack}
         self._shapes: dict[str, list[Shapes]] = {c.column: [] for c in columns if c.has_shapes}
 
     def is_light(self, shard: int) -> bool:
@@ -59,6 +61,8 @@ class BatchBuilder:
     def add(self, shard: int, table: ShardTable) -> None:
         view, rows = self._view, self._located.rows[shard]
         self._values[shard] = view.value_files(shard, table, rows, self._names)
+        for name, present in self._present.items():
+            present[self._located.places[shard]] = view.present(shard, table, rows, name)
         for name, dtypes in self._dtypes.items():
             fixed = view.columns[name].encoding.dtype
             dtypes[self._located.places[shard]] = (
@@ -135,11 +139,11 @@ class BatchBuilder:
             padded[:, 0] = sizes // _ITEM_SIZES.take(self._dtypes[column.column])
         else:
             padded[:, 0] = sizes // column.dtype.itemsize
-        if column.present is not None:
-            padded[~column.present[self._located.shards], 0] = -1
         for places, shapes in groups:
             padded[places, 0] = -1
             padded[places, : shapes.shape[1]] = shapes
+        if column.may_lack:
+            padded[~self._present[column.column]] = -1
         return padded
 
     def _parts(
@@ -160,9 +164,8 @@ class BatchBuilder:
             parts.append(
                 (Tensor(column.tensor, dtype, (nbytes // dtype.itemsize,), nbytes), number)
             )
-            if column.present is not None:
-                present = column.present[self._located.shards[rows]]
-                parts.append(_computed(column.tensor + PRESENT, present))
+            if column.may_lack:
+                parts.append(_computed(column.tensor + PRESENT, self._present[column.column][rows]))
             if column.has_shapes:
                 parts.append(
                     _computed(column.tensor + SHAPES, _trimmed(shapes[column.column][rows]))

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from mdsfs.formats.encodings.arrays import BFLOAT16
 from mdsfs.views.dataset_view import DatasetView
@@ -34,8 +33,8 @@ class BatchColumn:
     """None if each value has a dtype of its own, or one that safetensors lacks."""
     row_shape: tuple[int, ...] | None
     """None for a flat tensor with offsets."""
-    present: NDArray[np.bool_] | None
-    """Which shards have the column, or None if all do."""
+    may_lack: bool
+    """Whether a row may have no value, so that the batch has `PRESENT`."""
     has_shapes: bool
 
 
@@ -53,15 +52,15 @@ def batch_columns(view: DatasetView, shapes: bool) -> list[BatchColumn]:
     # Shorter names go first, so the column `x` keeps `x.offsets`, and a column of that name moves.
     for name in sorted(view.columns, key=lambda name: (len(name), name)):
         encoding = view.columns[name].encoding
-        present = view.shards_with(name)
+        may_lack = view.may_lack(name)
         dtype, shape = encoding.dtype, encoding.shape
         if dtype is None and not encoding.is_array:
             dtype, shape = BYTES, None if encoding.value_size is None else (encoding.value_size,)
         elif dtype is not None and type_name(dtype) is None:
             dtype = None
-        if present is not None or dtype is None:
+        if may_lack or dtype is None:
             shape = None
-        suffixes = ["", *[OFFSETS] * (shape is None), *[PRESENT] * (present is not None)]
+        suffixes = ["", *[OFFSETS] * (shape is None), *[PRESENT] * may_lack]
         has_shapes = shapes and encoding.is_array and encoding.shape is None
         suffixes += [SHAPES] * has_shapes
         tensor = name
@@ -70,7 +69,7 @@ def batch_columns(view: DatasetView, shapes: bool) -> list[BatchColumn]:
         ):
             tensor += "_"
         taken.update(tensor + suffix for suffix in suffixes)
-        columns.append(BatchColumn(name, tensor, dtype, shape, present, has_shapes))
+        columns.append(BatchColumn(name, tensor, dtype, shape, may_lack, has_shapes))
     return columns
 
 
