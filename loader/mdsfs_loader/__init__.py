@@ -1,4 +1,4 @@
-"""A PyTorch loader for datasets that mdsfs has mounted.
+"""A loader for PyTorch, JAX and numpy, of datasets that mdsfs has mounted.
 
 The public names are `Loader`, `causal_lm`, and `Trainer` and `check_attention` in the module `hf`.
 """

@@ -1,12 +1,13 @@
 """The inputs of a causal language model, from a batch of packed rows."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
-from mdsfs_loader.arrays import INDEX
+from mdsfs_loader.columns import INDEX
 
 IGNORED = -100
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
@@ -23,12 +24,18 @@ def causal_lm(batch: Mapping[str, Any], flatten: bool = False) -> dict[str, Any]
 
     `flatten` joins the rows into one, and adds the documents' bounds, which flash attention
     needs, and each token's document as `seq_idx`, which state-space and convolution layers need.
+
+    It gives numpy arrays for a batch of those, and otherwise tensors.
     """
-    tokens = _tokens(batch).numpy().astype(np.int64)
-    labels = batch["labels"].numpy().astype(np.int64) if "labels" in batch else tokens.copy()
+    given = _tokens(batch)
+    convert: Any = (
+        np.asarray if isinstance(given, np.ndarray) else import_module("torch").from_numpy
+    )
+    tokens = _array(given).astype(np.int64)
+    labels = _array(batch["labels"]).astype(np.int64) if "labels" in batch else tokens.copy()
     for name in _MASKS:
         if name in batch:
-            labels[batch[name].numpy() == 0] = IGNORED
+            labels[_array(batch[name]) == 0] = IGNORED
     width, sizes = tokens.shape[1], []
     for row, row_labels in zip(batch["lengths"], labels, strict=True):
         lengths = row.tolist()
@@ -40,31 +47,35 @@ def causal_lm(batch: Mapping[str, Any], flatten: bool = False) -> dict[str, Any]
     counting = np.arange(width)
     positions = np.concatenate([counting[:size] for size in sizes])
     labels.put(bounds[:-1], IGNORED)
-    if INDEX in batch and batch[INDEX][0] < 0:
+    if INDEX in batch and _array(batch[INDEX])[0] < 0:
         labels[:] = IGNORED
 
     shape = (1, -1) if flatten else tokens.shape
     inputs: dict[str, Any] = {
-        "input_ids": torch.from_numpy(tokens.reshape(shape)),
-        "position_ids": torch.from_numpy(positions.reshape(shape)),
-        "labels": torch.from_numpy(labels.reshape(shape)),
+        "input_ids": convert(tokens.reshape(shape)),
+        "position_ids": convert(positions.reshape(shape)),
+        "labels": convert(labels.reshape(shape)),
         "use_cache": False,
     }
     if flatten:
-        inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = torch.from_numpy(bounds).int()
+        inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = convert(bounds.astype(np.int32))
         inputs["max_length_q"] = inputs["max_length_k"] = max(sizes)
         numbers = np.arange(len(sizes), dtype=np.int32).repeat(sizes)
-        inputs["seq_idx"] = torch.from_numpy(numbers.reshape(shape))
+        inputs["seq_idx"] = convert(numbers.reshape(shape))
     if (labels == IGNORED).all():  # The mean of no losses would be NaN.
         inputs["num_items_in_batch"] = 1
     return inputs
 
 
-def _tokens(batch: Mapping[str, Any]) -> torch.Tensor:
+def _array(value: Any) -> NDArray[Any]:
+    return value if isinstance(value, np.ndarray) else value.numpy()
+
+
+def _tokens(batch: Mapping[str, Any]) -> Any:
     """Returns `input_ids`, or else the first packed column."""
     if isinstance(batch.get("lengths"), list):
         for name in "input_ids", *(name for name in batch if name not in _MASKS):
-            if isinstance(rows := batch.get(name), torch.Tensor) and rows.ndim == 2:
+            if getattr(rows := batch.get(name), "ndim", None) == 2:
                 return rows
     raise ValueError(
         "causal_lm takes a batch of packed rows, from a folder such as packed/length=4096; "

@@ -1,163 +1,86 @@
-"""Turns the arrays of a batch file into the batch that a training loop gets."""
+"""Rows as both ways of reading give them: each column's bytes, in numpy."""
 
-import json
-from collections.abc import Callable, Collection, Iterable, Mapping
-from itertools import pairwise, repeat
-from operator import sub
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from mdsfs_loader import arrays as layout
-from mdsfs_loader.arrays import INDEX, Arrays
-from mdsfs_loader.values import decode_image, decode_json, decode_text
+INDEX = "__index__"
 
-Batch = dict[str, Any]
-
-_RESERVED = (INDEX, layout.METADATA)
-_SUFFIXES = (layout.OFFSETS, layout.SHAPES, layout.PRESENT)
+Ints = NDArray[np.int64]
 
 
-class _Column(NamedTuple):
+class ColumnType(NamedTuple):
+    """What the mount says of a column, in the file `.columns` of a folder of batches."""
+
     key: str
+    """Its name in a batch."""
     tensor: str
-    offsets: str | None
-    shapes: str | None
-    present: str | None
-    """Those four are names in the file."""
-    decode: Callable[[memoryview], Any] | None
-    """None for numbers and arrays."""
+    """Its name in a batch file."""
+    kind: str
+    """It is "array" for numbers and arrays, and otherwise names the decoder."""
+    dtype: str | None
+    """numpy's character for it, unless each value has its own."""
     shape: list[int] | None
     """The shape of every value, if the index fixes it."""
+    is_stacked: bool
+    """Whether every row has a value, and all have one size."""
+    may_lack: bool
+    has_shapes: bool
+    """Whether each value has a shape of its own, which may have several axes."""
 
 
-class Columns:
-    """`described` is `columns` in the folder's `dataset.json`."""
+class Column(NamedTuple):
+    """Each array but `content` has an element for each row."""
 
-    def __init__(self, described: Mapping[str, Mapping[str, Any]]) -> None:
-        self._described = described
-        self._columns: list[_Column] | None = None
-
-    def batch(self, arrays: Arrays) -> Batch:
-        tensors = arrays.tensors
-        if self._columns is None:  # All the batches of a folder have the same tensors.
-            self._columns = _find_columns(self._described, tensors)
-        batch: Batch = {INDEX: torch.from_numpy(tensors[INDEX])}
-        for column in self._columns:
-            if column.decode is not None:
-                batch[column.key] = _decoded(column, column.decode, tensors)
-            elif column.offsets is None:
-                batch[column.key] = _tensor(tensors[column.tensor])
-            else:
-                batch[column.key] = _split(column, tensors[column.offsets].tolist(), arrays)
-        return batch
+    content: NDArray[np.uint8] | list[bytes]
+    """The values end to end, which are writable and belong to the taker, or else each by itself."""
+    sizes: Ints
+    """In bytes."""
+    present: NDArray[Any] | None
+    dtypes: NDArray[Any] | None
+    """`ord(dtype.char)`, if the column has no one dtype."""
+    shapes: Ints | None
+    """Padded with -1. If a value has one axis, its size tells its shape."""
 
 
-def stores_shapes(facts: Mapping[str, Any]) -> bool:
-    """Whether each of a column's values has a shape of its own, which may have several axes."""
-    kinds = {name.partition(":")[0] for name in facts["encoding"].split("+")}
-    is_shaped = bool(kinds & {"ndarray", "numpy", "tensor"})
-    return is_shaped and "shape" not in facts and facts["path"].endswith(".npy")
+class Rows(NamedTuple):
+    indexes: Ints
+    columns: list[Column]
 
 
-def decoded_columns(described: Mapping[str, Mapping[str, Any]]) -> set[str]:
-    """Returns the columns whose values are not tensors, so may come as an array of `bytes`."""
-    return {name for name, facts in described.items() if _decoder(facts) is not None}
+def cut(rows: Rows, start: int, stop: int) -> Rows:
+    """Returns some of the rows of a batch file."""
+
+    def cut_column(column: Column) -> Column:
+        content = column.content[column.sizes[:start].sum() : column.sizes[:stop].sum()]
+        present, dtypes, shapes = (None if a is None else a[start:stop] for a in column[2:])
+        return Column(content, column.sizes[start:stop], present, dtypes, shapes)
+
+    return Rows(rows.indexes[start:stop], list(map(cut_column, rows.columns)))
 
 
-def _decoder(facts: Mapping[str, Any]) -> Callable[[memoryview], Any] | None:
-    encoding, extension = facts["encoding"].lower(), facts["path"].rpartition(".")[2]
-    if "dtype" in facts or stores_shapes(facts):
-        return None
-    if encoding == "pil":
-        return decode_image
-    if encoding != f"file:{extension}" and extension in ("txt", "json"):
-        return decode_text if extension == "txt" else decode_json
-    return bytes
+def join(parts: Sequence[Rows]) -> Rows:
+    """Returns the rows of all the parts, each column in memory of its own."""
+
+    def join_column(columns: Sequence[Column]) -> Column:
+        content, sizes, present, dtypes, shapes = zip(*columns, strict=True)
+        if shapes[0] is not None:
+            axes = max(each.shape[1] for each in shapes)
+            shapes = tuple(padded(each, axes) for each in shapes)
+        joined = (None if a[0] is None else np.concatenate(a) for a in (present, dtypes, shapes))
+        return Column(np.concatenate(content), np.concatenate(sizes), *joined)
+
+    columns = zip(*(part.columns for part in parts), strict=True)
+    return Rows(np.concatenate([part.indexes for part in parts]), list(map(join_column, columns)))
 
 
-def _find_columns(
-    described: Mapping[str, Mapping[str, Any]], in_file: Collection[str]
-) -> list[_Column]:
-    # The mount adds underscores to a column's name if the file needs that name for something else.
-    tensors = {name: name for name in described}
-    for name in sorted(described, key=lambda name: (len(name), name)):
-        if name in _RESERVED or name.endswith(_SUFFIXES):
-            moved = name + "_"
-            while moved in described or moved in tensors.values():
-                moved += "_"
-            if moved in in_file:
-                tensors[name] = moved
-    extras = set(in_file) - set(tensors.values())
-    columns = []
-    for name, facts in described.items():
-        tensor = tensors[name]
-        offsets, shapes, present = (tensor + s if tensor + s in extras else None for s in _SUFFIXES)
-        shape = facts.get("shape") if facts["path"].endswith(".npy") else []
-        key = tensor if name == INDEX else name
-        columns.append(_Column(key, tensor, offsets, shapes, present, _decoder(facts), shape))
-    return columns
-
-
-def _tensor(array: NDArray[Any]) -> torch.Tensor:
-    if array.dtype.kind == "V":  # BFLOAT16 is the only structured dtype.
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def _split(column: _Column, offsets: list[int], arrays: Arrays) -> list[torch.Tensor | None]:
-    tensors, metadata = arrays
-    flat = tensors[column.tensor]
-    values: list[Any]
-    if metadata and (dtypes := metadata.get(column.tensor + layout.DTYPES)):
-        # Each value is copied, since it may not be aligned for its dtype.
-        values = [
-            _tensor(flat[start:stop].copy().view(layout.dtype_named(name or "uint8")))
-            for (start, stop), name in zip(pairwise(offsets), json.loads(dtypes), strict=True)
-        ]
-    else:
-        # This is "unsafe" only for autograd, and takes two thirds of the time of `split`.
-        values = list(_tensor(flat).unsafe_split_with_sizes(list(map(sub, offsets[1:], offsets))))
-    if column.present is not None:
-        present = tensors[column.present].tolist()
-        values = [value if has else None for value, has in zip(values, present, strict=True)]
-    if column.shape is not None:
-        return [None if value is None else value.view(column.shape) for value in values]
-    if column.shapes is None or (
-        (shapes := tensors[column.shapes]).shape[1] == 1 and shapes.min() >= 0
-    ):
-        return values
-    return [
-        None if value is None else value.view([size for size in shape if size >= 0])
-        for value, shape in zip(values, shapes.tolist(), strict=True)
-    ]
-
-
-def _decoded(
-    column: _Column, decode: Callable[[memoryview], Any], tensors: Mapping[str, NDArray[Any]]
-) -> list[Any]:
-    stored = tensors[column.tensor]
-    contents: Iterable[memoryview] = stored
-    if stored.dtype != np.object_:
-        if column.offsets is None:  # The index fixes the values' size.
-            offsets = [row * stored.shape[1] for row in range(len(stored) + 1)]
-        else:
-            offsets = tensors[column.offsets].tolist()
-        cuts = map(slice, offsets, offsets[1:])
-        # In ASCII, a byte is a character, so all the values can be decoded at once.
-        if decode is decode_text and column.present is None and stored.max(initial=0) < 128:
-            return list(map(decode(stored.ravel().data).__getitem__, cuts))
-        contents = map(stored.ravel().data.__getitem__, cuts)
-    present = repeat(True) if column.present is None else tensors[column.present].tolist()
-    values = []
-    try:
-        for content, has in zip(contents, present, strict=False):
-            values.append(decode(content) if has else None)
-    except ValueError as error:
-        sample = tensors[INDEX][len(values)]
-        raise ValueError(
-            f"sample {sample} is malformed in column {column.key!r}: {error}"
-        ) from None
-    return values
+def padded(shapes: Ints, axes: int) -> Ints:
+    """Returns the same shapes with room for so many axes."""
+    if shapes.shape[-1] == axes:
+        return shapes
+    wider = np.full((*shapes.shape[:-1], axes), -1)
+    wider[..., 0] = 0
+    wider[..., : shapes.shape[-1]] = shapes
+    return wider

@@ -1,17 +1,31 @@
-"""The source of batches that reads a mount's batch files."""
+"""Reads batches from a mount's batch files.
+
+    u64 length | a JSON header of that length | the tensors' bytes
+
+A column that is not stacked is its values end to end, with `<column>.offsets`.
+"""
 
 import errno
+import json
 import os
-from collections.abc import Generator, Iterable
+from collections.abc import Mapping
 from contextlib import closing
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from mdsfs_loader.arrays import INDEX, Arrays, cut, join, parse
-from mdsfs_loader.columns import stores_shapes
+from mdsfs_loader.columns import INDEX, Column, ColumnType, Rows, cut, join
 from mdsfs_loader.folder import Folder, MountWatch
+from mdsfs_loader.frameworks import BFLOAT16
 from mdsfs_loader.schedule import Span, Spans
+
+_DTYPES = {
+    **{f"U{8 * size}": np.dtype(f"u{size}").char for size in (1, 2, 4, 8)},
+    **{f"I{8 * size}": np.dtype(f"i{size}").char for size in (1, 2, 4, 8)},
+    **{"F16": "e", "F32": "f", "F64": "d", "C64": "F", "BOOL": "?", "BF16": BFLOAT16},
+}
 
 
 class BatchFiles:
@@ -20,40 +34,72 @@ class BatchFiles:
     def __init__(self, folder: Folder, batch_size: int) -> None:
         self._folder = folder
         self._size = batch_size
-        self.path = _batches_folder(folder, batch_size)
+        self.path = f"{folder.path}/batches/{batch_size}"
+        with closing(MountWatch(folder)) as watch:
+            self.types = _column_types(self.path, watch)
+            if any(column.has_shapes for column in self.types):
+                self.path = f"{folder.path}/batches/size={batch_size},shapes=true"
+                self.types = _column_types(self.path, watch)
 
-    def read(self, batches: Iterable[Spans]) -> Generator[Arrays, None, None]:
-        """Yields each batch. It does not look ahead, since the mount does that."""
-        with closing(MountWatch(self._folder)) as watch:
-            for spans in batches:
-                yield self.read_batch(spans, watch)
+    def read_batch(self, spans: Spans, watch: MountWatch) -> Rows:
+        return join([part for span in spans for part in self._read_span(span, watch)])
 
-    def read_batch(self, spans: Spans, watch: MountWatch) -> Arrays:
-        return join([self._read_span(span, watch) for span in spans])
-
-    def _read_span(self, span: Span, watch: MountWatch) -> Arrays:
+    def _read_span(self, span: Span, watch: MountWatch) -> list[Rows]:
         lane, step, count = span
         turn, skip = divmod(step, self._size)
         number = turn * self._folder.lanes + lane
         path = f"{self.path}/{number // 10_000:06d}/{number:010d}.safetensors"
-        arrays = parse(watch.read(_content, path))
-        if not skip and count == len(arrays.tensors[INDEX]):
-            return arrays
+        rows = parse(watch.read(_content, path), self.types)
+        if not skip and count == len(rows.indexes):
+            return [rows]
         # After the batch size has changed, a span may begin in one file and end in the next.
         here = min(count, self._size - skip)
-        rest = [self._read_span((lane, step + here, count - here), watch)] if here < count else []
-        return join([cut(arrays, skip, skip + here), *rest])
+        rest = self._read_span((lane, step + here, count - here), watch) if here < count else []
+        return [cut(rows, skip, skip + here), *rest]
 
 
-def _batches_folder(folder: Folder, size: int) -> str:
-    """Returns the folder without shapes where that is enough, since its files are simpler."""
-    columns = folder.description["columns"]
-    # The columns of a packing have a fixed shape or one axis.
-    needs_shapes = "packing" not in folder.description and any(map(stores_shapes, columns.values()))
-    path = f"{folder.path}/batches/" + (f"size={size},shapes=true" if needs_shapes else str(size))
-    with closing(MountWatch(folder)) as watch:
-        watch.read(os.stat, path)
-    return path
+def _column_types(folder: str, watch: MountWatch) -> list[ColumnType]:
+    watch.read(os.stat, folder)
+    described = json.loads(watch.read(lambda path: Path(path).read_bytes(), f"{folder}/.columns"))
+    return [ColumnType(*map(each.__getitem__, ColumnType._fields)) for each in described]
+
+
+def parse(content: NDArray[np.uint8], types: list[ColumnType]) -> Rows:
+    """The arrays share the memory of `content`."""
+    start = 8 + int.from_bytes(content.data[:8], "little")
+    header = json.loads(str(content.data[8:start], "utf-8"))
+    body = content[start:]
+
+    def tensor(name: str) -> NDArray[np.uint8]:
+        first, stop = header[name]["data_offsets"]
+        return body[first:stop]
+
+    indexes, columns = tensor(INDEX).view(np.int64), []
+    for column in types:
+        name, values, count = column.tensor, tensor(column.tensor), len(indexes)
+        if column.is_stacked:
+            sizes = np.full(count, len(values) // count)
+        else:
+            offsets = tensor(f"{name}.offsets").view(np.int64)
+            sizes = (offsets[1:] - offsets[:-1]) * (len(values) // max(offsets.item(-1), 1))
+        present = tensor(f"{name}.present") if column.may_lack else None
+        dtypes = None if column.dtype else _dtypes(header, name, count)
+        shapes = (
+            tensor(f"{name}.shapes").view(np.int64).reshape(count, -1)
+            if column.has_shapes
+            else None
+        )
+        columns.append(Column(values, sizes, present, dtypes, shapes))
+    return Rows(indexes, columns)
+
+
+def _dtypes(header: Mapping[str, Any], name: str, count: int) -> NDArray[Any]:
+    """If the values' dtypes differ, their tensor is bytes, and the metadata names each one's."""
+    if (text := header.get("__metadata__", {}).get(f"{name}.dtypes")) is None:
+        return np.full(count, ord(_DTYPES[header[name]["dtype"]]))
+    names = json.loads(text)
+    chars = (BFLOAT16 if each == "bfloat16" else np.dtype(each or "u1").char for each in names)
+    return np.array(list(map(ord, chars)))
 
 
 def _content(path: str) -> NDArray[np.uint8]:

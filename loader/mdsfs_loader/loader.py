@@ -3,22 +3,27 @@
 import operator
 import os
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from copy import copy
 from functools import partial
 from typing import Any
 
-from mdsfs_loader.arrays import INDEX
-from mdsfs_loader.columns import Batch, Columns
+import numpy as np
+
+from mdsfs_loader.batches import Batch
+from mdsfs_loader.columns import INDEX
 from mdsfs_loader.direct import DirectReads
 from mdsfs_loader.folder import Folder
+from mdsfs_loader.frameworks import Numpy, Torch, check_framework, moved, mover
 from mdsfs_loader.lightning import for_lightning
 from mdsfs_loader.progress import Iteration, Progress
 from mdsfs_loader.ranks import check_same_version, default_place
 from mdsfs_loader.schedule import Schedule
 from mdsfs_loader.state import Place, make_state, read_state
 from mdsfs_loader.workers import in_workers
+
+_BATCHES_TOGETHER = 8
+"""So many may share the memory of a column. A worker's share none, since it sends each alone."""
 
 
 class UnequalStepsError(ValueError):
@@ -35,7 +40,8 @@ class Loader:
 
     A batch is a dictionary. `__index__`, numbers and arrays of a fixed shape are tensors. Every
     other column is a list: of tensors, strings, parsed JSON or bytes, with None where a value is
-    absent. The loop gets `transform(batch)`, computed in `num_workers` processes if there are any.
+    absent. The loop gets `transform(batch)`, computed in `num_workers` processes if there are any,
+    and then sent to `device`. With `framework="numpy"` it gets arrays, and torch is never imported.
 
     All ranks take equal steps, so an epoch's last batches may be short. `drop_last` leaves out the
     steps that are not full on every rank. With `stand_ins`, a rank that has run out gets batches of
@@ -54,13 +60,18 @@ class Loader:
         pin_memory: bool = False,
         drop_last: bool = False,
         stand_ins: bool = False,
+        device: Any = None,
+        framework: str = "torch",
     ) -> None:
+        check_framework(framework, device, pin_memory)
         self.batch_size = _at_least(1, "batch_size", batch_size)
         self.num_workers = _at_least(0, "num_workers", num_workers)
         self.transform = transform
         self.pin_memory = pin_memory
         self.drop_last = drop_last
         self.stand_ins = stand_ins
+        self.device = device
+        self.framework = framework
         self.gave_stand_in = False
         """Whether the batch that it gave last was a stand-in."""
         self._rank = None if rank is None else _at_least(0, "rank", rank)
@@ -135,8 +146,6 @@ class Loader:
 
         Steps count from 0, at the epoch's beginning, on this world size and batch size.
         """
-        import torch
-
         schedule = self._schedule()
         step = _below(schedule.steps, "step", "the steps of an epoch", _at_least(0, "step", step))
         rank = self.rank if rank is None else _at_least(0, "rank", rank)
@@ -148,8 +157,10 @@ class Loader:
             for n in range(first, first + count)
         ]
         if step in schedule.stand_in_steps(rank):
-            return torch.tensor([-1] * len(positions))
-        return torch.tensor(self._folder.of_epoch(self.epoch).samples_at(positions))
+            samples = [-1] * len(positions)
+        else:
+            samples = self._folder.of_epoch(self.epoch).samples_at(positions)
+        return self._framework().array(np.array(samples, np.int64), "l")
 
     def state_dict(self) -> dict[str, Any]:
         """Returns where the last iteration stopped, as plain JSON. It is the same on every rank.
@@ -190,30 +201,31 @@ class Loader:
             iteration.is_open = False
 
     def _until_skipped(self, iteration: Iteration, rank: int) -> Iterator[Any]:
-        import torch
-
         epoch, schedule = iteration.start.epoch, iteration.schedule
         folder, steps = self._folder.of_epoch(epoch), range(iteration.steps, schedule.steps)
         source = self._source if folder is self._folder else DirectReads(folder, self.batch_size)
-        columns = Columns(folder.description["columns"])
-        produce = partial(_batches, source, schedule, rank, columns, self.transform)
+        produce = partial(_batches, source, schedule, rank, self.transform)
+        framework, move = self._framework(), mover(self.device, self.pin_memory)
         if self.num_workers:
-            # Drawing the seed from torch's generator would change the model's random numbers.
-            seed = repr((torch.initial_seed(), self.path, rank, epoch, len(steps)))
-            batches = in_workers(produce, steps, self.num_workers, seed)
+            seed = repr((framework.seed(), self.path, rank, epoch, len(steps)))
+            batches = in_workers(partial(produce, framework, 1), steps, self.num_workers, seed)
         else:
-            batches = produce(steps)
-        pin = self.pin_memory and getattr(torch, "accelerator", torch.cuda).is_available()
+            if move and self.transform is None:  # Then several batches go in one copy.
+                framework, move = Torch(move), None
+            batches = produce(framework, _BATCHES_TOGETHER, steps)
         stand_in_steps = schedule.stand_in_steps(rank)
         with closing(batches):
             for step, (batch, self._files_in_a_row) in enumerate(batches, steps.start):
-                if pin:
-                    batch = _pinned(batch)
+                if move:
+                    batch = moved(batch, move)
                 iteration.steps, self.gave_stand_in = step + 1, step in stand_in_steps
                 yield batch
                 self._progress.go_on(iteration)
                 if iteration.steps != step + 1:
                     return
+
+    def _framework(self) -> Numpy:
+        return Torch() if self.framework == "torch" else Numpy()
 
     def _check_ranks(self) -> None:
         if self._has_checked_ranks or self.world_size == 1:
@@ -244,8 +256,9 @@ def _batches(
     source: DirectReads,
     schedule: Schedule,
     rank: int,
-    columns: Columns,
     transform: Callable[[Batch], Any] | None,
+    framework: Numpy,
+    together: int,
     steps: range,
 ) -> Generator[Any, None, None]:
     """Yields a rank's batches at these steps, each with how many in a row came from files.
@@ -253,24 +266,12 @@ def _batches(
     It runs in the workers, if there are any.
     """
     stand_in_steps = schedule.stand_in_steps(rank)
-    with closing(source.read(map(partial(schedule.spans, rank), steps))) as all_arrays:
-        for step, arrays in zip(steps, all_arrays, strict=True):
-            batch = columns.batch(arrays)
+    spans = map(partial(schedule.spans, rank), steps)
+    with closing(source.read(spans, framework, together)) as batches:
+        for step, batch in zip(steps, batches, strict=True):
             if step in stand_in_steps:
                 batch[INDEX][:] = -1
             yield batch if transform is None else transform(batch), source.files_in_a_row
-
-
-def _pinned(value: Any) -> Any:
-    if hasattr(value, "pin_memory"):
-        return value.pin_memory()
-    if isinstance(value, MutableMapping):
-        pinned = copy(value)
-        pinned.update({key: _pinned(item) for key, item in value.items()})
-        return pinned
-    if isinstance(value, list | tuple):
-        return getattr(type(value), "_make", type(value))(map(_pinned, value))
-    return value
 
 
 def _at_least(least: int, name: str, value: int) -> int:

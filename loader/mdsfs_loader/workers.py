@@ -1,9 +1,8 @@
 """Makes batches in worker processes.
 
-A worker writes a whole batch into one anonymous file in memory, and passes the descriptor. The loop
-maps that file, so it copies nothing, and /dev/shm may be as small as in a container.
-
-    u64 length | the pickled batch, without its tensors' bytes | those bytes, each part aligned
+A worker pickles a whole batch into one anonymous file in memory, and passes the descriptor, so
+/dev/shm may be as small as in a container. The loop reads each tensor's memory out of that file. A
+mapping would save the copy, but one kept label would then keep its whole batch, and that mapping.
 
 Workers take the steps in turn, and each stays `_AHEAD` batches ahead: the loop sends it a byte for
 each batch that it takes.
@@ -11,7 +10,6 @@ each batch that it takes.
 
 import ctypes
 import fcntl
-import io
 import multiprocessing
 import multiprocessing.util
 import os
@@ -19,17 +17,16 @@ import pickle
 import random
 import signal
 import socket
+import sys
 import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-import torch
 
 _AHEAD = 2
-_ALIGNMENT = 64
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
 _JOB_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -66,10 +63,10 @@ def _stop(workers: Sequence[tuple[BaseProcess, socket.socket]]) -> None:
 
 
 def _receive(process: BaseProcess, connection: socket.socket, step: int) -> Any:
-    size, files = b"", list[int]()
+    message, files = b"", list[int]()
     with suppress(ConnectionResetError):
-        size, files, _, _ = socket.recv_fds(connection, 8, 1)
-    if not size:
+        message, files, _, _ = socket.recv_fds(connection, 1, 1)
+    if not message:
         process.join(5)
         raise RuntimeError(
             f"the loader's worker {process.pid} ended with the status {process.exitcode} before "
@@ -79,13 +76,8 @@ def _receive(process: BaseProcess, connection: socket.socket, step: int) -> Any:
         raise OSError(f"cannot receive batch {step}, since this process has too many open files")
     with suppress(BrokenPipeError):
         connection.send(b".", socket.MSG_NOSIGNAL)
-    try:
-        # Unlike Python's mmap, this keeps no descriptor open for as long as the batch lives.
-        path, length = f"/proc/self/fd/{files[0]}", int.from_bytes(size, "little")
-        content = torch.from_file(path, shared=True, size=length, dtype=torch.uint8)
-    finally:
-        os.close(files[0])
-    batch, failure = _Unpickler(content).load()
+    with open(files[0], "rb") as file:
+        batch, failure = pickle.load(file)
     if failure:
         raise batch from RuntimeError(f"in the loader's worker, making batch {step}:\n{failure}")
     return batch
@@ -99,13 +91,14 @@ def _work(
     # A scheduler signals the whole job, and the loop may want more batches before it checkpoints.
     for number in _JOB_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    torch.set_num_threads(1)
     random.seed(seed)
     np.random.seed(random.getrandbits(32))
-    torch.default_generator.manual_seed(random.getrandbits(63))
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+        torch.default_generator.manual_seed(random.getrandbits(63))
     with suppress(BrokenPipeError, ConnectionResetError):  # The loop has gone.
-        for sent, (file, size) in enumerate(_files(produce, steps), 1):
-            socket.send_fds(connection, [size.to_bytes(8, "little")], [file], socket.MSG_NOSIGNAL)
+        for sent, file in enumerate(_files(produce, steps), 1):
+            socket.send_fds(connection, [b"."], [file], socket.MSG_NOSIGNAL)
             os.close(file)
             if sent >= _AHEAD and not connection.recv(1):
                 return
@@ -129,8 +122,8 @@ def _die_with_parent() -> None:
         os._exit(0)
 
 
-def _files(produce: Produce, steps: range) -> Iterator[tuple[int, int]]:
-    """Yields a descriptor and a size for each batch, or in the end for an error."""
+def _files(produce: Produce, steps: range) -> Iterator[int]:
+    """Yields a descriptor for each batch, or in the end for an error."""
     try:
         for batch in produce(steps):
             yield _write((batch, None))
@@ -142,17 +135,11 @@ def _files(produce: Produce, steps: range) -> Iterator[tuple[int, int]]:
         yield _write((portable, traceback.format_exc()))
 
 
-def _write(message: object) -> tuple[int, int]:
-    pickled = io.BytesIO()
-    pickler = _Pickler(pickled)
-    pickler.dump(message)
-    start = _aligned(8 + pickled.tell())
+def _write(message: object) -> int:
     with open(_memory_file(), "wb", closefd=False) as file:
-        file.write(pickled.tell().to_bytes(8, "little") + pickled.getvalue().ljust(start - 8))
-        for _, content in pickler.storages.values():
-            file.write(content.numpy().data)
-            file.write(bytes(-len(content) % _ALIGNMENT))
-        return file.fileno(), start + pickler.size
+        _Pickler(file).dump(message)
+        file.seek(0)
+        return file.fileno()
 
 
 def _memory_file() -> int:
@@ -162,52 +149,57 @@ def _memory_file() -> int:
     return file
 
 
-def _aligned(size: int) -> int:
-    return size + -size % _ALIGNMENT
-
-
 class _Pickler(pickle.Pickler):
-    """Sets aside the memory of plain tensors. The tensors of a split column share theirs."""
+    """Writes the memory of plain tensors as it is. The tensors of a split column share theirs."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: BinaryIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.storages: dict[tuple[int, int], tuple[int, torch.Tensor]] = {}
-        self.size = 0
+        self._torch: Any = sys.modules.get("torch")
+        self._storages: dict[tuple[int, int, Any], _Storage] = {}
 
-    def persistent_id(self, value: Any) -> object:
-        if type(value) is not torch.Tensor or not _is_plain(value):
-            return None
-        storage = value.untyped_storage()
-        key = storage.data_ptr(), storage.nbytes()
-        if key not in self.storages and key[1] > max(64 * value.nbytes, 64 << 20):
+    def reducer_override(self, value: Any) -> Any:
+        if not self._torch or type(value) is not self._torch.Tensor or not _is_plain(value):
+            return NotImplemented
+        if (size := value.untyped_storage().nbytes()) > max(64 * value.nbytes, 64 << 20):
             value = value.clone()  # It is a small view of something large, such as a table.
-            storage = value.untyped_storage()
-            key = storage.data_ptr(), storage.nbytes()
-        if key not in self.storages:
-            self.storages[key] = self.size, torch.empty(0, dtype=torch.uint8).set_(storage)
-            self.size += _aligned(key[1])
-        offset = self.storages[key][0] // value.itemsize + value.storage_offset()
-        return value.dtype, tuple(value.shape), value.stride(), offset
+            size = value.untyped_storage().nbytes()
+        key = value.untyped_storage().data_ptr(), size, value.dtype
+        if key not in self._storages:
+            self._storages[key] = _Storage(value)
+        return _view, (
+            self._storages[key],
+            tuple(value.shape),
+            value.stride(),
+            value.storage_offset(),
+        )
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+class _Storage:
+    """It is unpickled as a flat tensor over all the memory that a tensor has."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        torch, tensor = sys.modules["torch"], self._tensor
+        content = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+        return _flat, (pickle.PickleBuffer(content), tensor.dtype)
+
+
+def _flat(content: bytearray, dtype: Any) -> Any:
+    import torch
+
+    if count := len(content) // dtype.itemsize:
+        return torch.frombuffer(content, dtype=dtype, count=count)
+    return torch.empty(0, dtype=dtype)
+
+
+def _view(flat: Any, shape: tuple[int, ...], stride: tuple[int, ...], offset: int) -> Any:
+    return flat.as_strided(shape, stride, offset)
+
+
+def _is_plain(tensor: Any) -> bool:
     is_special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested
     is_lazy = tensor.is_conj() or tensor.is_neg()
-    return tensor.is_cpu and tensor.layout == torch.strided and not is_special and not is_lazy
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, content: torch.Tensor) -> None:
-        view = content.numpy().data
-        length = int.from_bytes(view[:8], "little")
-        super().__init__(io.BytesIO(view[8 : 8 + length]))
-        self._bytes = view[_aligned(8 + length) :]
-        self._typed: dict[torch.dtype, torch.Tensor] = {}
-
-    def persistent_load(self, described: Any) -> torch.Tensor:
-        dtype, shape, stride, offset = described
-        if not self._bytes:
-            return torch.empty(shape, dtype=dtype)
-        if dtype not in self._typed:
-            self._typed[dtype] = torch.frombuffer(self._bytes, dtype=dtype)
-        return self._typed[dtype].as_strided(shape, stride, offset)
+    is_strided = tensor.layout == sys.modules["torch"].strided
+    return tensor.is_cpu and is_strided and not is_special and not is_lazy

@@ -1,1 +1,1 @@
-"""Direct reads: the loader gets piece maps and descriptors, and reads cached shards by itself."""
+"""Direct reads: the loader gets each shard's table and descriptor, and copies rows by itself."""

@@ -1,8 +1,7 @@
 """Accepts direct readers, and answers their requests.
 
-It never fetches or waits for a shard, and it reports no error. A batch that it does not describe is
-read as a file, which does all that. So whenever a client is in doubt, the connection is just
-closed.
+A batch that it does not describe is read as a file, which is how the loader learns of an error. So
+after an error, or whenever a client is in doubt, the connection is just closed.
 """
 
 import array
@@ -13,18 +12,19 @@ import resource
 import socket
 import termios
 from collections import deque
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from io import BufferedWriter
-from typing import NamedTuple
+from typing import BinaryIO
 
 import trio
 
 from mdsfs.direct.lending import Peer, ReadOnlyMount, open_for
-from mdsfs.direct.piece_maps import PieceMap, describe
-from mdsfs.direct.protocol import MAX_REQUEST_BYTES, Span, parse_request, positions_of
+from mdsfs.direct.protocol import COUNT, MAX_REQUEST_BYTES, parse_request, positions_of, spans_in
+from mdsfs.direct.replies import Reply, describe, fetch_first_batch
+from mdsfs.direct.rows import joined_spans
 from mdsfs.errors import MdsfsError
+from mdsfs.formats.model import Ints
 from mdsfs.relay.protocol import memory_file
 from mdsfs.views.batches.access import BatchSource
 from mdsfs.views.context import Context
@@ -36,6 +36,8 @@ MAX_CONNECTIONS_PER_USER = 256
 _REQUESTS_AT_ONCE_PER_USER = 2
 _MAX_UNREACHED_SPANS = 16_384
 _SPANS_A_TURN = 64
+_REPORTS_A_SHARD = 16
+"""Prefetch is told of small batches together, but at least this often for each shard's rows."""
 
 
 @dataclass(eq=False, slots=True)
@@ -53,10 +55,14 @@ class _User:
         return len(self.unread) + sum(self.unread.values())
 
 
-class _Described(NamedTuple):
-    spans: Sequence[Span]
-    size: int
+@dataclass(slots=True)
+class _Unreached:
+    """The batches of one reply that the loader has not come to yet."""
+
+    spans: Ints
+    batches: int
     shards: list[int]
+    row_bytes: int
 
 
 class DirectServer:
@@ -129,74 +135,72 @@ class DirectServer:
     async def _answer_requests(
         self, connection: socket.socket, peer: Peer, user: _User, source: BatchSource
     ) -> None:
-        unreached: deque[_Described] = deque()
+        unreached: deque[_Unreached] = deque()
         while message := await _receive(connection):
             async with user.turns:
                 request = parse_request(message, source)
-                if request.reached > len(unreached):
-                    raise ValueError("it has reached batches that it was not given")
-                await self._follow(source, [unreached.popleft() for _ in range(request.reached)])
-                if not request.batches:
-                    continue
-                spans = sum(len(batch.spans) for batch in unreached)
-                if _has_unread(connection) or spans > _MAX_UNREACHED_SPANS:
-                    raise ValueError("it asks for more, and has not read what it was given")
-                user.unread[connection] = 0
-                found = await describe(self._context.reader, source, request.batches)
-                if found and self._send(connection, peer, user, source, found):
-                    size = found.pieces.size // found.batches
-                    unreached += (
-                        _Described(b, size, found.shards) for b in request.batches[: found.batches]
-                    )
-                else:
-                    connection.send(b'{"batches": 0}', socket.MSG_NOSIGNAL)
+                await self._follow(source, unreached, request.reached)
+            if not len(request.spans):
+                continue
+            spans = sum(len(each.spans) for each in unreached)
+            if _has_unread(connection) or spans > _MAX_UNREACHED_SPANS:
+                raise ValueError("it asks for more, and has not read what it was given")
+            user.unread[connection] = 0
+            if request.waits:  # This takes no turn, since it would hold up the user's other ranks.
+                await fetch_first_batch(self._context, source, request)
+            async with user.turns:
+                with BufferedWriter(memory_file("tables")) as file:
+                    reply = await describe(self._context, source, request, file)
+                    if not (reply and self._send(connection, peer, user, reply, file)):
+                        connection.send(b'{"batches": 0}', socket.MSG_NOSIGNAL)
+                    elif count := reply.batches:
+                        given = request.spans[: spans_in(request.spans, count)].copy()
+                        unreached.append(_Unreached(given, count, reply.shards, reply.row_bytes))
 
-    async def _follow(self, source: BatchSource, batches: list[_Described]) -> None:
-        """Does for prefetch, eviction and the counters what opening these batches' files would."""
-        if batches:
-            self._context.shards.mark_read(batches[-1].shards)
-        self._context.counters.served_bytes += sum(batch.size for batch in batches)
-        for count, span in enumerate((span for batch in batches for span in batch.spans), 1):
-            source.order.reading(positions_of(span, source.order.lanes))
-            if not count % _SPANS_A_TURN:
-                await trio.lowlevel.checkpoint()
+    async def _follow(self, source: BatchSource, unreached: deque[_Unreached], count: int) -> None:
+        """Does for prefetch, eviction and the counters what reading so many batch files would."""
+        if count > sum(each.batches for each in unreached):
+            raise ValueError("it has reached batches that it was not given")
+        view, order = source.view, source.order
+        while count:
+            first = unreached[0]
+            batches = min(count, first.batches)
+            cut = spans_in(first.spans, batches)
+            spans, first.spans = first.spans[:cut], first.spans[cut:]
+            count, first.batches = count - batches, first.batches - batches
+            if not first.batches:
+                unreached.popleft()
+            self._context.shards.mark_read(first.shards)
+            self._context.counters.served_bytes += int(spans[:, COUNT].sum()) * first.row_bytes
+            longest = max(view.count // (len(view.firsts) * _REPORTS_A_SHARD), 1)
+            for number, (lane, step, rows) in enumerate(joined_spans(spans, longest), 1):
+                order.reading(positions_of(lane, step, rows, order.lanes))
+                if not number % _SPANS_A_TURN:
+                    await trio.lowlevel.checkpoint()
 
     def _send(
-        self,
-        connection: socket.socket,
-        peer: Peer,
-        user: _User,
-        source: BatchSource,
-        found: PieceMap,
+        self, connection: socket.socket, peer: Peer, user: _User, reply: Reply, arrays: BinaryIO
     ) -> bool:
-        if not self._has_room(user, len(found.shards) + 1):
+        if not self._has_room(user, len(reply.lent) + 1):
             return False
         with ExitStack() as opened:
-            payload = opened.enter_context(BufferedWriter(memory_file("piece map")))
-            descriptors, versions = [payload.fileno()], []
-            for shard in found.shards:
+            descriptors, shards = [arrays.fileno()], []
+            for shard, table in reply.lent.items():
                 lent = self._context.shards.lend(shard)
                 if not lent or not (file := open_for(peer, lent.fd, self._read_only)):
                     return False
                 descriptors.append(opened.enter_context(file).fileno())
-                versions.append((lent.size, lent.mtime_ns))
-            payload.writelines([found.pieces.array.data, found.pieces.literal])
-            payload.flush()
-            reply = {
-                "batches": found.batches,
-                "pieces": len(found.pieces.array),
-                "shards": versions,
-                "columns": {column.tensor: column.row_shape is None for column in source.columns},
-            }
-            socket.send_fds(connection, [json.dumps(reply).encode()], descriptors)
+                shards.append((shard, lent.size, lent.mtime_ns, *table))
+            fields = {"batches": reply.batches, "wanted": reply.wanted, "rows": reply.rows}
+            text = json.dumps(fields | {"lent": shards}, separators=(",", ":"))
+            socket.send_fds(connection, [text.encode()], descriptors)
         user.unread[connection] = len(descriptors)
         return True
 
 
 async def _receive(connection: socket.socket) -> bytes:
-    """A message that is too long is cut, and then does not parse."""
     await trio.lowlevel.wait_readable(connection)
-    return connection.recv(MAX_REQUEST_BYTES)
+    return connection.recv(MAX_REQUEST_BYTES + 1)
 
 
 def _has_unread(connection: socket.socket) -> bool:

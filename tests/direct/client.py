@@ -1,5 +1,6 @@
 """A bare client of the direct socket, which can also misbehave."""
 
+import array
 import json
 import os
 import socket
@@ -33,8 +34,12 @@ def admitted(folder) -> socket.socket:
     return connection
 
 
-def request(*batches, reached=0) -> bytes:
-    return json.dumps({"reached": reached, "batches": batches}).encode()
+def request(*batches, reached=0, waits=False, held=(), room=1 << 30) -> bytes:
+    words = [reached, waits, room, room, len(held), *held]
+    for batch in batches:
+        for number, span in enumerate(batch, 1):
+            words += [*span, number == len(batch)]
+    return array.array("q", words).tobytes()
 
 
 def first_shard(folder) -> int | None:

@@ -9,13 +9,13 @@ import shutil
 import subprocess
 import sys
 import textwrap
-from types import SimpleNamespace
 
 import pytest
 
-from mdsfs.direct.protocol import parse_request, positions_of
+from mdsfs.direct.protocol import MAX_REQUEST_BYTES
 from mdsfs.direct.server import MAX_CONNECTIONS_PER_USER
 from tests.direct import client
+from tests.direct.oracle import SEED, try_request
 from tests.rig.corpus import Corpus
 from tests.rig.environment import ROOT, wait_until
 from tests.rig.mds import read_index
@@ -112,22 +112,24 @@ def test_a_file_that_the_reader_could_then_write_is_not_lent(tmp_path, mount):
     assert run_as(0, folder, 'print(first_shard(".") > 0)') == "True"
 
 
-@pytest.mark.parametrize(
-    "message",
-    [
-        b"\xff",
-        b"[" * 60_000,
-        b" " * 100_000 + client.request([[0, 0, 1]]),
-        client.request([[1, 0, 1]]),
-        client.request([[0, -1, 1]]),
-        client.request([[0, len(CORPUS) - 1, 2]]),
-        client.request([[0, 0, 3], [0, 9, 2]]),
-        client.request([[0, 2**70, 1]]),
-        client.request([]),
-        client.request([[0, 0, 1]], reached=1),
-    ],
-    ids=lambda message: message[-40:].decode(errors="replace"),
-)
+BAD_REQUESTS = {
+    "a byte": b"\xff",
+    "half a head": bytes(16),
+    "half a span": client.request([[0, 0, 1]])[:-8],
+    "too long": client.request(*[[[0, 0, 1]]] * (MAX_REQUEST_BYTES // 32)),
+    "no such lane": client.request([[1, 0, 1]]),
+    "before the start": client.request([[0, -1, 1]]),
+    "past the end": client.request([[0, len(CORPUS) - 1, 2]]),
+    "too large a batch": client.request([[0, 0, 3], [0, 9, 2]]),
+    "an overflowing step": client.request([[0, 2**63 - 1, 1]]),
+    "an empty span": client.request([[0, 0, 0]]),
+    "a batch with no end": client.request([[0, 0, 1]])[:-8] + bytes(8),
+    "fewer held than counted": client.request(held=[1, 2])[:-8],
+    "reached too far": client.request([[0, 0, 1]], reached=1),
+}
+
+
+@pytest.mark.parametrize("message", BAD_REQUESTS.values(), ids=BAD_REQUESTS)
 def test_a_bad_request_ends_only_its_own_connection(served, message):
     folder = warm(served)
     with client.admitted(folder) as bad, client.admitted(folder) as good:
@@ -135,6 +137,19 @@ def test_a_bad_request_ends_only_its_own_connection(served, message):
         reply, descriptors = client.answer(good, client.request([[0, 0, 4]], [[0, 4, 4]]))
     assert (json.loads(reply)["batches"], len(descriptors)) == (2, 2)
     list(map(os.close, descriptors))
+
+
+def test_only_a_client_that_waits_has_a_shard_fetched_and_a_held_one_is_not_lent(data, mount):
+    def ask(**how):
+        reply, descriptors = client.answer(connection, client.request([[0, 100, 1]], **how))
+        list(map(os.close, descriptors))
+        reply = json.loads(reply)
+        return reply["batches"], [lent[0] for lent in reply.get("lent", ())], len(descriptors)
+
+    with client.admitted(mount(data) / "batches/4") as connection:
+        assert ask() == (0, [], 0)
+        assert ask(waits=True) == (1, [5], 2)
+        assert ask(held=[5, 10**9]) == (1, [], 1)
 
 
 def test_a_client_that_asks_and_never_reads_is_dropped(served):
@@ -196,20 +211,12 @@ def test_a_client_that_locks_every_shard_holds_up_no_prefetch(data, faulty, moun
 
 
 def test_an_altered_request_is_refused_or_lies_within_the_folder():
-    source = SimpleNamespace(order=SimpleNamespace(lanes=3, count=100), batch_size=8)
     dice, outcomes = random.Random(0), set()
-    for _ in range(20_000):
-        message = bytearray(client.request([[2, 25, 8]], [[0, 30, 4], [1, 29, 4]], reached=7))
+    for _ in range(10_000):
+        message = bytearray(SEED)
         for _ in range(dice.randint(1, 3)):
-            at = dice.randrange(len(message))
-            message[at : at + dice.randrange(2)] = dice.choices(b'0123456789-[],.e"\xff', k=1)
-        try:
-            request = parse_request(bytes(message), source)
-        except ValueError:
-            outcomes.add("refused")
-            continue
-        outcomes.add("accepted")
-        for batch in request.batches:
-            positions = [p for span in batch for p in positions_of(span, 3)]
-            assert 0 < len(positions) <= 8 and set(positions) <= set(range(100))
-    assert len(outcomes) == 2
+            word = dice.choice([dice.randrange(-2, 40), 2**63 - dice.randint(1, 9), 2**62])
+            at, size = 8 * dice.randrange(len(message) // 8), dice.choice([8] * 9 + [0, 1, 32])
+            message[at : at + size] = word.to_bytes(8, sys.byteorder, signed=True)
+        outcomes.add(try_request(bytes(message)))
+    assert outcomes == {True, False}

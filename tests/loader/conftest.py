@@ -8,6 +8,14 @@ _PREAMBLE = """
     import torch
     from mdsfs_loader import Loader
 
+    def forbid_files():
+        from mdsfs_loader.files import BatchFiles
+
+        def fail(*_):
+            raise AssertionError("a batch was read as a file")
+
+        BatchFiles.read_batch = fail
+
     def plain(value):
         if isinstance(value, dict):
             return {key: plain(item) for key, item in value.items()}
@@ -43,7 +51,7 @@ def load(with_torch):
     """`load(path, size, state=None, stop=None, **options)` gives the batches and the state.
 
     The batches have numpy arrays in place of tensors. They are read from files and then directly,
-    and the two must be equal.
+    with no way to read a file, and the two must be equal.
     """
 
     def run(path, size, state=None, stop=None, **options):
@@ -52,6 +60,8 @@ def load(with_torch):
 
         results = []
         for os.environ["MDSFS_LOADER_DIRECT"] in "false", "true":
+            if results:
+                forbid_files()  # noqa: F821
             loader = Loader(path, size, **options)  # noqa: F821
             if state is not None:
                 loader.load_state_dict(state)

@@ -2,12 +2,16 @@
 
 import json
 import struct
+import subprocess
+import sys
+import textwrap
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from tests.rig.mds import write_mds
+from tests.rig.peers import peers_environment
 
 COLUMNS = {
     "text": "str",
@@ -111,49 +115,215 @@ def test_columns_keep_names_that_the_file_needs_for_itself(tmp_path, mount, load
     }
 
 
-def test_a_malformed_value_names_its_sample_and_column(tmp_path, mount, load):
-    mounted = mount(write_mds(tmp_path / "data", {"t": "str"}, [{"t": "a"}, {"t": b"\xff"}]))
-    with pytest.raises(AssertionError, match="ValueError: sample 1 is malformed in column 't'"):
-        load(mounted, 2)
+@pytest.mark.parametrize(
+    ("encoding", "good", "bad", "message"),
+    [
+        ("str", "a", b"\xff", "sample 5 is malformed in column 't'"),
+        ("ndarray:int8", [1], b"\4\7", "sample 5 in shard 0: its value in column 't' is malformed"),
+    ],
+)
+def test_a_malformed_value_is_named_at_its_own_step_and_can_be_skipped(
+    tmp_path, mount, with_torch, encoding, good, bad, message
+):
+    def run(path):
+        from mdsfs_loader import Loader
+
+        loader, given, resumed = Loader(path, 2), [], Loader(path, 2)
+        try:
+            for batch in loader:
+                given += batch["__index__"].tolist()
+        except (OSError, ValueError) as error:
+            resumed.load_state_dict(loader.state_dict())
+            resumed.skip(1)
+            return given + [n for batch in resumed for n in batch["__index__"].tolist()], str(error)
+
+    samples = [{"t": bad if n == 5 else good} for n in range(8)]
+    mounted = mount(write_mds(tmp_path / "data", {"t": encoding}, samples))
+    given, error = with_torch(run, mounted / "")
+    assert given == [0, 1, 2, 3, 6, 7]
+    assert message in error
 
 
-def test_litdatas_binary_json_is_parsed_as_litdata_wrote_it(with_torch):
-    def round_trip(values):
+def test_json_may_begin_with_white_space(tmp_path, mount, load):
+    mounted = mount(write_mds(tmp_path / "data", {"j": "json"}, [{"j": b"\n[1]"}, {"j": b"\t2"}]))
+    assert load(mounted, 2)[0][0]["j"] == [[1], 2]
+
+
+def test_litdatas_json_is_parsed_as_litdata_wrote_it(tmp_path, mount, load, with_torch):
+    def write(folder, values):
         from litdata.streaming.serializers import _SERIALIZERS
-        from mdsfs_loader.values import decode_json
+        from litdata.streaming.writer import BinaryWriter
 
-        stored = [_SERIALIZERS["json"].serialize(value)[0] for value in values]
-        return [data[0] for data in stored], [decode_json(memoryview(data)) for data in stored]
+        folder.mkdir()
+        writer = BinaryWriter(str(folder), chunk_size=1)
+        for number, value in enumerate(values):
+            writer[number] = {"n": number, "tags": value}
+        writer.done()
+        writer.merge()
+        return [_SERIALIZERS["json"].serialize(value)[0][0] for value in values]
 
     records = [{"s": "é", "i": -1, "f": 0.5, "b": True, "n": None}] * 2
     values = [
         ["a", ""],
+        "text",
         [1, 2**40],
         [0.5],
         [True],
-        {"k": {"l": [1], "s": "x"}},
+        {"k": {"l": [1]}},
         records,
         [],
         [1, "a"],
     ]
-    tags, decoded = with_torch(round_trip, values)
-    assert json.dumps(decoded) == json.dumps(values)
-    assert set(tags) >= {1, 2, 3, 4, 5, 6}
+    assert set(with_torch(write, tmp_path / "data", values)) >= {1, 2, 3, 4, 5, 6, 7}
+    mounted = mount(tmp_path / "data")
+    (batch,), _ = load(mounted, len(values))
+    assert json.dumps(batch["tags"]) == json.dumps(values)
 
 
-def test_bfloat16_becomes_torchs_own(with_torch):
-    def parse_both_forms():
-        import numpy as np
+def test_bfloat16_becomes_the_frameworks_own(tmp_path, mount, with_torch):
+    def run(path):
+        import os
+
+        from mdsfs_loader import Loader
+
+        found = []
+        for os.environ["MDSFS_LOADER_DIRECT"] in "false", "true":
+            (batch,) = Loader(path, 1)
+            found += [
+                (str(value.dtype), value.tolist()) for value in (batch["x"][0], batch["y"][0])
+            ]
+        return found
+
+    bits = np.array([0x3FC0, 0xC000], np.uint16)
+    columns = {"x": "ndarray:uint16", "y": "ndarray:uint16:2"}
+    data = write_mds(tmp_path / "data", columns, [{"x": bits, "y": bits}])
+    mounted = mount(data, "--column-dtype=x=bfloat16", "--column-dtype=y=bfloat16")
+    assert with_torch(run, mounted / "") == [("torch.bfloat16", [1.5, -2])] * 4
+    code = "(batch,) = Loader(path, 1, framework='numpy'); print(batch['y'].dtype, batch['y'])"
+    assert without_torch(code, mounted).split() == ["bfloat16", "[[1.5", "-2]]"]
+
+
+def without_torch(code, path):
+    """Runs the code in mdsfs's own environment, which has no torch, and gives what it prints."""
+    start = f"from mdsfs_loader import Loader, causal_lm\npath = {str(path)!r}\n"
+    command = [sys.executable, "-c", start + textwrap.dedent(code)]
+    done = subprocess.run(command, env=peers_environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_numpy_gives_the_same_batches_and_imports_no_torch(varied, with_torch, workers):
+    def run(path, workers):
+        import sys
+
+        expected = exactly(plain(list(Loader(path, 4))))  # noqa: F821
+        sys.modules["torch"] = None  # From here on, importing it fails.
+        loader = Loader(path, 4, framework="numpy", num_workers=workers)  # noqa: F821
+        first, batches = loader.indices(0), list(loader)
+        assert exactly(batches) == expected  # noqa: F821
+        assert exactly(first) == exactly(batches[0]["__index__"])  # noqa: F821
+        assert all(batch["label"].flags.writeable for batch in batches)
+
+    with_torch(run, varied / "shuffled/seed=1,lanes=4,epoch=0", workers)
+
+
+def test_wrong_keywords_and_a_missing_torch_name_the_remedy(varied):
+    code = """
+        for options in {}, {"framework": "jax"}, {"framework": "numpy", "device": "cuda"}:
+            try:
+                Loader(path, 1, **options)
+            except (ImportError, ValueError) as error:
+                print(error)
+    """
+    assert without_torch(code, varied).splitlines() == [
+        "torch is not installed: install it, or give the Loader framework='numpy'",
+        "framework must be 'torch' or 'numpy', not 'jax'",
+        "device and pin_memory are for framework='torch' only",
+    ]
+
+
+@pytest.mark.parametrize(("workers", "transform"), [(0, None), (0, dict), (2, None)])
+def test_every_tensor_arrives_on_the_device(varied, with_torch, workers, transform):
+    def run(path, workers, transform):
         import torch
-        from mdsfs_loader.arrays import join, parse
-        from mdsfs_loader.columns import Columns
-        from safetensors.torch import save
+        from mdsfs_loader import Loader
 
-        values = [torch.tensor([1.5, -2], dtype=dtype) for dtype in (torch.bfloat16, torch.float32)]
-        others = {"__index__": torch.tensor([0]), "x.offsets": torch.tensor([0, 2])}
-        parts = [parse(np.array(bytearray(save({"x": x, **others})))) for x in values]
-        columns = Columns({"x": {"encoding": "tensor", "path": "x.npy"}})
-        given = columns.batch(parts[0])["x"] + columns.batch(join(parts))["x"]
-        assert repr(given) == repr(values[:1] + values)
+        def outline(value, device):
+            if isinstance(value, dict | list):
+                items = value.values() if isinstance(value, dict) else value
+                return [outline(item, device) for item in items]
+            if not torch.is_tensor(value):
+                return value
+            assert value.device.type == device
+            return value.dtype, value.shape
 
-    with_torch(parse_both_forms)
+        def on_the_cpu(batch):
+            outline(batch, "cpu")
+            return transform(batch)
+
+        options = {"num_workers": workers, "transform": transform and on_the_cpu}
+        expected = outline(list(Loader(path, 4)), "cpu")
+        for device in "cpu", "meta":
+            assert outline(list(Loader(path, 4, device=device, **options)), device) == expected
+
+    with_torch(run, varied / "", workers, transform)
+
+
+def test_a_gpu_gets_a_few_batches_in_one_copy_from_pinned_memory(data, with_torch):
+    def run(path):
+        import torch
+        from mdsfs_loader import Loader
+
+        def pin(tensor):
+            pinned = tensor.clone()
+            pinned.was_pinned = True
+            return pinned
+
+        def send(tensor, device, non_blocking):
+            copies.append((tensor.was_pinned, str(device), non_blocking))
+            return tensor
+
+        copies, expected = [], exactly(plain(list(Loader(path, 2))))  # noqa: F821
+        torch.Tensor.pin_memory, torch.Tensor.to = pin, send
+        batches = list(Loader(path, 2, device="cuda:1"))
+        assert exactly(plain(batches)) == expected  # noqa: F821
+        return set(copies), len(copies) / len(batches) / len(batches[0])
+
+    kinds, copies_a_column = with_torch(run, data / "")
+    assert kinds == {(True, "cuda:1", True)}
+    assert copies_a_column < 0.25
+
+
+@pytest.mark.parametrize(("direct", "workers"), [("true", 0), ("false", 0), ("true", 2)])
+def test_a_kept_label_keeps_little_else(tmp_path, mount, with_torch, direct, workers):
+    def run(path, direct, workers):
+        import os
+        import tracemalloc
+        from pathlib import Path
+
+        from mdsfs_loader import Loader
+
+        def mapped_files():
+            return [
+                line for line in Path("/proc/self/maps").read_text().splitlines() if "/" in line
+            ]
+
+        os.environ["MDSFS_LOADER_DIRECT"] = direct
+        loader = Loader(path, 2, num_workers=workers)
+        next(iter(loader))
+        before = len(mapped_files()), len(os.listdir("/proc/self/fd"))
+        tracemalloc.start()
+        kept = [(batch["label"], batch["__index__"]) for batch in loader]
+        assert (len(mapped_files()), len(os.listdir("/proc/self/fd"))) == before
+        assert [n for labels, _ in kept for n in labels.tolist()] == list(range(200))
+        used = tracemalloc.get_traced_memory()[0]
+        first = next(iter(loader))["pixels"]
+        del loader
+        return used, tracemalloc.get_traced_memory()[0] - used, first.nbytes
+
+    samples = ({"label": n, "pixels": np.zeros(20_000, np.uint8)} for n in range(200))
+    data = write_mds(tmp_path / "data", {"label": "int", "pixels": "ndarray:uint8:20000"}, samples)
+    for_labels, for_pixels, size = with_torch(run, mount(data) / "", direct, workers)
+    assert for_labels < 400_000  # The pixels have 4 MB.
+    assert size <= for_pixels < 10 * size

@@ -1,6 +1,7 @@
 """Direct reads give the batches that files give, whatever happens to the daemon or the cache."""
 
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.rig.mds import read_index, write_mds
 
 CORPUS = Corpus(shards=12, per_shard=120, mean_tokens=2000)
 PLAN = "shuffled/seed=3,lanes=2,window=2"
+BATCHES = len(CORPUS) // 8
 
 
 @pytest.fixture(scope="module")
@@ -18,49 +20,57 @@ def data(tmp_path_factory):
     return CORPUS.write(tmp_path_factory.mktemp("data"))
 
 
-def read(path, size=8, command="", at=(), env=None, **options):
-    """Gives each sample's tokens, and `loader.direct`. It runs a command at some of the steps."""
+def read(path, size=8, command="", at=(), env=None, setup="", **options):
+    """Gives each sample's tokens, `loader.direct`, and how many batches were read as files.
+
+    It runs a command at some of the steps.
+    """
+    import multiprocessing
     import os
     import subprocess
 
     from mdsfs_loader import Loader
+    from mdsfs_loader.files import BatchFiles
 
+    def counted(*arguments):
+        with files.get_lock():
+            files.value += 1
+        return read_batch(*arguments)
+
+    files, read_batch = multiprocessing.Value("q"), BatchFiles.read_batch
+    BatchFiles.read_batch = counted
     os.environ.update(env or {})
+    exec(setup)
     loader, found = Loader(path, size, **options), []
     for step, batch in enumerate(loader):
         tokens = [each.numpy().tobytes() for each in batch["input_ids"]]
         found += zip(batch["__index__"].tolist(), tokens, strict=True)
         if step in at:
             subprocess.run(command, shell=True, check=True)
-    return sorted(found), loader.direct
+    return sorted(found), loader.direct, files.value
 
 
-def assert_whole(found):
-    assert found == [(i, CORPUS.tokens(i).tobytes()) for i in range(len(CORPUS))]
+def assert_whole(found, corpus=CORPUS):
+    assert found == [(i, corpus.tokens(i).tobytes()) for i in range(len(corpus))]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_warm_epoch_opens_no_batch_file_and_is_counted(data, mount, mdsfs, with_torch, workers):
+def test_a_cold_epoch_reads_no_batch_file_and_is_counted(data, mount, with_torch, workers):
     mounted = mount(data)
-    for shard in range(CORPUS.shards):
-        mounted.value("id", shard * CORPUS.per_shard).read_bytes()
-    before = mounted.status()
-    found, direct = with_torch(read, mounted / PLAN, num_workers=workers)
+    found, direct, files = with_torch(read, mounted / PLAN, num_workers=workers)
     assert_whole(found)
-    assert direct
-    assert mounted.status()["opens"] - before["opens"] < 20  # The epoch has 180 batches.
+    assert (direct, files) == (True, 0)
     # A worker is killed as soon as the loop has its last batch, so its last report may be lost.
-    wanted = before["served_bytes"] + 4 * CORPUS.lengths.sum() * (workers == 0)
+    wanted = 4 * CORPUS.lengths.sum() * (workers == 0)
     wait_until(lambda: mounted.status()["served_bytes"] > wanted, "the bytes to be counted")
 
 
 @pytest.mark.parametrize("spelling", ["false", "0", " False\r"])
 def test_the_variable_forces_files(data, mount, with_torch, spelling):
     mounted = mount(data)
-    found, direct = with_torch(read, mounted / PLAN, env={"MDSFS_LOADER_DIRECT": spelling})
+    found, direct, files = with_torch(read, mounted / PLAN, env={"MDSFS_LOADER_DIRECT": spelling})
     assert_whole(found)
-    assert not direct
-    assert mounted.status()["opens"] > len(CORPUS) // 8
+    assert (direct, files) == (False, BATCHES)
     with pytest.raises(AssertionError, match="MDSFS_LOADER_DIRECT must be true or false"):
         with_torch(read, mounted / PLAN, env={"MDSFS_LOADER_DIRECT": "never"})
 
@@ -68,16 +78,81 @@ def test_the_variable_forces_files(data, mount, with_torch, spelling):
 @pytest.mark.parametrize(
     "patch",
     [
-        "from mdsfs.views.batches import access; access.PROTOCOL = 2",
+        "from mdsfs.views.batches import access; access.PROTOCOL += 1",
         "from mdsfs.direct import server; server.DirectServer.serve = lambda _: __import__('trio').sleep(0)",  # noqa: E501
         "from mdsfs.direct import server; server.open_for = lambda *_: None",
+        """
+        from mdsfs.direct import replies, tables
+
+        def past_the_end(*given):
+            table = tables.make_table(*given)
+            table.pieces[:, 1] += 1 << 30
+            return table
+
+        replies.make_table = past_the_end
+        """,
     ],
-    ids=["another protocol", "no socket", "nothing is lent"],
+    ids=["another protocol", "no socket", "nothing is lent", "a faulty table"],
 )
 def test_it_reads_files_where_it_cannot_read_directly(data, mount, with_torch, patch):
-    found, direct = with_torch(read, mount(data, patch=patch) / PLAN)
+    found, direct, files = with_torch(read, mount(data, patch=patch) / PLAN)
     assert_whole(found)
-    assert not direct
+    assert (direct, files) == (False, BATCHES)
+
+
+def test_it_reads_files_where_the_kernel_refuses_to_copy(data, mount, with_torch):
+    setup = "from mdsfs_loader import memory; memory._writev = lambda *_: -1"
+    found, direct, files = with_torch(read, mount(data) / PLAN, setup=setup)
+    assert_whole(found)
+    assert (direct, files) == (False, BATCHES)
+
+
+def test_no_file_is_needed_for_many_shards_or_with_no_room_for_tables(tmp_path, mount, with_torch):
+    corpus = Corpus(shards=300, per_shard=6, mean_tokens=20)
+    path = mount(corpus.write(tmp_path / "data", compression=None)) / "shuffled/seed=1,window=300"
+    no_room = "from mdsfs_loader import connection; connection._MAX_HELD_BYTES = 2000"
+    few_files = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (450, 450))"
+    for size, setup in (900, ""), (7, no_room), (7, few_files):
+        found, _, files = with_torch(read, path, size, setup=setup)
+        assert_whole(found, corpus)
+        assert not files
+
+
+def test_shards_that_were_left_behind_are_unmapped_and_closed(data, mount, with_torch):
+    def run(path):
+        import os
+        from pathlib import Path
+
+        from mdsfs_loader import Loader, direct
+
+        def mapped():
+            return Path("/proc/self/maps").read_text().count(".shard")
+
+        direct._ROWS_ASKED, before = 80, len(os.listdir("/proc/self/fd"))
+        counts = [(mapped(), batch) for batch in Loader(path, 8)]
+        return max(n for n, _ in counts), mapped(), len(os.listdir("/proc/self/fd")) - before
+
+    most, *left = with_torch(run, mount(data) / "shuffled/seed=3,window=2")
+    assert 2 <= most <= 4
+    assert left == [0, 0]
+
+
+def test_a_failed_download_is_reported_at_its_batch(data, tmp_path, mount, with_torch):
+    def run(path):
+        from mdsfs_loader import Loader
+
+        batches = iter(Loader(path, 8))
+        given = [next(batches) for _ in range(15)]
+        try:
+            next(batches)
+        except OSError as error:
+            return given[-1]["__index__"][-1].item(), str(error)
+
+    shutil.copytree(data, tmp_path / "data")
+    (tmp_path / "data/shard.00001.mds.zstd").unlink()
+    last, message = with_torch(run, mount(tmp_path / "data") / "")
+    assert last == CORPUS.per_shard - 1
+    assert "0000000015.safetensors" in message and "shard.00001" in message
 
 
 def test_it_does_not_trust_a_socket_that_lacks_the_secret(data, mount, with_torch):
@@ -86,9 +161,9 @@ def test_it_does_not_trust_a_socket_that_lacks_the_secret(data, mount, with_torc
         redeem = DirectAccess.redeem
         DirectAccess.redeem = lambda *given: (redeem(*given)[0], b"0" * 32)
     """
-    found, direct = with_torch(read, mount(data, patch=patch) / PLAN)
+    found, direct, files = with_torch(read, mount(data, patch=patch) / PLAN)
     assert_whole(found)
-    assert not direct
+    assert (direct, files) == (False, BATCHES)
 
 
 @pytest.mark.parametrize(
@@ -109,9 +184,9 @@ def test_batches_stay_right_through_trouble(data, mount, mdsfs, with_torch, comm
     mounted = mount(data)
     mdsfs("warm", data, cache_dir=mounted.cache_dir)
     command = command.format(mount=mounted, cache=mounted.cache_dir, mdsfs=MDSFS)
-    found, direct = with_torch(read, mounted / PLAN, command=command, at=[40])
+    found, direct, files = with_torch(read, mounted / PLAN, command=command, at=[40])
     assert_whole(found)
-    assert direct
+    assert direct and files < 20
 
 
 @pytest.mark.parametrize("trouble", ["a report times out", "an answer loses its descriptors"])
@@ -119,25 +194,25 @@ def test_a_failed_report_costs_no_batch_and_no_wait(data, mount, mdsfs, with_tor
     def run(path, trouble):
         import socket
 
-        from mdsfs_loader import Loader, direct
+        from mdsfs_loader import Loader, connection, direct
 
-        direct._ROWS_ASKED, direct._REPORT_SECONDS = 400, -1
-        report, receive, waits = direct._Connection._report, direct._Connection._receive, []
+        direct._ROWS_ASKED, connection._REPORT_SECONDS = 400, -1
+        report, receive, waits = connection.Connection._report, connection.Connection._receive, []
 
         def time_out(*_):
             raise TimeoutError
 
         def fail_once(self):
-            direct._Connection._report = report
+            connection.Connection._report = report
             if trouble == "a report times out":
                 socket.socket.send = time_out
             else:
                 self._readable.poll()
-                direct._MAX_DESCRIPTORS = 1
+                connection._MAX_DESCRIPTORS = 0
             try:
                 report(self)
             finally:
-                socket.socket.send, direct._MAX_DESCRIPTORS = socket.SocketType.send, 253
+                socket.socket.send, connection._MAX_DESCRIPTORS = socket.SocketType.send, 253
 
         def note_waits(self):
             try:
@@ -146,7 +221,7 @@ def test_a_failed_report_costs_no_batch_and_no_wait(data, mount, mdsfs, with_tor
                 waits.append(error)
                 raise
 
-        direct._Connection._report, direct._Connection._receive = fail_once, note_waits
+        connection.Connection._report, connection.Connection._receive = fail_once, note_waits
         return [n for batch in Loader(path, 8) for n in batch["__index__"].tolist()], waits
 
     mounted = mount(data)
@@ -179,15 +254,15 @@ def test_a_list_that_is_read_directly_counts_as_used(data, mount, with_torch, tm
 def test_a_cache_of_two_windows_fetches_each_shard_once(data, faulty, mount, with_torch):
     store, largest = faulty(data), max(entry["raw_data"]["bytes"] for entry in read_index(data))
     mounted = mount(store, cache_size=4 * largest + 100_000)
-    found, direct = with_torch(read, mounted / "shuffled/seed=3,window=2")
+    found, _, files = with_torch(read, mounted / "shuffled/seed=3,window=2")
     assert_whole(found)
-    assert direct
+    assert not files
     assert len(store.gets()) == CORPUS.shards
 
 
 def test_a_cache_of_one_shard_still_gives_every_byte(data, mount, with_torch):
     largest = max(entry["raw_data"]["bytes"] for entry in read_index(data))
-    found, _ = with_torch(read, mount(data, cache_size=largest + 50_000) / PLAN, 64)
+    found, *_ = with_torch(read, mount(data, cache_size=largest + 50_000) / PLAN, 64)
     assert_whole(found)
 
 

@@ -53,7 +53,7 @@ def corpus(mdsfs, module_mount, tmp_path_factory):
 
 def test_every_block_of_the_guide_is_under_a_heading_that_a_test_runs():
     headings = ["The loader", "A torchrun loop", "A validation loss for each source"]
-    headings += ["When the loss spikes", "Hugging Face's Trainer", "Lightning"]
+    headings += ["When the loss spikes", "Hugging Face's Trainer", "Lightning", "JAX"]
     headings += [
         "Images, with latents from a second mount",
         "Batching by length",

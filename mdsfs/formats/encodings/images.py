@@ -5,67 +5,35 @@ import struct
 from functools import lru_cache
 from itertools import accumulate
 
-import numpy as np
-
 from mdsfs.errors import MalformedError
+from mdsfs.formats.decoders import LONGEST_PIXELS_HEADER, decode_pixels, parse_pixels_header
 from mdsfs.formats.encodings.arrays import reader_of
 from mdsfs.formats.encodings.npy import npy_header
 from mdsfs.formats.encodings.plain import RawBytes, Rendered, require_header
 from mdsfs.formats.limits import MAX_LIST_ITEMS, MAX_SHARD_BYTES
 from mdsfs.formats.model import Read
 
-# For each of Pillow's modes: the dtype and the trailing axis that `np.asarray(image)` has.
-_MODES: dict[bytes, tuple[str, tuple[int, ...]]] = {
-    b"1": ("|b1", ()),
-    **dict.fromkeys((b"L", b"P"), ("|u1", ())),
-    **dict.fromkeys((b"LA", b"La", b"PA"), ("|u1", (2,))),
-    **dict.fromkeys((b"RGB", b"YCbCr", b"LAB", b"HSV", b"BGR;24"), ("|u1", (3,))),
-    **dict.fromkeys((b"RGBA", b"RGBa", b"RGBX", b"CMYK"), ("|u1", (4,))),
-    **dict.fromkeys((b"I;16", b"I;16L", b"I;16N"), ("<u2", ())),
-    b"I;16B": (">u2", ()),
-    b"I": ("<i4", ()),
-    b"F": ("<f4", ()),
-}
-_PIXELS_HEAD = struct.Struct("<III")
-_LONGEST_MODE = max(map(len, _MODES))
 _TAR_BLOCK = 512
+
+_npy_header = lru_cache(maxsize=1024)(npy_header)
 
 
 class Pixels(Rendered):
-    """u32 width, u32 height, u32 length of the mode; the mode; the rows of pixels.
-
-    Mode `1` packs eight pixels into a byte, and starts each row on a new byte.
-    """
-
     def __init__(self, name: str) -> None:
         super().__init__(name, "npy")
 
-    def _parse_header(self, read: Read, start: int, size: int) -> tuple[int, int, bytes]:
-        head = read(start, min(size, _PIXELS_HEAD.size + _LONGEST_MODE))
-        require_header(size, _PIXELS_HEAD.size, "an image")
-        width, height, length = _PIXELS_HEAD.unpack_from(head)
-        mode = head[_PIXELS_HEAD.size :][:length]
-        if len(mode) != length or mode not in _MODES:
-            raise MalformedError(f"its image mode, {mode!r}, is unknown")
-        if size != (expected := _pixel_sizes(width, height, mode)[0]):
-            raise MalformedError(
-                f"it has {size} bytes, but a {width} by {height} image of mode {mode.decode()} "
-                f"takes {expected}"
-            )
-        return width, height, mode
-
     def measure(self, read: Read, start: int, size: int) -> int:
-        return _check_file_size(_pixel_sizes(*self._parse_header(read, start, size))[1])
+        try:
+            head = read(start, min(size, LONGEST_PIXELS_HEADER))
+            dtype, shape, _ = parse_pixels_header(head, size)
+        except ValueError as error:
+            raise MalformedError(str(error)) from None
+        return _check_file_size(len(_npy_header(dtype, shape)) + math.prod(shape) * dtype.itemsize)
 
     def render(self, stored: bytes) -> bytes:
-        width, height, mode = self._parse_header(reader_of(stored), 0, len(stored))
-        _, file_size, header = _pixel_sizes(width, height, mode)
-        _check_file_size(file_size)
-        pixels = memoryview(stored)[_PIXELS_HEAD.size + len(mode) :]
-        if mode == b"1" and pixels:
-            rows = np.frombuffer(pixels, np.uint8).reshape(height, -1)
-            return header + np.unpackbits(rows, axis=1, count=width).tobytes()
-        return header + pixels
+        self.measure(reader_of(stored), 0, len(stored))
+        pixels = decode_pixels(stored)
+        return _npy_header(pixels.dtype, pixels.shape) + pixels.tobytes()
 
 
 class ImageList(Rendered):
@@ -112,17 +80,6 @@ class ImageList(Rendered):
         read = reader_of(stored)
         items = self.items(read, 0, len(stored))
         return b"[%b]" % b",".join(self.item.to_json(read(*item)) for item in items)
-
-
-@lru_cache(maxsize=1024)
-def _pixel_sizes(width: int, height: int, mode: bytes) -> tuple[int, int, bytes]:
-    """Returns an image's stored size, the size of its `.npy` file, and that file's header."""
-    typestr, channels = _MODES[mode]
-    dtype, shape = np.dtype(typestr), (height, width, *channels)
-    header = npy_header(dtype, shape)
-    unpacked = math.prod(shape) * dtype.itemsize
-    packed = height * ((width + 7) // 8) if mode == b"1" else unpacked
-    return _PIXELS_HEAD.size + len(mode) + packed, len(header) + unpacked, header
 
 
 def _check_file_size(file_size: int) -> int:

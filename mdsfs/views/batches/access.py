@@ -17,7 +17,7 @@ from mdsfs.views.nodes import Live
 from mdsfs.views.order import Order
 
 FILE_NAME = ".direct"
-PROTOCOL = 1
+PROTOCOL = 2
 """The version of all that direct/protocol.py describes. A loader that knows another reads files."""
 
 _MAX_UNUSED = 16_384

@@ -6,9 +6,10 @@ from functools import partial
 from mdsfs.errors import BadNameError
 from mdsfs.plans.names import parse_count, parse_pairs
 from mdsfs.views.batches.access import FILE_NAME, BatchSource
+from mdsfs.views.batches.columns_file import COLUMNS_FILE, describe_columns
 from mdsfs.views.batches.maker import Batch, BatchMaker
 from mdsfs.views.dataset_view import DatasetView
-from mdsfs.views.nodes import File, Folder, Naming, Series
+from mdsfs.views.nodes import File, Folder, Lazy, Naming, Node, Series
 from mdsfs.views.order import Order, waiting_at
 from mdsfs.views.pieces import MAX_DESCRIBED_PIECES, Extent, FileRun
 
@@ -54,8 +55,12 @@ def _sized_folder(maker: BatchMaker, view: DatasetView, order: Order, name: str)
             f"a batch of average samples has at most {MAX_MEAN_BYTES >> 30} GiB: here, that is "
             f"{MAX_MEAN_BYTES * view.count // raw_size} samples"
         )
-    direct = maker.access.file(BatchSource(view, order, maker.columns(view, shapes), size))
-    return Folder(series=_Batches(maker, view, order, size, shapes), unlisted={FILE_NAME: direct})
+    columns = maker.columns(view, shapes)
+    unlisted: dict[str, Node] = {
+        FILE_NAME: maker.access.file(BatchSource(view, order, columns, size)),
+        COLUMNS_FILE: Lazy(partial(describe_columns, view, columns)),
+    }
+    return Folder(series=_Batches(maker, view, order, size, shapes), unlisted=unlisted)
 
 
 class _Batches(Series):

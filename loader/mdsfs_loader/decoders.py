@@ -1,0 +1,1 @@
+../../mdsfs/formats/decoders.py
