@@ -44,7 +44,8 @@ def list_cache(root: Path) -> list[CachedSource]:
 def clear_cache(root: Path) -> int:
     """Removes the shards and indexes, and tells how many bytes that freed.
 
-    Scans and downloads under way stay. A live mount fetches again what it needs.
+    What `mdsfs scan` made stays, as do downloads under way.
+    A live mount fetches again what it needs.
     """
     freed = 0
     folder = CacheFolder(root, Counters())
@@ -57,7 +58,9 @@ def clear_cache(root: Path) -> int:
                     with open_private(path, os.O_RDWR) as file:
                         freed += on_disk(status.st_size)
                         folder.remove(ledger, file, path.name)
-                for path in folder.path.glob(SAVED_SOURCES):
+                # Release 0.3.0 kept a copy of a converted dataset's scan outside the budget.
+                copies = folder.path.glob("scans/*.converted*")
+                for path in [*folder.path.glob(SAVED_SOURCES), *copies]:
                     freed += on_disk(path.stat().st_size)
                     path.unlink()
         finally:

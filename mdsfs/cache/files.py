@@ -12,6 +12,8 @@ FORMAT_FOLDER = "v1"
 SHARD_FILE = re.compile(r"([0-9a-f]{32})-(\d{6})(|-[0-9a-f]{16})\.(?:shard|part)")
 PARQUET_PREFIX = b"parq".hex()
 """Starts the part of a Parquet file's name that in a shard's name is its source's version."""
+SCAN_PREFIX = b"scan".hex()
+"""Likewise, for a block of a scan or of a key index."""
 
 FileIdentity = tuple[int, int, int]
 """The inode, the size and the mtime. While they stay the same, so do the bytes."""

@@ -5,9 +5,10 @@
     v1/shards/VERSION-N.shard   a checked shard; its atime is its last use; a shared flock pins it
     v1/shards/VERSION-N-V.shard the same, if it was converted in the way that V is a hash of
     v1/shards/VERSION-N.part    a download, at its final size; its owner holds an exclusive flock
+    v1/shards/PREFIX...         a Parquet file or a block of a scan: see derived.py
     v1/sources/HASH.source      what --offline needs of one SOURCE
     v1/decrypted/               see decrypted.py
-    v1/scans/, v1/counts/       outside the budget
+    v1/scans/, v1/counts/       what `mdsfs scan` made, and token counts; outside the budget
 
 The files are the truth, and the ledger only saves counting them. It is raised before a file grows
 and lowered after one is removed, so a crash can only leave it too high.

@@ -31,10 +31,10 @@ def list_sources(options: Options) -> None:
 
 
 def _describe_unnamed(version: str) -> str:
-    from mdsfs.cache.files import PARQUET_PREFIX
+    from mdsfs.cache.files import PARQUET_PREFIX, SCAN_PREFIX
 
-    is_parquet = version.startswith(PARQUET_PREFIX)
-    return "(Parquet files)" if is_parquet else "(a version that has been replaced)"
+    kinds = {PARQUET_PREFIX: "(Parquet files)", SCAN_PREFIX: "(blocks of a scan)"}
+    return kinds.get(version[: len(SCAN_PREFIX)], "(a version that has been replaced)")
 
 
 @command("clear", "mdsfs cache clear")
@@ -42,7 +42,7 @@ def _describe_unnamed(version: str) -> str:
 def clear(options: Options) -> None:
     """Delete the cached shards and indexes.
 
-    Scans stay, and a live mount fetches again what it needs.
+    What `mdsfs scan` made stays, and a live mount fetches again what it needs.
     """
     from mdsfs.cache.contents import clear_cache
 

@@ -24,7 +24,7 @@ _READERS = {
 def info(sources: Sequence[str], as_json: bool, options: Options) -> None:
     """Describe a dataset. Only its index is read."""
     from mdsfs.cache.space import smallest_budget
-    from mdsfs.scan.live import peek_scan
+    from mdsfs.scan.finding import peek_scan
     from mdsfs.shards.versions.choice import read_dataset
     from mdsfs.views.summary import describe
     from mdsfs.views.tokens.folder import describe_tokens

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ import click
 from mdsfs.cli.flags import command, sources_argument, with_options
 from mdsfs.cli.output import say
 from mdsfs.cli.running import run_on_shards, visit_shards
-from mdsfs.errors import CacheError, MdsfsError, UsageError
+from mdsfs.errors import CacheError, DamagedError, MdsfsError, UsageError
 from mdsfs.options import Options
 from mdsfs.watch.wording import counted, size_text
 
@@ -43,8 +44,6 @@ def warm(sources: Sequence[str], span: str, options: Options) -> None:
 async def _warm(start: int, stop: int | None, opened: "OpenDataset", shards: "Shards") -> None:
     from mdsfs.cache.contents import list_cache
     from mdsfs.dataset.source import is_in_place
-    from mdsfs.scan.converted import is_converted
-    from mdsfs.scan.live import LiveScan
 
     dataset = opened.dataset
     if not opened.options.keep_decrypted and any(s.index.is_encrypted for s in dataset.sources):
@@ -59,13 +58,17 @@ async def _warm(start: int, stop: int | None, opened: "OpenDataset", shards: "Sh
     wanted = [k for k in range(start, stop or dataset.num_shards) if dataset.samples[k]]
     total = counted(len(wanted), "shard")
     cached = [k for k in wanted if not is_in_place(dataset.source_of(k), dataset.entry(k))]
-    need = _room_for(opened, cached)
-    if need > opened.cache.budget:
-        raise CacheError(
-            f"{total} cannot fit: that takes {size_text(need)}, and the cache's limit is "
-            f"{size_text(opened.cache.budget)}. Give --cache-size {-(-need // 1024)}K or more, "
-            "or fewer with --shards A:B"
-        )
+
+    def check_room(need: int) -> None:
+        if need > opened.cache.budget:
+            raise CacheError(
+                f"{total} cannot fit: that takes {size_text(need)}, and the cache's limit is "
+                f"{size_text(opened.cache.budget)}. Give --cache-size {-(-need // 1024)}K or more, "
+                "or fewer with --shards A:B"
+            )
+
+    check_room(need := _room_for(opened, cached))
+    check_room(need + await _fetch_scan(opened, wanted, with_keys=(start, stop) == (0, None)))
 
     async def fetch(number: int) -> None:
         await shards.use(number, lambda shard: None, whole=True)
@@ -73,9 +76,6 @@ async def _warm(start: int, stop: int | None, opened: "OpenDataset", shards: "Sh
 
     if bad := await visit_shards(opened, "warming", wanted, fetch):
         raise MdsfsError(f"{bad:,} of {total} could not be fetched; the others are in the cache")
-    if is_converted(dataset):
-        # This keeps what lies beside the index, so that a mount can pack under --offline too.
-        await LiveScan(opened, "mdsfs scan").current()
     versions = {source.version for source in dataset.sources}
     held = sum(s.cached_shards for s in list_cache(opened.cache.root) if s.version in versions)
     if opened.counters.evictions and held < len(cached):
@@ -84,6 +84,22 @@ async def _warm(start: int, stop: int | None, opened: "OpenDataset", shards: "Sh
             "suggests. Raise --cache-size"
         )
     say(f"{total} ready; downloaded {size_text(opened.counters.downloaded_bytes)}")
+
+
+async def _fetch_scan(opened: "OpenDataset", wanted: Sequence[int], *, with_keys: bool) -> int:
+    """Caches what --offline needs of the scan, and returns the room that it takes."""
+    from mdsfs.scan.live import load_scan
+    from mdsfs.scan.live_keys import LiveKeys
+    from mdsfs.shards.retry import in_thread
+
+    scans = await load_scan(opened)
+    if (scan := await scans.current()) is not None:
+        with suppress(DamagedError):  # It is logged, and the shards can be read without it.
+            for number in wanted:
+                await in_thread(partial(scan.fetch, number))
+        if with_keys:
+            await LiveKeys(opened, scans).fetch()
+    return sum(scans.files.kept.values())
 
 
 def _room_for(opened: "OpenDataset", wanted: Sequence[int]) -> int:

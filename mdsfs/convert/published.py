@@ -6,20 +6,24 @@ This is a stored format: docs/convert.md describes it.
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from mdsfs.convert.inputs.model import Input, Member, digest
 from mdsfs.convert.output_folder import OutputFolder
 from mdsfs.convert.settings import Settings
 from mdsfs.convert.shards import encodings_of
 from mdsfs.formats import facts
-from mdsfs.formats.facts import Facts, Origin, TokenizerFacts
+from mdsfs.formats.facts import Facts, Origin, ScanTotals, TokenizerFacts
 from mdsfs.formats.index import parse_index
 from mdsfs.options import INDEX_NAME
+from mdsfs.scan.beside_index import Contents, add_up, stated_totals
+from mdsfs.scan.file_format import ScanError
 
 Entry = dict[str, Any]
 
@@ -117,8 +121,13 @@ class Published:
             found |= dict(line.split() for line in content.decode().splitlines())
         return found
 
-    def extended(self, finished: Finished, added: Addition, scans: Sequence[str]) -> bytes:
-        """The next index. Raises `DatasetError` if it would not mount."""
+    def extended(
+        self, finished: Finished, added: Addition, scans: Sequence[str], records: Contents
+    ) -> bytes:
+        """The next index. Raises `DatasetError` if it would not mount.
+
+        `records` are those of the new shards, in the last of `scans`.
+        """
         earlier, total = self.about.inputs, sum(shard["samples"] for shard in self.shards)
         if sum(origin.samples for origin in earlier) != total:
             earlier = (Origin(None, total),)
@@ -133,10 +142,18 @@ class Published:
             scans=tuple(dict.fromkeys([*self.about.scans, *scans])),
             conversions=(*self.about.conversions, finished),
         )
-        changed = {"shards": [*self.shards, *added.shards], "mdsfs": msgspec.to_builtins(about)}
-        content = json.dumps(self.index | changed, sort_keys=True).encode()
-        parse_index(content, {})
-        return content
+
+        def encoded(about: About) -> bytes:
+            changed = {"shards": [*self.shards, *added.shards], "mdsfs": msgspec.to_builtins(about)}
+            return json.dumps(self.index | changed, sort_keys=True).encode()
+
+        index = parse_index(encoded(about), {})
+        before = stated_totals(parse_index(self.content, {})) if self.content else None
+        # Earlier shards may have no totals. A mount then reads their records, if they have any.
+        with suppress(ScanError):
+            files = {about.scans.index(scans[-1]): records}
+            about = replace(about, totals=add_up(index, files, before or ScanTotals()))
+        return encoded(about)
 
 
 def section_in_version_1(shard: str) -> int:

@@ -31,6 +31,7 @@ from mdsfs.errors import DeniedError, UsageError
 from mdsfs.formats.facts import TokenizerFacts
 from mdsfs.options import INDEX_NAME
 from mdsfs.scan import beside_index
+from mdsfs.scan.file_format import ScanFile
 
 log = logging.getLogger(__name__)
 
@@ -185,6 +186,8 @@ class State:
             records=added.records,
         )
         scans = [beside_index.NAME] * self._has_scan_of_version_1 + [scan_name]
+        scan[0].flush()
+        contents = beside_index.Contents.of(ScanFile.of(scan[0], beside_index.MAGIC))
         self._folder.create(scan_name, scan[0])
         self._folder.create(finished.members, members)
         while not self.check_finished():
@@ -197,7 +200,7 @@ class State:
                     "run this command again, to add the rest",
                 )
             self.check_fits(added.types, added.tokenizer)
-            new = self.dataset.extended(finished, added, scans)
+            new = self.dataset.extended(finished, added, scans, contents)
             if old is not None:
                 self._folder.create(kept := f"index.{self.dataset.about.revision}.json", old)
                 if self._folder.read(kept) != old:

@@ -12,6 +12,8 @@ VERSION = 1
 TOKEN_COLUMN = "input_ids"
 """The column that `TokenizerFacts` describe."""
 
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+
 
 class TokenizerFacts(msgspec.Struct, frozen=True):
     name: str
@@ -37,6 +39,31 @@ class Origin(msgspec.Struct, frozen=True):
     samples: int
 
 
+class Tokens(msgspec.Struct, frozen=True):
+    """One token column, of a shard or of the whole dataset."""
+
+    smallest: int | None
+    largest: int | None
+    longest: Count
+    """The most tokens in one value."""
+    malformed: Count | None
+    """The first sample whose value is malformed."""
+
+
+class ScanTotals(msgspec.Struct, frozen=True):
+    """The summary of the files in `Facts.scans`. The lists have an element for each shard."""
+
+    shards: str = ""
+    """The `Index.content_hash` that it holds for."""
+    dtypes: dict[str, str | None] = {}
+    files: list[Count] = []
+    """The place in `Facts.scans` of the file that has the shard's record."""
+    records: list[Count] = []
+    """Where in that file the record starts."""
+    tokens: dict[str, Tokens] = {}
+    token_bytes: dict[str, list[Count]] = {}
+
+
 class Facts(msgspec.Struct, frozen=True):
     version: int = VERSION
     revision: int = 1
@@ -52,6 +79,7 @@ class Facts(msgspec.Struct, frozen=True):
 
     It has that mount's fingerprint, and its content fingerprints joined by commas, or else "".
     """
+    totals: ScanTotals | None = None
 
 
 class _Version(msgspec.Struct):

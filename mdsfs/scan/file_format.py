@@ -24,6 +24,7 @@ import msgspec
 import xxhash
 
 from mdsfs.errors import MdsfsError
+from mdsfs.formats.facts import Count, Tokens
 from mdsfs.formats.model import Read
 
 VERSION = 1
@@ -31,12 +32,12 @@ MAGIC = b"MDSFSCAN"
 KEYS_MAGIC = b"MDSFKEYS"
 END = b"SCAN-END"
 MAX_PARTS = 10_000
+OTHER_VERSION = "is of another version of the dataset"
 
 _OPENING = struct.Struct("<8sI")
 _FRAME = struct.Struct("<QQ")
 _CLOSING = struct.Struct("<Q8s")
 
-Count = Annotated[int, msgspec.Meta(ge=0)]
 T = TypeVar("T")
 
 
@@ -59,17 +60,6 @@ class Header(msgspec.Struct, frozen=True):
     """Each column's element type as the scan saw it, which `--column-dtype` can change."""
     parts: Annotated[int, msgspec.Meta(ge=1, le=MAX_PARTS)] = 1
     """Into how many parts the work was split."""
-
-
-class Tokens(msgspec.Struct, frozen=True):
-    """One token column, of a shard or of the whole dataset."""
-
-    smallest: int | None
-    largest: int | None
-    longest: Count
-    """The most tokens in one value."""
-    malformed: Count | None
-    """The first sample whose value is malformed."""
 
 
 class Notes(msgspec.Struct, frozen=True, omit_defaults=True):

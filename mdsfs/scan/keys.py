@@ -10,7 +10,7 @@ It is a stored format with the layout of a scan file, and docs/scan.md describes
 import hashlib
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 import numpy as np
@@ -18,13 +18,14 @@ import xxhash
 
 from mdsfs.errors import MalformedError
 from mdsfs.formats.columns import folder_name
+from mdsfs.formats.facts import Count
 from mdsfs.formats.model import MALFORMED, ColumnTable, Encoding, Read, Schema, bounds_of
-from mdsfs.scan.file_format import Count, ScanError, ScanFile, frame, frame_size
+from mdsfs.scan.file_format import ScanError, ScanFile, frame, frame_size
 from mdsfs.scan.token_columns import Run
 from mdsfs.shards.shard import OpenShard
 
 HASH_BYTES = 11
-"""So many bits make it safe to count equal hashes as duplicates, even among 10 billion keys."""
+"""So many bits make it safe to count equal hashes as duplicates, even among 100 billion keys."""
 ENTRY_BYTES = 16
 BLOCK_ENTRIES = 256
 NO_KEY = bytes(HASH_BYTES)
@@ -151,10 +152,9 @@ class KeyIndex:
             return sample_of(found)
         return None
 
-    def check(self, reached: Callable[[int], None]) -> None:
-        """Checks every frame of entries, and reports its offset."""
+    def check(self) -> None:
+        """Reads and checks every frame of entries."""
         for column, entries in self.summary.entries.items():
             start = self._starts[column]
             for _ in range(0, entries, BLOCK_ENTRIES):
-                reached(start)
                 start += frame_size(len(self._file.payload(start)))

@@ -1,50 +1,42 @@
 """The scan of a running mount, which may be finished only after the mount has started."""
 
-import itertools
 import logging
 import math
-import os
 import shlex
-import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import msgspec
 import trio
 
-from mdsfs.cache.folder import CacheFolder
-from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import ChangedError, MdsfsError, MissingError, TryAgainError
 from mdsfs.formats.model import Read
+from mdsfs.once import Once
 from mdsfs.options import DECLARED, Options, flag_of
-from mdsfs.scan import converted
-from mdsfs.scan.file_format import ScanError, ScanFile, Summary
-from mdsfs.scan.location import (
-    ScanLocation,
-    cached_path,
-    of_any_version,
-    scan_path,
-    shared_location,
-)
-from mdsfs.scan.reader import OTHER_VERSION, Scan, checked_summary
+from mdsfs.scan.beside_index import is_converted
+from mdsfs.scan.file_format import OTHER_VERSION, ScanError
+from mdsfs.scan.finding import converted_outline, has_totals, open_scan, outline_of
+from mdsfs.scan.location import of_any_version
+from mdsfs.scan.reader import Outline, Scan
+from mdsfs.scan.stored import NotCachedError, StoredFiles, Version, first_found
 from mdsfs.shards.opening import OpenDataset
-from mdsfs.shards.retry import in_thread, retry_in_thread
+from mdsfs.shards.retry import in_thread
 from mdsfs.shards.shard import OpenShard
 from mdsfs.stores.urls import public_name
-from mdsfs.watch.counters import Counters
 from mdsfs.watch.wording import without_secrets
 
 log = logging.getLogger(__name__)
 
 _BRIEF_SECONDS = 1.0
-_SHOWN_SOURCES = 5
-_TAGS_KEY = "scan tags"
+_RECORD_SECONDS = 5.0
+"""How long a `stat` waits for a shard's record, before it fetches the shard instead."""
+_FETCH_PAUSE_SECONDS = 60.0
 _REJOIN_SECONDS = 10.0
-_MAX_PEEKED_SAMPLES = 5_000_000
-"""What lies beside a converted index has no summary, so `info` would have to download it all."""
+_SHOWN_SOURCES = 5
+_OUTLINE_KEY = "scan outline"
+_BESIDE_INDEX = "index.*.mdsfs-scan"
 
 
 class LiveScan:
@@ -54,35 +46,35 @@ class LiveScan:
         self.now: Scan | None = None
         self.command = command
         """The command line that would make the scan, for messages."""
+        self.files = StoredFiles(
+            opened.dataset, opened.options, opened.counters, opened.cache, opened.journal
+        )
         self._opened = opened
+        self._places = self.files.places()
         self._looking = trio.Lock()
         self._last_look = -math.inf
-        self._last_file: tuple[int, int] | None = None
+        self._last_file: Version | None = None
         self._lock = threading.Lock()
         self._served_tags: dict[int, str] = {}
         self._scanned_tags: Sequence[str] | None = None
-        """They outlive a scan that gets damaged, since the kernel keeps the sizes that it gave."""
-        self._is_converted = converted.is_converted(opened.dataset)
-        self._next_join = -math.inf
+        self._is_converted = is_converted(opened.dataset)
+        self._next_join = self._next_fetch = -math.inf
+        self._fetching = Once()
 
     async def start(self) -> None:
         """Raises if the store of --scan-file fails. A restart keeps the scan that was in use."""
-        journal = self._opened.journal
+        opened, journal = self._opened, self._opened.journal
         if journal is None or (advice := journal.items().get("scan")) is None:
-            await self._look()
+            await in_thread(self._look)
+            if self.now is None and self._is_converted and has_totals(opened.dataset):
+                await self._join_converted()
             self._save_advice()
             return
         if advice:
-            self._opened.counters.advice["scan"] = advice.decode()
-        if (fd := journal.files().get("scan")) is None:
-            return
-        try:
-            with open(fd, "rb", 0, closefd=False) as file:
-                self._use(Scan(ScanFile.of(file), self._opened.dataset))
-        except (ScanError, OSError) as error:
-            self._advise(str(cached_path(self._opened)), str(error))
-            if tags := journal.items().get(_TAGS_KEY):
-                self._scanned_tags = msgspec.msgpack.decode(tags, type=list[str])
+            opened.counters.advice["scan"] = advice.decode()
+        if packed := journal.items().get(_OUTLINE_KEY):
+            outline = msgspec.msgpack.decode(packed, type=Outline)
+            self._use(open_scan(outline, self.files, opened.dataset))
 
     async def current(self) -> Scan | None:
         """Returns the scan, after looking for one if the mount has none or an imperfect one."""
@@ -92,10 +84,10 @@ class LiveScan:
                 if self._last_look <= asked and self._could_improve():
                     self._last_look = trio.current_time()
                     try:
-                        await self._look()
+                        await in_thread(self._look)
                     except (MdsfsError, OSError) as error:
                         log.warning("cannot look for a scan: %s", error)
-                    if self._is_converted and (self.now is None or self.now.damaged):
+                    if self._is_converted and self.now is None:
                         await self._join_converted()
                     self._save_advice()
         return self.now
@@ -115,6 +107,16 @@ class LiveScan:
             nursery.start_soon(look)
             with trio.move_on_after(_BRIEF_SECONDS):
                 await done.wait()
+
+    async def fetch_briefly(self, shard: int) -> None:
+        """Lets `sizes_now` answer for a shard, unless the scan's store is slow or failing."""
+        if (scan := self.now) is None or trio.current_time() < self._next_fetch:
+            return
+        with trio.move_on_after(_RECORD_SECONDS), suppress(MdsfsError):
+            fetch = partial(in_thread, partial(scan.fetch, shard))
+            await self._fetching.get(shard, lambda: None, fetch)
+            return
+        self._next_fetch = trio.current_time() + _FETCH_PAUSE_SECONDS
 
     def tag(self, shard: int) -> str:
         """The tag that a shard must have, if any. A local one's changes when it is copied."""
@@ -141,73 +143,65 @@ class LiveScan:
         return self.now is None or bool(self.now.differing or self.now.damaged or lacks_tags)
 
     async def _join_converted(self) -> None:
-        """It waits until a scan is wanted, so that it can neither delay nor fail the mount."""
+        """Unless the indexes have totals, it waits until a scan is wanted, since it reads much."""
         if (began := trio.current_time()) < self._next_join:
             return
-        dataset, path = self._opened.dataset, cached_path(self._opened).with_suffix(".converted")
-        steps = itertools.count(1)
+        dataset, retyped = self._opened.dataset, self._opened.options.column_dtype
         try:
-            await self._opened.request(
-                lambda reached: converted.keep_joined(path, dataset, lambda: reached(next(steps)))
+            await in_thread(
+                lambda: self._take_up(
+                    converted_outline(self.files, dataset, retyped), _BESIDE_INDEX
+                )
             )
-            await in_thread(partial(self._take_up, path, str(path)))
-        except (MdsfsError, OSError) as error:
+        except MdsfsError as error:
             problem = str(error) if isinstance(error, ScanError) else f"cannot be read ({error})"
-            self._advise("index.*.mdsfs-scan", problem)
+            self._advise(_BESIDE_INDEX, problem)
             if not isinstance(error, TryAgainError):
                 # It may be copied there later. A large, stale one must not be fetched all the time.
                 now = trio.current_time()
                 self._next_join = now + _REJOIN_SECONDS * (1 + now - began)
 
-    async def _look(self) -> None:
-        opened, path = self._opened, cached_path(self._opened)
-        shared, url = await in_thread(partial(shared_location, opened.options)), str(path)
+    def _look(self) -> None:
+        url, stored = self._places[0].url, None
         try:
-            if shared is not None:
-                url = shared.url
-                # A copy, so that no later read waits for a network or meets a replaced file.
-                await opened.request(partial(_copy, shared, path, opened.dataset))
-            await in_thread(partial(self._take_up, path, url))
-        except (MissingError, FileNotFoundError):
-            if shared is not None:
-                self._advise(url, "does not exist")
-            elif opened.options.scan_file:
-                self._advise(without_secrets(opened.options.scan_file), "is not in the cache")
-            elif others := await in_thread(partial(of_any_version, opened)):
-                self._advise(str(others[0]), OTHER_VERSION)
+            stored = first_found(self._places)
+            if stored.version != self._last_file:
+                self._take_up(outline_of(stored, self._opened.dataset), stored.url)
         except ScanError as error:
-            self._advise(url, str(error))
+            self._advise(stored.url if stored else url, str(error))
+        except NotCachedError:
+            return self._advise(url, "is not in the cache", remedy="run `mdsfs warm` with it")
+        except MissingError:
+            if self._opened.options.scan_file:
+                self._advise(url, "does not exist")
+            elif self.now is None and (others := of_any_version(self._opened)):
+                self._advise(str(others[0]), OTHER_VERSION)
+        self._last_file = stored.version if stored else None
+        return None
 
-    def _take_up(self, path: Path, url: str) -> None:
-        with path.open("rb", 0) as file:
-            status = os.fstat(file.fileno())
-            if self._last_file == (status.st_ino, status.st_mtime_ns):
+    def _take_up(self, outline: Outline, url: str) -> None:
+        scan = open_scan(outline, self.files, self._opened.dataset)
+        with self._lock:
+            if (changed := self._first_disagreement(scan)) is not None:
+                problem = f"saw another version of shard {changed} than this mount did"
+                return self._advise(url, problem, remedy="mount again")
+            if self.now is not None and not scan.differing <= self.now.differing:
                 return None
-            scan = Scan(ScanFile.of(file), self._opened.dataset)
-            self._last_file = status.st_ino, status.st_mtime_ns
-            with self._lock:
-                if (changed := self._first_disagreement(scan)) is not None:
-                    problem = f"saw another version of shard {changed} than this mount did"
-                    return self._advise(url, problem, remedy="mount again")
-                if self.now is not None and not scan.differing <= self.now.differing:
-                    return None
-                if self._opened.journal is not None:
-                    self._opened.journal.put_file("scan", file.fileno())
-                self._use(scan)
+            if self._opened.journal is not None:
+                self._opened.journal.put(_OUTLINE_KEY, msgspec.msgpack.encode(outline))
+                self.files.hand_on(outline.url)
+            self._use(scan)
         if scan.differing:
             names = ", ".join(map(repr, sorted(scan.differing)))
             self._advise(url, "was made with another --column-dtype", f" for {names}")
         else:
-            self._opened.counters.advice.pop("scan", None)
+            self._set_advice("")
         return None
 
     def _use(self, scan: Scan) -> None:
-        self.now, journal = scan, self._opened.journal
-        if self._is_converted and not any(scan.tags):
-            return
-        self._scanned_tags = scan.tags
-        if journal is not None and _TAGS_KEY not in journal.items():
-            journal.put(_TAGS_KEY, msgspec.msgpack.encode(scan.tags))
+        self.now, scan.report = scan, self._set_advice
+        if any(scan.tags) or not self._is_converted:
+            self._scanned_tags = scan.tags
 
     def _first_disagreement(self, scan: Scan) -> int | None:
         """What a mount has shown must stay true, so a new scan must be of the same shards."""
@@ -217,8 +211,12 @@ class LiveScan:
 
     def _advise(self, url: str, problem: str, scope: str = "", remedy: str = "") -> None:
         remedy = remedy or f"run `{self.command}`"
-        advice = f"the scan at {url!r} {problem}, so it is not used{scope}: {remedy}"
-        if self._opened.counters.advice.get("scan") != advice:
+        self._set_advice(f"the scan at {url!r} {problem}, so it is not used{scope}: {remedy}")
+
+    def _set_advice(self, advice: str) -> None:
+        if not advice:
+            self._opened.counters.advice.pop("scan", None)
+        elif self._opened.counters.advice.get("scan") != advice:
             self._opened.counters.advice["scan"] = advice
             log.warning("%s", advice)
 
@@ -257,45 +255,3 @@ def _scan_command(sources: Sequence[str], options: Options) -> str:
         elif not option.secret or name == "endpoint_url":
             words += [flag_of(name), without_secrets(str(value))]
     return shlex.join(words)
-
-
-async def peek_scan(dataset: Dataset, options: Options) -> Scan | None:
-    """The scan that a mount would use, without copying it. Only its summary is read."""
-    counters = Counters()
-    path = scan_path(CacheFolder(options.cache_dir, counters).path, dataset)
-
-    def peek(reached: object) -> Scan:
-        try:
-            return Scan((shared_location(options) or ScanLocation.local(path)).peek(), dataset)
-        except (MissingError, ScanError):
-            if dataset.num_samples > _MAX_PEEKED_SAMPLES or not converted.is_converted(dataset):
-                raise
-        with tempfile.TemporaryFile() as file:
-            converted.join(file, dataset, Path(tempfile.gettempdir()), lambda: None)
-            return Scan(ScanFile.of(file), dataset)
-
-    try:
-        return await retry_in_thread(peek, options, counters)
-    except (MissingError, ScanError):
-        return None
-    except MdsfsError as error:
-        log.warning("cannot read the scan: %s", error)
-        return None
-
-
-def _copy(
-    location: ScanLocation, path: Path, dataset: Dataset, reached: Callable[[int], None]
-) -> None:
-    theirs = location.peek()
-    summary = checked_summary(theirs, dataset)
-    with suppress(FileNotFoundError, ScanError), path.open("rb", 0) as file:
-        ours = ScanFile.of(file)
-        if ours.header() == theirs.header() and ours.summary(Summary)[0] == summary:
-            return
-
-    def check(copy: ScanFile) -> None:
-        checked_summary(copy, dataset)
-        for record in copy.records():
-            reached(copy.size + record.stop)
-
-    location.save_as(path, check, reached)

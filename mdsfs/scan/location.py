@@ -1,6 +1,5 @@
 """Where scans are kept: in the cache folder, and at `--scan-file`."""
 
-import fcntl
 import json
 import os
 import tempfile
@@ -8,13 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
 
 import xxhash
 
 from mdsfs.cache.folder import cache_failure
 from mdsfs.dataset.joined import Dataset
-from mdsfs.options import Options
 from mdsfs.scan.file_format import KEYS_MAGIC, MAGIC, Header, ScanFile
 from mdsfs.shards.opening import OpenDataset
 from mdsfs.stores.local import LocalStore
@@ -71,36 +68,18 @@ class ScanLocation:
 
         return ScanFile(read, info.size or 0, self.magic)
 
-    def _copy_to(self, file: IO[bytes], reached: Callable[[int], None]) -> ScanFile:
-        with self.store.get(self.name, Precondition()) as download:
-            for chunk in download.chunks:
-                file.write(chunk)
-                reached(file.tell())
-        file.flush()
-        return ScanFile.of(file, self.magic)
-
     def open(self, folder: Path, reached: Callable[[int], None]) -> ScanFile:
         """Opens a local file in place. Any other is copied to a nameless file in `folder`."""
         if (path := self.store.local_path(self.name)) is not None:
             with suppress(OSError), path.open("rb", 0) as local:
                 return ScanFile.of(local, self.magic)
         with tempfile.TemporaryFile(dir=folder) as file:
-            return self._copy_to(file, reached)
-
-    def save_as(
-        self, path: Path, check: Callable[[ScanFile], object], reached: Callable[[int], None]
-    ) -> None:
-        """Replaces a file in the cache with a copy of this one, unless `check` raises."""
-        # The copy has a fixed name, so that the next one replaces whatever a killed process leaves.
-        with writing_to(path), path.with_suffix(".copy-lock").open("ab", 0) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            with path.with_suffix(".copy").open("w+b") as copy:
-                try:
-                    check(self._copy_to(copy, reached))
-                    os.fsync(copy.fileno())
-                    os.replace(copy.name, path)
-                finally:
-                    Path(copy.name).unlink(missing_ok=True)
+            with self.store.get(self.name, Precondition()) as download:
+                for chunk in download.chunks:
+                    file.write(chunk)
+                    reached(file.tell())
+            file.flush()
+            return ScanFile.of(file, self.magic)
 
 
 def scan_path(cache: Path, dataset: Dataset) -> Path:
@@ -132,14 +111,6 @@ def location_of(opened: OpenDataset) -> ScanLocation:
     if opened.options.scan_file:
         return ScanLocation(*open_file(opened.options.scan_file, opened.options))
     return ScanLocation.local(cached_path(opened))
-
-
-def shared_location(options: Options) -> ScanLocation | None:
-    """The --scan-file, unless there is none or --offline forbids asking its store."""
-    if not options.scan_file:
-        return None
-    store, name = open_file(options.scan_file, options)
-    return None if options.offline and not store.local_path(name) else ScanLocation(store, name)
 
 
 @contextmanager

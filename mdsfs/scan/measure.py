@@ -1,12 +1,13 @@
 """What a scan learns from one shard."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 from msgspec.structs import replace
 
+from mdsfs.formats.facts import Tokens
 from mdsfs.formats.model import (
     MALFORMED,
     ColumnTable,
@@ -16,7 +17,7 @@ from mdsfs.formats.model import (
     ShardTable,
     bounds_of,
 )
-from mdsfs.scan.file_format import Notes, Tokens, frame
+from mdsfs.scan.file_format import Notes, frame
 from mdsfs.scan.token_columns import Run, token_dtypes
 from mdsfs.shards.shard import OpenShard
 
@@ -75,9 +76,13 @@ def _tokens(
     return found, run.size
 
 
-def combine(shards: Mapping[int, Notes], name: str) -> Tokens:
-    """One token column over all shards."""
-    each = [notes.tokens[name] for notes in shards.values() if name in notes.tokens]
+def shifted(found: Tokens, samples: int) -> Tokens:
+    """The same, for shards that now lie this many samples further on."""
+    return found if found.malformed is None else replace(found, malformed=found.malformed + samples)
+
+
+def combine(each: Sequence[Tokens]) -> Tokens:
+    """One token column over several shards."""
     return Tokens(
         smallest=min((t.smallest for t in each if t.smallest is not None), default=None),
         largest=max((t.largest for t in each if t.largest is not None), default=None),

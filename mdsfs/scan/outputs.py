@@ -105,7 +105,7 @@ class KeysOutput:
         writer.complete(KeySummary(tags_digest(writer.tags()), counts), frames)
 
     def check_ending(self, file: ScanFile) -> None:
-        KeyIndex(file).check(lambda offset: None)
+        KeyIndex(file).check()
 
 
 def check_keys(dataset: Dataset, keys: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from mdsfs.dataset.joined import Dataset
 from mdsfs.formats.model import Schema
 from mdsfs.scan.file_format import Header, Notes, Record, ScanError, ScanFile, frame_size
+from mdsfs.scan.measure import shifted
 from mdsfs.scan.writer import ScanWriter
 
 Tags = Mapping[int, str | None]
@@ -110,20 +111,10 @@ class Reuse:
         return shards if can_renumber and len(record.frames) == size else []
 
     def _renumbered(self, notes: Notes, shard: int) -> Notes:
-        moved = renumbered(notes, shard, int(self._dataset.firsts[shard]))
-        return replace(moved, entry=self._entries[shard])
-
-
-def renumbered(notes: Notes, shard: int, first: int) -> Notes:
-    """The same notes, for a shard that now has this number and this first sample."""
-    shift = 0 if notes.first is None else first - notes.first
-    tokens = {
-        name: found
-        if found.malformed is None
-        else replace(found, malformed=found.malformed + shift)
-        for name, found in notes.tokens.items()
-    }
-    return replace(notes, shard=shard, tokens=tokens, first=first)
+        first = int(self._dataset.firsts[shard])
+        shift = 0 if notes.first is None else first - notes.first
+        tokens = {name: shifted(found, shift) for name, found in notes.tokens.items()}
+        return replace(notes, shard=shard, tokens=tokens, first=first, entry=self._entries[shard])
 
 
 def _unique_tags(file: ScanFile) -> set[str]:

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from mdsfs.dataset.joined import Dataset
 from mdsfs.dataset.source import Source
-from mdsfs.errors import DamagedError
 from mdsfs.formats.encodings.optional import Optional
 from mdsfs.formats.model import MALFORMED, Ints
 from mdsfs.scan.reader import Scan
@@ -50,6 +49,8 @@ class _Tally:
 
 def statistics(dataset: Dataset, scan: Scan | None) -> dict[str, Any]:
     """The figures of each source and of the whole, as docs/inspecting.md lists them."""
+    if scan is not None:
+        scan.open_files(np.flatnonzero(dataset.samples))
     bounds = dataset.first_shards
     spans = [range(start, stop) for start, stop in pairwise(bounds)]
     sources = [
@@ -110,8 +111,7 @@ class _Column:
             tally.samples = samples
         if self._scan is not None and self._dtype is not None:
             for shard in self._holders(shards):
-                notes = self._scan.notes(shard) or _damaged(shard)
-                found = notes.tokens[self._name]
+                found = self._scan.notes(shard).tokens[self._name]
                 ids = [n for n in (*tally.ids, found.smallest, found.largest) if n is not None]
                 tally.ids = [min(ids), max(ids)] if ids else []
         return tally
@@ -148,7 +148,9 @@ class _Column:
     def _lengths(self, shards: range) -> Iterator[Ints]:
         assert self._scan is not None
         for shard in self._holders(shards):
-            sizes = (self._scan.sizes(shard, self._name) or _damaged(shard)).value_sizes
+            found = self._scan.sizes(shard, self._name)
+            assert found is not None
+            sizes = found.value_sizes
             yield sizes[sizes != MALFORMED].astype(np.int64) // self._unit
 
     def _tokens_in_index(self, shards: range) -> int | None:
@@ -157,10 +159,6 @@ class _Column:
             return 0
         counts = self._dataset.source_of(shards.start).index.token_counts
         return None if counts is None or self._dtype is None else int(counts.sum())
-
-
-def _damaged(shard: int) -> NoReturn:
-    raise DamagedError(f"the scan of shard {shard} is damaged: run `mdsfs scan` to repair it")
 
 
 def _percentiles(bins: Ints, lengths: Callable[[], Iterator[Ints]]) -> dict[str, int]:

@@ -59,7 +59,10 @@ class ScanWriter:
         return Summary(
             records=[self._starts[k] for k in shards],
             tags=self.tags(),
-            tokens={name: combine(self.notes, name) for name in token_columns},
+            tokens={
+                name: combine([n.tokens[name] for n in self.notes.values() if name in n.tokens])
+                for name in token_columns
+            },
             token_bytes={
                 name: [self.notes[k].token_bytes.get(name, 0) for k in shards]
                 for name in token_columns

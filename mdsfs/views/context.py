@@ -39,8 +39,10 @@ class Context:
         """Returns the sizes of a column's files in a shard, from its table or from the scan."""
         if (table := self.shards.table_now(shard, hold=False)) is not None:
             return table.columns.get(column)
-        return scan.sizes(shard, column) if (scan := self.scans.now) else None
+        return scan.sizes_now(shard, column) if (scan := self.scans.now) else None
 
-    async def look_for_scan(self) -> None:
-        """Takes up a newly finished scan if that is quick, for work that can do without one."""
+    async def look_for_scan(self, shard: int | None = None) -> None:
+        """Takes up a newly finished scan, and fetches a shard's record, if that is quick."""
         await self.scans.look_briefly(self.nursery)
+        if shard is not None:
+            await self.scans.fetch_briefly(shard)

@@ -44,7 +44,7 @@ class ShardSeries(Series):
 
     async def size(self, shard: int) -> int:
         if self.size_now(shard) is None:
-            await self.context.look_for_scan()
+            await self.context.look_for_scan(shard)
         if (size := self.size_now(shard)) is None:
             await self.extent(shard, 0)
             size = self.size_now(shard)

@@ -15,6 +15,7 @@ import numpy as np
 import zstandard
 from PIL import Image
 
+from mdsfs.formats.facts import Tokens
 from mdsfs.scan import file_format
 from scripts.benchmark.runs import time_command
 from tests.rig.command import run_mdsfs
@@ -188,7 +189,7 @@ class Datasets:
         counts = [entry["samples"] for source in sources for entry in read_index(source)]
         header = file_format.Header(fingerprint, len(counts), {"id": None, "input_ids": "uint32"})
         totals, records = [4 * self.MADE_UP_TOKENS * count for count in counts], [0] * len(counts)
-        tokens = {"input_ids": file_format.Tokens(0, 49_999, 2 * self.MADE_UP_TOKENS, None)}
+        tokens = {"input_ids": Tokens(0, 49_999, 2 * self.MADE_UP_TOKENS, None)}
         with (folder / "scan").open("wb") as file:
             file.write(file_format.encode_opening(header))
             for shard, count in enumerate(counts[:few]):

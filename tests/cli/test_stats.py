@@ -93,7 +93,9 @@ def test_long_values_are_exact_and_memory_does_not_grow_with_the_samples(tmp_pat
         return np.random.default_rng(shard).integers(0, 1 << 31, 10_000).astype(np.uint32)
 
     fake_scan = SimpleNamespace(
-        differing=(), sizes=lambda shard, _: SimpleNamespace(value_sizes=sizes(shard))
+        differing=(),
+        open_files=len,
+        sizes=lambda shard, _: SimpleNamespace(value_sizes=sizes(shard)),
     )
 
     async def measure(opened):

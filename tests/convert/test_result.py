@@ -160,17 +160,17 @@ def test_a_mount_serves_whatever_lies_beside_the_index(
         convert(write(tmp_path / "b.jsonl", ROWS[::-1]), tmp_path / "b", tokenizer=BYTE_TOKENIZER)
         shutil.copy(tmp_path / "b" / about(tmp_path / "b")["scans"][0], beside)
     elif fault == "damaged":
-        beside.write_bytes(beside.read_bytes()[:-1] + b"\xff")
+        beside.write_bytes(beside.read_bytes().replace(b"longest", b"longer!"))
     elif fault == "denied":
         store.inject("denied", name, times=math.inf, method=None)
     with store.hold(name if fault == "stalled" else "nothing"):
         top = mount(store)
         assert top.describe()["num_samples"] == len(ROWS)
         assert np.load(top.sample("input_ids", 9)).tolist() == flat(ROWS[9:10])
-    if fault == "stalled":
         assert packed_tokens(top) == flat(ROWS)
-    else:
-        assert not (top / "packed/length=64").exists()
+    # Unlike fit=cut, this needs more than the totals in the index.
+    assert (top / "packed/length=64,fit=best").exists() == (fault == "stalled")
+    if fault != "stalled":
         wait_until(lambda: "mdsfs-scan" in top.log and "mdsfs scan" in top.log)
 
 

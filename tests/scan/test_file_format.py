@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 import xxhash
 
-from mdsfs.scan.file_format import ScanError, ScanFile, Summary, Tokens
+from mdsfs.formats.facts import Tokens
+from mdsfs.scan.file_format import ScanError, ScanFile, Summary
+from mdsfs.scan.finding import outline_of
 from mdsfs.scan.reader import Scan
+from mdsfs.scan.stored import OwnFile
 from tests.rig.mds import write_index, write_shard
 from tests.views.flat import scan, with_opened
 
@@ -68,7 +71,8 @@ def test_the_fixture_is_still_read(tmp_path):
         with FIXTURE.open("rb") as fixture:
             file = ScanFile.of(fixture)
         opened.dataset.fingerprint = file.header()[0].fingerprint
-        return Scan(file, opened.dataset)
+        stored = OwnFile(FIXTURE).latest()
+        return Scan(outline_of(stored, opened.dataset), [stored], opened.dataset)
 
     found = with_opened(read, write_specimen(tmp_path / "data"), tmp_path / "cache")
 

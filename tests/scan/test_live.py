@@ -147,10 +147,11 @@ def test_a_mount_outlives_its_scan_and_takes_up_a_new_one(damage, tmp_path, moun
         file.write_bytes(DAMAGES[damage](file.read_bytes()))
     m.kill_daemon()
     assert m.value("input_ids", 5).read_bytes() == CORPUS.tokens(5).tobytes()
-    assert str(path) in m.status()["advice"][0] and f"{path}.keys" in m.log
-    assert m.describe()["num_samples"] == 30
+    assert str(path) in m.status()["advice"][0]
+    assert m.describe()["tokens"]["input_ids"]["count"] == CORPUS.lengths.sum()
     with pytest.raises(OSError, match="Input/output"):
         os.readlink(m / "keys/id" / CORPUS.name(2))
+    assert f"{path}.keys" in m.log
 
     scan(data, cache, keys=["id"])
     assert (m / "tokens/input_ids/all.bin").read_bytes() == flat(CORPUS)

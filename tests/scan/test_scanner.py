@@ -195,12 +195,13 @@ def test_damage_gives_no_wrong_size_and_a_new_scan_mends_it(store, cache, tmp_pa
     (tmp_path / "copy").write_bytes(data)
 
     async def check(tree):
-        assert tree.context.scans.now.sizes(7, "input_ids") is None
+        assert tree.context.scans.now.sizes_now(7, "input_ids") is None
         with pytest.raises(DamagedError, match="shard 7"):
             await tree.read("tokens/input_ids/all.idx")
+        assert "is damaged" in tree.context.counters.advice["scan"]
 
     with_tree(check, store, cache)
-    assert "damaged" in with_tree(refusal, store, tmp_path / "b", scan_file=str(tmp_path / "copy"))
+    with_tree(check, store, tmp_path / "b", scan_file=str(tmp_path / "copy"))
     assert scan(store, cache).shards_read == 1
 
 

@@ -8,6 +8,7 @@ import time
 
 import msgspec
 import pytest
+import trio
 
 from mdsfs.errors import ChangedError
 from mdsfs.journal import MemoryJournal
@@ -103,7 +104,7 @@ with Client({store.url!r}, journal, cache_dir=pathlib.Path({str(cache_dir)!r})) 
     assert said.decode() == f"{len(data.raw[0])} False\n"
 
 
-def test_a_scan_stays_in_use_without_its_file(data, faulty, client, journal, cache_dir, tmp_path):
+def test_a_scan_stays_in_use_in_an_outage(data, faulty, client, journal, cache_dir, tmp_path):
     scan(data.folder, tmp_path / "other cache", scan_file=str(tmp_path / "scans/it"))
     scans = faulty(tmp_path / "scans")
     options = {"journal": journal, "scan_file": f"{scans.http_url}/it"}
@@ -112,7 +113,9 @@ def test_a_scan_stays_in_use_without_its_file(data, faulty, client, journal, cac
     shutil.rmtree(cache_dir)
     with scans.outage():
         second = client(data.folder, **options)
-        sizes = second.call(load_scan, second.opened).now.sizes(1, "input_ids").value_sizes
+        found = second.call(load_scan, second.opened).now
+    assert found.token_bounds["input_ids"][-1] == 4 * data.corpus.lengths.sum()
+    sizes = second.call(trio.to_thread.run_sync, found.sizes, 1, "input_ids").value_sizes
     assert sizes.tolist() == [data.corpus.tokens(20 + row).nbytes for row in range(20)]
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from mdsfs.cache.token_counts import load_counts, save_counts
 from mdsfs.dataset.source import Source
-from mdsfs.errors import BadNameError, MdsfsError
+from mdsfs.errors import BadNameError, DamagedError, MdsfsError, MissingError
 from mdsfs.formats.facts import TOKEN_COLUMN, TokenizerFacts
 from mdsfs.formats.model import MALFORMED, Ints
 from mdsfs.once import Once
@@ -23,6 +23,7 @@ from mdsfs.plans.slices import Mask
 from mdsfs.plans.subset import Subset
 from mdsfs.scan.reader import Scan
 from mdsfs.scan.token_columns import encoding_in
+from mdsfs.shards.retry import in_thread
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView
 from mdsfs.views.derived.selected import SelectedView
@@ -120,6 +121,8 @@ class RowCounter:
         if len(shards := np.flatnonzero(tokens == _UNKNOWN)):
 
             def add_up() -> Ints:
+                if scan:
+                    scan.open_files(shards)
                 found = (self._lengths(documents, scan, shard)[0] for shard in shards.tolist())
                 return np.array([lengths.sum(dtype=np.int64) for lengths in found])
 
@@ -170,9 +173,10 @@ class RowCounter:
         async def load_or_count() -> Ints:
             counts = await trio.to_thread.run_sync(load_counts, self._cache_folder, key, length)
             if counts is None:
-                counts = await trio.to_thread.run_sync(
-                    count, abandon_on_cancel=True, limiter=limiter
-                )
+                try:
+                    counts = await in_thread(count, limiter)
+                except (DamagedError, MissingError) as error:
+                    raise BadNameError(str(error)) from None
                 await trio.to_thread.run_sync(save_counts, self._cache_folder, key, counts)
             return counts
 
@@ -183,6 +187,8 @@ class RowCounter:
         self, documents: Documents, packing: Packing, added: Ints, scan: Scan | None, shards: Ints
     ) -> Ints:
         totals = np.zeros((len(Totals._fields), len(shards)), np.int64)
+        if scan:
+            scan.open_files(shards)
 
         def histograms() -> Iterator[Histogram]:
             for place, shard in enumerate(shards.tolist()):
@@ -226,11 +232,10 @@ class RowCounter:
             assert encoding is not None
             if encoding.value_size is not None:
                 sizes = np.full(dataset.samples[shard], encoding.value_size, np.uint32)
-            elif scan and (found := scan.sizes(shard, column)):
-                sizes = found.value_sizes
             else:
-                command = self._scans.command
-                raise BadNameError(f"the scan of shard {shard} is damaged: run `{command}`")
+                found = scan.sizes(shard, column) if scan else None
+                assert found is not None, "`_scan_for` has made sure of the column"
+                sizes = found.value_sizes
             sizes = sizes * kept
             if sizes.max() == MALFORMED:
                 raise BadNameError(

@@ -63,7 +63,7 @@ class SampleFile(File):
     async def size(self) -> int:
         context = self._series.context
         if self.size_now() is None and not context.shards.is_open(self._shard):
-            await context.look_for_scan()
+            await context.look_for_scan(self._shard)
         if (size := self.size_now()) is None:
             with waiting_at(self._series.order, range(self._position, self._position + 1)):
                 size = (await self._wait_for_layout()).size

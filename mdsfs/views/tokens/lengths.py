@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdsfs.dataset.joined import Dataset
-from mdsfs.errors import DamagedError
 from mdsfs.formats.model import Ints, bounds_of
 from mdsfs.scan.reader import Scan
 from mdsfs.scan.token_columns import touched
@@ -39,10 +38,7 @@ class ScannedTokens:
         firsts, bounds = self.dataset.firsts, self.scan.token_bounds[self.column]
         for shard in touched(firsts, start, stop - start):
             first, end = firsts[shard : shard + 2].tolist()
-            if bounds[shard] == bounds[shard + 1]:
-                sizes = np.zeros(end - first, np.uint32)
-            elif found := self.scan.sizes(shard, self.column):
-                sizes = found.value_sizes
-            else:
-                raise DamagedError(f"the scan of shard {shard} is damaged: run `mdsfs scan` again")
+            has_tokens = bounds[shard] < bounds[shard + 1]
+            found = self.scan.sizes(shard, self.column) if has_tokens else None
+            sizes = found.value_sizes if found else np.zeros(end - first, np.uint32)
             yield int(bounds[shard]), sizes, slice(max(start - first, 0), stop - first)

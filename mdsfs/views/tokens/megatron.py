@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from mdsfs.scan.file_format import Tokens
+from mdsfs.formats.facts import Tokens
 from mdsfs.views.computed import ComputedFile, Section
 from mdsfs.views.tokens.lengths import ScannedTokens
 

@@ -88,7 +88,8 @@ class TokenShards(ShardSeries):
 
     def _read_ranges(self, offset: int, size: int, shard: OpenShard) -> bytes:
         """The table would take the whole shard, so the scan tells which rows to ask for."""
-        known = self.context.known_sizes(shard.number, self._column)
+        scan = self.context.scans.now
+        known = scan.sizes(shard.number, self._column) if scan else None
         if known is None:
             raise _disagreement(shard.number)
         bounds, parts = bounds_of(known.value_sizes), []

@@ -95,8 +95,6 @@ class Killer:
             os.truncate(self.scan, self.dice.choice([0, self.dice.randrange(len(self.whole_scan))]))
             self.damages += 1
         elif turn == 1:
-            advice = wait_until(lambda: self.mount.status()["advice"], "advice on the scan", HANG)
-            assert any(str(self.scan) in line for line in advice), advice
             self.scan.with_suffix(".new").write_bytes(self.whole_scan)
             self.scan.with_suffix(".new").replace(self.scan)
             wait_until(lambda: self.mount.describe().get("tokens"), "the restored scan", HANG)
