@@ -29,6 +29,7 @@ _SHARD_SIZES = range(1 << 10, (2 << 30) + 1)
     "mdsfs convert chats.jsonl chats --tokenizer ./my-model --chat messages",
     "mdsfs convert s3://bucket/raw s3://bucket/corpus --map clean:keep_english --part 3/8",
     "mdsfs convert photos.zip photos --files --compression none",
+    "mdsfs convert train.bin corpus --tokens uint16 --eos 50256",
 )
 @click.argument(
     "inputs", metavar="INPUT...", nargs=-1, required=True, type=click.Path(readable=False)
@@ -57,6 +58,18 @@ _SHARD_SIZES = range(1 << 10, (2 << 30) + 1)
     "--special-tokens",
     type=click.Choice(["text", "parse"], case_sensitive=False),
     help="What a special token is that a text spells out. Default: text.",
+)
+@click.option(
+    "--tokens",
+    metavar="DTYPE",
+    type=click.Choice(["uint8", "uint16", "uint32", "int16", "int32", "int64"], False),
+    help="Read flat tokens, such as uint16, and cut them into documents after each --eos.",
+)
+@click.option("--as-text", metavar="A,B", help="Columns of a CSV file that are not numbers.")
+@click.option(
+    "--quotes",
+    type=click.Choice(["parse", "text"], case_sensitive=False),
+    help="Whether quotes in CSV or TSV enclose a cell, or are ordinary text. Default: parse.",
 )
 @click.option("--columns", metavar="A,B", help="Keep only these columns, and the tokens.")
 @click.option(
@@ -93,6 +106,9 @@ def convert(
     tokenizer: str | None,
     text_column: str | None,
     chat: str | None,
+    tokens: str | None,
+    as_text: str | None,
+    quotes: str | None,
     columns: str | None,
     function: str | None,
     files: bool,
@@ -105,19 +121,23 @@ def convert(
     options: Options,
     **settings: str | None,
 ) -> None:
-    """Make an MDS dataset from JSON Lines, Parquet, files or a mount.
+    """Make an MDS dataset from JSON, CSV, Parquet, Arrow, tar, tokens, files or a mount.
 
     Each INPUT is a file, a pattern or a folder, in any store. OUTPUT is a folder or an s3:// URL.
     An interrupted conversion resumes where it stopped.
     """
     from mdsfs.convert import conversion
+    from mdsfs.convert.inputs.model import Hints
     from mdsfs.convert.recipe import Recipe
     from mdsfs.tokenizer import find_tokenizer
 
     number, parts = parse_part(part)
     typed = {name: value for name, value in settings.items() if value is not None}
+    if tokens and (tokenizer is not None or files):
+        raise UsageError("--tokens reads tokens as they are: drop --tokenizer and --files")
+    eos = _stored_eos(typed.pop("eos", None), tokens) if tokenizer is None else None
     _check_together(tokenizer, text_column, chat, files, typed)
-    names = None if columns is None else tuple(filter(None, map(str.strip, columns.split(","))))
+    names = None if columns is None else _names(columns)
     if names == ():
         raise UsageError("--columns names no column")
     path, name = None, ""
@@ -144,6 +164,7 @@ def convert(
         parts=parts,
         append=append,
         typed=typed,
+        hints=Hints(tokens, eos, _names(as_text or ""), quotes),
     )
     outcome = conversion.convert(request, options, partial(byte_progress, "converting"))
     facts = _facts(outcome, options)
@@ -162,6 +183,8 @@ def convert(
         is_parsed = outcome.finished.settings.special_tokens == "parse"
         result = "stored as that token" if is_parsed else "kept as plain text"
         say(f"{counted(spelt, 'record')} spelt out a special token, which was {result}")
+    if mended := facts["records_mended"]:
+        say(f"{counted(mended, 'record')} had half of a surrogate pair, which became U+FFFD")
     say(
         f"{wrote} {outcome.url} is complete, with {counted(facts['num_samples'], 'sample')} in "
         f"{counted(facts['num_shards'], 'shard')} ({size_text(facts['stored_bytes'])})"
@@ -195,6 +218,21 @@ def _check_together(
         raise UsageError("a chat template parses all special tokens: drop --special-tokens text")
 
 
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
+
+
+def _stored_eos(text: str | None, dtype: str | None) -> int | None:
+    """--eos without a tokenizer names the id that the inputs' documents end with already."""
+    if text is None and dtype:
+        raise UsageError("--tokens needs --eos ID, the token that ends a document, or --eos none")
+    if text is None or text.strip().lower() == "none":
+        return None
+    if not text.strip().isdecimal():
+        raise UsageError(f"without --tokenizer, --eos takes a number or none, not {text!r}")
+    return int(text)
+
+
 def _shard_size(text: str) -> int:
     try:
         size = DECLARED["cache_size"].parse(text.strip())
@@ -216,7 +254,7 @@ def _facts(outcome: "Outcome", options: Options) -> dict[str, Any]:
     }
     if outcome.dataset is None:
         return facts
-    from mdsfs.convert.recipe import READ, SPELT
+    from mdsfs.convert.recipe import MENDED, READ, SPELT
 
     shards, finished = outcome.dataset.shards, outcome.finished
     records = finished.records if finished else {}
@@ -224,6 +262,7 @@ def _facts(outcome: "Outcome", options: Options) -> dict[str, Any]:
         "records_in": records.get(READ),
         "samples_out": finished.samples if finished else 0,
         "records_with_special_tokens": records.get(SPELT, 0),
+        "records_mended": records.get(MENDED, 0),
         "num_samples": sum(shard["samples"] for shard in shards),
         "num_shards": len(shards),
         "stored_bytes": sum((s.get("zip_data") or s["raw_data"])["bytes"] for s in shards),

@@ -4,7 +4,7 @@ import dataclasses
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 import xxhash
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from mdsfs.convert import probing
 from mdsfs.convert.gathering import gather
 from mdsfs.convert.inputs.finding import find_inputs, shuffled, without
-from mdsfs.convert.inputs.model import Advance, Input, Reading, digest
+from mdsfs.convert.inputs.model import Advance, Hints, Input, Reading, digest
 from mdsfs.convert.inputs.mounted import Mounted, tokenizer_of
 from mdsfs.convert.output_folder import OutputFolder
 from mdsfs.convert.pipeline import Pipeline
@@ -51,6 +51,7 @@ class Request:
     append: bool
     typed: Mapping[str, str]
     """The fields of `Settings` that the command line gives."""
+    hints: Hints = field(default_factory=Hints)
 
     def share(self, part: int, sections: int) -> range:
         return range((part - 1) * sections // self.parts, part * sections // self.parts)
@@ -72,7 +73,9 @@ class Outcome:
 
 def convert(request: Request, options: Options, show_progress: ShowProgress) -> Outcome:
     folder = OutputFolder(request.output, options)
-    inputs = find_inputs(request.inputs, folder.url, options, whole_files=request.whole_files)
+    inputs = find_inputs(
+        request.inputs, folder.url, options, request.hints, whole_files=request.whole_files
+    )
     size, recipe = sum(source.size for source in inputs), request.recipe
     tokenizer = xxhash.xxh3_64_hexdigest(recipe.tokenizer.read_bytes()) if recipe.tokenizer else ""
     # A worker takes as long to start as to convert a few blocks, unless --map is slow.
@@ -118,7 +121,8 @@ def _command(request: Request, inputs: Sequence[Input], tokenizer: str) -> str:
         [recipe.map, sorted(recipe.kept or ()), tokenizer, tokenizer and recipe.text_column],
         [request.whole_files, request.shard_size, request.compression],
     ]
-    return digest(command + ["chat"] * recipe.chat)
+    hints = [astuple(request.hints)] * (request.hints != Hints())
+    return digest(command + ["chat"] * recipe.chat + hints)
 
 
 class _Conversion:

@@ -8,7 +8,7 @@ All workers serve all sections, so one large compressed file keeps them as busy 
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 
 from mdsfs.convert.inputs.model import Advance, Reading
@@ -18,6 +18,7 @@ from mdsfs.convert.sections import PlacedBlock, Section
 from mdsfs.convert.settings import Settings
 from mdsfs.convert.shards import FullShard, Position, ShardFiller, ShardFormat
 from mdsfs.convert.workers import Workers
+from mdsfs.errors import DatasetError
 
 Work = tuple[int, Section, str, Chain]
 """A section after its number, then its version and what is stored of it."""
@@ -75,6 +76,10 @@ class Pipeline:
                 parent.result()
             except Exception as error:
                 self._fail(error)
+                # A download's checksum comes last, and damage may stop its parser before that.
+                if isinstance(error, DatasetError) and section.is_downloaded:
+                    wait([parent])
+                    self._receipts.disown(section_number)
         return written
 
     def _shards(self, section: Section, start: Position, advance: Advance) -> Iterator[FullShard]:

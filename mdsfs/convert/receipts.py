@@ -26,6 +26,7 @@ from mdsfs.formats.encodings.arrays import reader_of
 from mdsfs.scan.file_format import ScanError, ScanFile, json_frame
 
 _LAST, _EMPTY = ".last", ".empty"
+_NO_PARENT = "0" * 16
 _NAME = re.compile(r"(\d+)\.(\d+)\.([0-9a-f]{16})(?:\.([0-9a-f]{16}))?(\.last|\.empty|)")
 
 
@@ -121,6 +122,18 @@ class Receipts:
         except ScanError:
             raise MissingError(f"{self._folder.url}/{path} is damaged: remove it") from None
         return receipt, (content or b"")[end:]
+
+    def disown(self, section: int) -> None:
+        """Makes every run convert a section again, since its shards may be wrong.
+
+        Another run may yet publish them, so a receipt that no chain leads to stays for `remove`.
+        """
+        place = f"{section:05d}."
+        for link in self.links():
+            if link.name.startswith(place) and link.parent != _NO_PARENT:
+                kept = f"{place}{link.number:05d}.{_NO_PARENT}.{link.hash}"
+                self._folder.create(f"{self.path}/{kept}", b"")
+                self._folder.remove([f"{self.path}/{link.name}"])
 
     def remove(self, published: Collection[str]) -> None:
         """Also removes the shards of changed inputs and of other chains."""

@@ -16,7 +16,9 @@ import numpy as np
 import xxhash
 
 from mdsfs.convert import columns, irregular
-from mdsfs.convert.inputs.model import Block, Record, RecordError
+from mdsfs.convert.documents import encode_documents
+from mdsfs.convert.inputs.model import Block, Mended, Record, RecordError
+from mdsfs.convert.inputs.tokens import Documents
 from mdsfs.convert.settings import Settings
 from mdsfs.convert.tokenizing import Chats, Texts
 from mdsfs.errors import UsageError
@@ -30,7 +32,7 @@ MAX_SAMPLE_BYTES = (1 << 30) + (1 << 20)
 READ, SPELT, LACKING = "read", "with_special_tokens", "with_absent_values"
 CHANGED = "with_changed_tokens"
 """--map changed its `input_ids`."""
-UNEVEN = "without_one_sample"
+UNEVEN, MENDED = "without_one_sample", "mended"
 LARGE = "with_large_integer_in:"
 """The name of a column follows."""
 
@@ -156,6 +158,14 @@ class Converter:
         tokenizer, encodings = self._tokenizer, usual.encodings
         if not self._map:
             self._check_declared(block, encodings)
+        is_as_read = not (self._map or tokenizer) and encodings == block.encodings
+        if (
+            is_as_read
+            and isinstance(block.records, Documents)
+            and (encoded := encode_documents(block.records, numbers))
+        ):
+            each = np.arange(numbers.start, numbers.stop)
+            return Samples(*encoded, each, np.zeros_like(each), {READ: list(numbers)}, True)
         encoders = {name: self._encoder(name, encoding) for name, encoding in encodings.items()}
         if tokenizer:
             encoders[TOKEN_COLUMN] = columns.shaped
@@ -259,6 +269,8 @@ class Converter:
         for record in islice(block.records(), numbers.stop):
             if record is not None and self._number >= numbers.start:
                 self._noted[READ].append(self._number)
+                if isinstance(record, Mended):
+                    self._note(MENDED)
                 ordinal = -1
                 samples = enumerate(self._mapped(record)) if self._map else ((0, record),)
                 for ordinal, sample in samples:

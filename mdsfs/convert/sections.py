@@ -52,6 +52,11 @@ class Section:
         return sum(len(span) for _, span in self.spans)
 
     @property
+    def is_downloaded(self) -> bool:
+        """Whether it has all of a file that is not on this machine."""
+        return any(len(span) == i.size and not i.name.startswith("/") for i, span in self.spans)
+
+    @property
     def version(self) -> str:
         return digest([(i.name, i.version, span.start, span.stop) for i, span in self.spans])
 
@@ -75,7 +80,7 @@ def cut_sections(inputs: Sequence[Input], shard_size: int) -> list[Section]:
     full = SHARDS_PER_SECTION * shard_size
     sections, spans, size = [], list[tuple[Input, range]](), 0
     for source in inputs:
-        pieces = max(source.size // full, 1) if source.can_split else 1
+        pieces = source.size // full if source.size >= 2 * full and source.can_split else 1
         for start, stop in pairwise(source.size * n // pieces for n in range(pieces + 1)):
             spans.append((source, range(start, stop)))
             size += stop - start

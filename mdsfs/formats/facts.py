@@ -11,6 +11,8 @@ from mdsfs.errors import DatasetError
 VERSION = 1
 TOKEN_COLUMN = "input_ids"
 """The column that `TokenizerFacts` describe."""
+UNKNOWN_VOCABULARY = ""
+"""That of tokens of which only the ends are known. They mix with any others."""
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
@@ -105,7 +107,7 @@ def common_facts(each: Sequence[TokenizerFacts | None]) -> TokenizerFacts | None
     Tokenizers with one vocabulary may differ in their special tokens, so the largest is named.
     """
     known = [facts for facts in each if facts]
-    if len({facts.vocabulary for facts in known}) != 1:
+    if not known or len({facts.vocabulary for facts in known} - {UNKNOWN_VOCABULARY}) > 1:
         return None
     largest = max(known, key=lambda facts: facts.size)
     bos, eos = {facts and facts.bos for facts in each}, {facts and facts.eos for facts in each}

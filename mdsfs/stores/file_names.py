@@ -11,8 +11,9 @@ from posixpath import splitext
 from mdsfs.errors import DatasetError
 
 is_parquet = re.compile(r".*\.(parquet|parq|pq)", re.IGNORECASE | re.DOTALL).fullmatch
+COMPRESSED = r"\.(?:gz|zstd?|bz2|xz)"
 is_json_lines = re.compile(
-    r".*\.(jsonl?|ndjson|jsonlines)(\.(gz|zstd?))?", re.IGNORECASE | re.DOTALL
+    rf".*\.(jsonl?|ndjson|jsonlines)({COMPRESSED})?", re.IGNORECASE | re.DOTALL
 ).fullmatch
 
 # These are the words by which Hugging Face's `datasets` finds splits.

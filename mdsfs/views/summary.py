@@ -9,7 +9,7 @@ import msgspec
 from mdsfs.dataset.joined import Dataset
 from mdsfs.dataset.source import Source
 from mdsfs.formats.columns import folder_name
-from mdsfs.formats.facts import TOKEN_COLUMN, TokenizerFacts, common_facts
+from mdsfs.formats.facts import TOKEN_COLUMN, UNKNOWN_VOCABULARY, TokenizerFacts, common_facts
 from mdsfs.formats.model import Column, Ints
 
 LAYOUT = 1
@@ -53,7 +53,7 @@ def absent_for_tokens(
     sources = dataset.sources_with(firsts) if TOKEN_COLUMN in columns else ()
     by_vocabulary: dict[str, str] = {}
     for source in sources:
-        if facts := source.index.tokenizer:
+        if (facts := source.index.tokenizer) and facts.vocabulary != UNKNOWN_VOCABULARY:
             by_vocabulary.setdefault(facts.vocabulary, f"{facts.name!r:.200} in {source.url!r}")
     if len(by_vocabulary) < 2:
         return {}

@@ -1,8 +1,10 @@
 """Inputs for conversions, and a reader of MDS that shares no code with mdsfs."""
 
+import io
 import json
 import random
 import struct
+import tarfile
 
 import numpy as np
 import xxhash
@@ -33,6 +35,16 @@ def records(count, seed=0):
 
 def lines(rows) -> bytes:
     return b"".join(json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in rows)
+
+
+def tar(*members):
+    """Takes names with their bytes, or with None for a link."""
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        for name, data in members:
+            info = tarfile.TarInfo(name)
+            info.size, info.type = len(data or b""), tarfile.REGTYPE if data else tarfile.LNKTYPE
+            archive.addfile(info, io.BytesIO(data or b""))
+    return file.getvalue()
 
 
 def write(path, content):

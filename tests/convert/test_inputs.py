@@ -90,7 +90,6 @@ def test_inputs_keep_their_order_and_small_files_share_shards(tmp_path, convert)
         (b'{"id": 1, "text": "', "not valid JSON"),
         (b"[1]", "not a JSON object"),
         (b'{"id": 1, "text": "\xff"}', "utf-8"),
-        (b'{"id": 1, "text": "\\ud800"}', "not valid Unicode"),
         (b'{"id": "1", "text": ""}', "'id' is '1'.* int"),
         (b'{"id": true, "text": ""}', "'id' is True"),
         (b'{"id": 9223372036854775808, "text": ""}', "'id' is 9"),
@@ -99,7 +98,7 @@ def test_inputs_keep_their_order_and_small_files_share_shards(tmp_path, convert)
     ids=lambda value: str(value)[:30],
 )
 def test_a_bad_line_is_named(tmp_path, convert, out, monkeypatch, line, message, compress):
-    monkeypatch.setattr(json_lines, "MAX_LINE_BYTES", 1 << 20)
+    monkeypatch.setattr(json_lines, "MAX_RECORD_BYTES", 1 << 20)
     good = b'{"id": 0, "text": "a few words"}\n\n' * 1100
     content = good + line + b"\n" + good
     name = "in.jsonl" + ".gz" * compress
@@ -114,8 +113,7 @@ def test_a_bad_line_is_named(tmp_path, convert, out, monkeypatch, line, message,
     [
         ("a.jsonl.gz", gzip.compress(CLEAN)[:-4], "cut short"),
         ("a.jsonl.zst", zstandard.compress(FIRST) + zstandard.compress(REST)[:-9], "cut short"),
-        ("a.json", json.dumps(ROWS, indent=1).encode(), "line 1: .*jq -c"),
-        ("a.jsonl", CLEAN.decode().encode("utf-16"), "line 1: .*UTF-8"),
+        ("a.jsonl", CLEAN.decode().encode("utf-16"), "UTF-16 .*UTF-8"),
         ("a.jsonl", b"\n", "no sample"),
         ("a.parquet", b"PAR1", "not a whole Parquet"),
         ("a.txt", b"words", "--files"),

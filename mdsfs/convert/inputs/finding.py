@@ -7,10 +7,12 @@ from collections.abc import Container, Sequence
 from functools import cache
 from pathlib import Path
 
-from mdsfs.convert.inputs.json_lines import JsonLines
-from mdsfs.convert.inputs.model import Input, Member
+from mdsfs.convert.inputs.delimited import Delimited
+from mdsfs.convert.inputs.kinds import Kinds, may_be_read, stem_of
+from mdsfs.convert.inputs.model import Hints, Input, Member
 from mdsfs.convert.inputs.mounted import DESCRIPTION, Mounted
-from mdsfs.convert.inputs.stored_file import InputFile
+from mdsfs.convert.inputs.stored_file import Access, InputFile
+from mdsfs.convert.inputs.tokens import FlatTokens, Tokens
 from mdsfs.convert.inputs.whole_files import WholeFiles
 from mdsfs.dataset.finding import Finder
 from mdsfs.errors import UsageError
@@ -18,7 +20,7 @@ from mdsfs.options import INDEX_NAME, Options
 from mdsfs.plans.hashing import order_of_files
 from mdsfs.shards.blocking import Retries
 from mdsfs.stores.base import BaseStore, Listing
-from mdsfs.stores.file_names import is_json_lines, is_parquet, refuse_mixed_splits, refuse_tables
+from mdsfs.stores.file_names import refuse_mixed_splits, refuse_tables
 from mdsfs.stores.urls import Location, locate
 from mdsfs.watch.wording import counted
 
@@ -31,18 +33,17 @@ _is_side_file = re.compile(
     re.IGNORECASE | re.DOTALL,
 ).fullmatch
 """These are known to hold no records."""
-_ENDING = re.compile(r"\.(jsonl?|ndjson|jsonlines|parquet|parq|pq)(\.(gz|zstd?))?$", re.IGNORECASE)
 
 
 def find_inputs(
-    texts: Sequence[str], output: str, options: Options, *, whole_files: bool
+    texts: Sequence[str], output: str, options: Options, hints: Hints, *, whole_files: bool
 ) -> list[Input]:
     """Gives each file once. `output` is a folder to leave out, in case it lies within an input."""
     inputs: list[Input] = []
     seen: dict[str, Member] = {}
-    repeats = 0
+    repeats, kinds = 0, None if whole_files else Kinds(hints)
     for text in texts:
-        for source in _inputs_of(locate(text), output, options, whole_files):
+        for source in _inputs_of(locate(text), output, options, kinds):
             repeated = {m.identity for m in source.members if m.identity in seen}
             for member in source.members:
                 first = seen.setdefault(member.identity, member)
@@ -57,6 +58,7 @@ def find_inputs(
             repeats += len(repeated)
     if repeats:
         log.warning("reading once %s that several INPUTs name", counted(repeats, "file"))
+    _check_hints(hints, inputs)
     return inputs
 
 
@@ -68,7 +70,7 @@ def without(inputs: Sequence[Input], identities: Container[str]) -> list[Input]:
         elif isinstance(source, WholeFiles) and (
             files := [file for file in source.files if file.identity not in identities]
         ):
-            kept.append(WholeFiles(source.name, files, source.at_once))
+            kept.append(WholeFiles(source.name, files))
     return kept
 
 
@@ -77,10 +79,24 @@ def shuffled(inputs: Sequence[Input]) -> Input:
     groups = [source for source in inputs if isinstance(source, WholeFiles)]
     files = [file for group in groups for file in group.files]
     name = " ".join(group.name for group in groups)
-    return WholeFiles(name, [files[n] for n in order_of_files(len(files))], groups[0].at_once)
+    return WholeFiles(name, [files[n] for n in order_of_files(len(files))])
 
 
-def _inputs_of(location: Location, output: str, options: Options, whole_files: bool) -> list[Input]:
+def _check_hints(hints: Hints, inputs: Sequence[Input]) -> None:
+    for is_given, kind, use in (
+        (hints.tokens, FlatTokens, "--tokens is for flat tokens, with no .idx beside them"),
+        (hints.eos is not None, Tokens, "--eos is for --tokenizer, --tokens or Megatron's files"),
+        (hints.as_text or hints.quotes, Delimited, "--as-text and --quotes are for CSV and TSV"),
+    ):
+        if is_given and not any(isinstance(source, kind) for source in inputs):
+            raise UsageError(use)
+
+
+def _inputs_of(
+    location: Location, output: str, options: Options, kinds: Kinds | None
+) -> list[Input]:
+    """Without `kinds`, each file is a record."""
+    whole_files = kinds is None
     if location.url == output:
         raise UsageError(f"{output!r} is both an INPUT and the OUTPUT: give a new folder last")
     if location.scheme == "file" and not whole_files:
@@ -92,13 +108,11 @@ def _inputs_of(location: Location, output: str, options: Options, whole_files: b
     location, found = finder.find(location)
     # A link to a folder leads to the same files. A link to a file is a file of its own.
     real = cache(lambda url: os.path.realpath(url) if url.startswith("/") else url)
-    files = []
+    files, access = [], Access(found[0].store.location, options, retries)
     for path, store, name, info in found:
-        stem = name if whole_files else _ENDING.sub("", name)
-        files.append(InputFile(store, name, path, info, retries, f"{real(store.url)}/{stem}"))
-    if whole_files:
-        return [WholeFiles(location.url, files, options.max_downloads)]
-    return [_parquet(f) if is_parquet(f.name) else JsonLines(f) for f in files]
+        stem = name if whole_files else stem_of(name)
+        files.append(InputFile(store, name, path, info, access, f"{real(store.url)}/{stem}"))
+    return kinds.inputs(files) if kinds else [WholeFiles(location.url, files)]
 
 
 class _RecordFinder(Finder):
@@ -128,23 +142,13 @@ class _RecordFinder(Finder):
         others = [
             path
             for path in paths
-            if not (is_parquet(path) or is_json_lines(path))
+            if not may_be_read(os.path.basename(path))
             or ("/_" in f"/{path}" and not asks_for_those)
         ]
         if others == paths:
             raise UsageError(
-                f"{url!r} has no file that ends in .jsonl or .parquet: "
+                f"{url!r} has no file of records, such as .jsonl, .parquet, .csv or .tar: "
                 "add --files to make a sample of each file"
             )
         self.refuse_left_out(url, hidden + others, "'*.jsonl'")
         refuse_mixed_splits(url, paths, "INPUT")
-
-
-def _parquet(file: InputFile) -> Input:
-    try:
-        from mdsfs.convert.inputs.parquet import Parquet
-    except ImportError:
-        raise UsageError(
-            "Parquet needs the extra mdsfs[arrow]: run `pip install pyarrow`"
-        ) from None
-    return Parquet(file)

@@ -22,6 +22,23 @@ class RecordError(MdsfsError):
     """The record's number in its block."""
 
 
+class Mended(Record):
+    """A record in which half of a surrogate pair, which UTF-8 cannot hold, was replaced."""
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the command line says of inputs that do not describe themselves."""
+
+    tokens: str | None = None
+    """The dtype of flat tokens."""
+    eos: int | None = None
+    """The id that ends the documents of flat tokens, or of Megatron's files."""
+    as_text: tuple[str, ...] = ()
+    """The columns of a CSV file that are text, whatever they look like."""
+    quotes: str | None = None
+
+
 @dataclass(frozen=True)
 class Reading:
     """How a conversion wants its inputs to be read."""
@@ -31,6 +48,11 @@ class Reading:
     """The only columns that are needed, if that is known. An input may still give others."""
     for_map: bool
     """Whether the user's function will see the records, and so needs lists to be Python's."""
+
+    @property
+    def plain_block_bytes(self) -> int:
+        """For bytes that are copied and not parsed, where a call costs more than its block."""
+        return self.block_bytes * (1 if self.for_map else 4)
 
 
 @dataclass
@@ -67,10 +89,12 @@ class Input(Protocol):
     """Changes when the content does."""
     size: int
     """In bytes, as stored. A span is a range of these, and has the records that begin in it."""
-    can_split: bool
-    """Whether a span can be read without reading all that comes before it."""
     typed_by: int
     """How many of the first records it takes to tell the columns' types."""
+
+    @property
+    def can_split(self) -> bool:
+        """Whether a span can be read without all that comes before it. It may cost a request."""
 
     def blocks(self, span: range, reading: Reading, advance: Advance) -> Iterator[Block]: ...
 

@@ -22,9 +22,10 @@ from mdsfs.convert.inputs.model import (
     RecordError,
     digest,
 )
+from mdsfs.convert.inputs.tokens import Tokens
 from mdsfs.errors import DatasetError
 from mdsfs.formats.encodings.numbers import NUMBER_DTYPES
-from mdsfs.formats.facts import TokenizerFacts, common_facts
+from mdsfs.formats.facts import UNKNOWN_VOCABULARY, TokenizerFacts, common_facts
 
 DESCRIPTION = "dataset.json"
 _BUCKET = 10_000
@@ -113,8 +114,9 @@ def tokenizer_of(inputs: Sequence[Input]) -> TokenizerFacts | None:
     for source in inputs:
         if isinstance(source, Mounted) and "vocabularies" in source.why_no_tokens:
             raise DatasetError(f"{source.name}: {source.why_no_tokens}")
-    each = [source.tokenizer if isinstance(source, Mounted) else None for source in inputs]
+    each = [source.tokenizer if isinstance(source, Mounted | Tokens) else None for source in inputs]
     vocabularies = {f.vocabulary: one.name for one, f in zip(inputs, each, strict=True) if f}
+    vocabularies.pop(UNKNOWN_VOCABULARY, None)
     ends = {(f and f.bos, f and f.eos): one.name for one, f in zip(inputs, each, strict=True)}
     for found, difference in (
         (vocabularies, "their tokenizers"),

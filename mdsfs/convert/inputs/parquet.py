@@ -1,15 +1,16 @@
 """A Parquet file."""
 
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa  # type: ignore[import-untyped]
 import pyarrow.parquet as pq  # type: ignore[import-untyped]
 
-from mdsfs.convert.inputs.model import Advance, Block, Member, Reading, Record, RecordError
+from mdsfs.convert.inputs.model import Advance, Block, Reading, Record, RecordError
+from mdsfs.convert.inputs.stored_file import InputFile, OneFile
 from mdsfs.errors import DatasetError
 from mdsfs.formats.arrow_columns import (
     LIST,
@@ -20,31 +21,17 @@ from mdsfs.formats.arrow_columns import (
     python_values,
 )
 
-if TYPE_CHECKING:
-    from mdsfs.convert.inputs.stored_file import InputFile
-
 _BUFFER_BYTES = 4 << 20
 _MAX_BLOCK_ROWS = 2048
 
 
-class Parquet:
+class Parquet(OneFile):
     can_split = True
-    typed_by = 1000
-
-    def __init__(self, file: "InputFile") -> None:
-        self._file = file
-        self.members: Sequence[Member] = [file]
-        self.name, self.version, self.size = file.url, file.version, file.size
 
     def blocks(self, span: range, reading: Reading, advance: Advance) -> Iterator[Block]:
         file = self._open()
         names = file.schema_arrow.names
-        if len(set(names)) < len(names):
-            raise DatasetError(f"{self.name} has two columns of one name: rename one")
-        names = [name for name in names if not is_pandas_index(name)]
-        # If no name matches, reading them all lets the message say which columns there are.
-        asked = {*(reading.columns or ())} | {n.partition(".")[0] for n in reading.columns or ()}
-        wanted = [name for name in names if name in asked] or names
+        wanted = wanted_columns(self.name, names, reading)
         partitions = {k: v for k, v in partition_values(self._file.path).items() if k not in names}
         groups = self._row_groups(file, span)
         total = sum(file.metadata.row_group(group).num_rows for group in groups)
@@ -86,7 +73,7 @@ class Parquet:
 class Seekable(io.RawIOBase):
     """Presents a file in a store to pyarrow. Each read is one request."""
 
-    def __init__(self, file: "InputFile") -> None:
+    def __init__(self, file: InputFile) -> None:
         self._file, self._position = file, 0
 
     def readable(self) -> bool:
@@ -100,6 +87,15 @@ class Seekable(io.RawIOBase):
         span = range(self._position, self._file.size)[: None if size < 0 else size]
         self._position += len(span)
         return self._file.read(span)
+
+
+def wanted_columns(url: str, names: list[str], reading: Reading) -> list[str]:
+    if len(set(names)) < len(names):
+        raise DatasetError(f"{url} has two columns of one name: rename one")
+    names = [name for name in names if not is_pandas_index(name)]
+    # If no name matches, reading them all lets the message say which columns there are.
+    asked = {*(reading.columns or ())} | {n.partition(".")[0] for n in reading.columns or ()}
+    return [name for name in names if name in asked] or names
 
 
 def block_of(batch: Any, reading: Reading, constants: Mapping[str, Any] | None = None) -> Block:

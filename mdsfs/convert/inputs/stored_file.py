@@ -1,29 +1,61 @@
 """One version of an input file, in any store."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
 
-from mdsfs.errors import ChangedError, DatasetError, TryAgainError
+import xxhash
+
+from mdsfs.convert.inputs.model import Advance, Member
+from mdsfs.errors import ChangedError, DamagedError, DatasetError, TryAgainError
+from mdsfs.options import Options
 from mdsfs.shards.blocking import Retries
 from mdsfs.stores.base import BaseStore
+from mdsfs.stores.checksums import Checksum, checked
 from mdsfs.stores.model import FileInfo, Precondition
+from mdsfs.stores.sources import open_folder
+from mdsfs.stores.urls import Location
+
+
+class DamagedDownload(DatasetError):
+    """The bytes that were given do not have the checksum that the store states."""
+
+
+class Access:
+    """What the files of one INPUT share, and what a worker needs to open their store again."""
+
+    def __init__(self, location: Location, options: Options, retries: Retries) -> None:
+        self.retries, self.at_once = retries, options.max_downloads
+        self.pickled = pickle.dumps((location, options))
 
 
 @dataclass(frozen=True, slots=True)
 class InputFile:
+    """It can be sent to a worker, which then reads it over connections of its own."""
+
     store: BaseStore
     name: str
     path: str
     """Relative to the folder that INPUT names."""
     info: FileInfo
-    retries: Retries
+    access: Access
     identity: str
     """See `Member`."""
+
+    def __reduce__(self) -> tuple[Callable[..., "InputFile"], tuple[Any, ...]]:
+        folder = self.access.pickled, self.store.location.parts
+        return _reopened, (*folder, self.name, self.path, self.info.tag, self.info.size)
 
     @property
     def url(self) -> str:
         return self.store.location.below(self.name).url
+
+    @property
+    def is_local(self) -> bool:
+        return self.store.location.scheme == "file"
 
     @property
     def size(self) -> int:
@@ -33,26 +65,57 @@ class InputFile:
     @property
     def version(self) -> str:
         """A local file's tag has its inode number, on which the nodes of a cluster can differ."""
-        is_local = self.store.location.scheme == "file"
-        return f"{self.size}-{self.info.modified if is_local else self.info.tag}"
+        return f"{self.size}-{self.info.modified if self.is_local else self.info.tag}"
 
     def read(self, span: range | None = None) -> bytes:
+        with suppress(DamagedDownload):
+            return b"".join(self.chunks(span))
         return b"".join(self.chunks(span))
 
-    def chunks(self, span: range | None = None) -> Iterator[bytes]:
-        """Yields a span, or the whole file. A download that breaks goes on where it stopped."""
-        done, wanted = 0, Precondition(tag=self.info.tag)
+    def chunks(self, span: range | None = None, advance: Advance | None = None) -> Iterator[bytes]:
+        """Yields a span, or the whole file, which may raise `DamagedDownload` at its end."""
+        if span == range(self.size):
+            span = None
+        checksum, chunks = self._download(span)
+        for chunk in self._checked(chunks, checksum) if checksum else chunks:
+            if advance:
+                advance(len(chunk))
+            yield chunk
+
+    def _checked(self, chunks: Iterator[bytes], checksum: Checksum) -> Iterator[bytes]:
+        first, second = xxhash.xxh3_64(), xxhash.xxh3_64()
+        try:
+            for chunk in checked(chunks, checksum):
+                first.update(chunk)
+                yield chunk
+        except DamagedError as error:
+            # An ETag may only look like a checksum, so two downloads that agree are believed.
+            if checksum.guesses:
+                with suppress(DamagedError):
+                    for chunk in checked(self._download(None)[1], checksum):
+                        second.update(chunk)
+                if first.digest() == second.digest():
+                    return
+            raise DamagedDownload(
+                f"{self.url!r} arrived damaged: {error}. Run the command again, and if this "
+                "recurs, upload the file again"
+            ) from None
+
+    def _download(self, span: range | None) -> tuple[Checksum | None, Iterator[bytes]]:
+        """A download that breaks goes on where it stopped."""
+        done, wanted, checksum = 0, Precondition(tag=self.info.tag), None
         download = ExitStack()
         body: Iterator[bytes] | None = None
 
         def next_chunk() -> bytes | None:
-            nonlocal body
+            nonlocal body, checksum
             try:
                 if body is None:
                     rest = span
                     if done:
                         rest = (span or range(self.size or 1 << 62))[done:]
-                    body = download.enter_context(self.store.get(self.name, wanted, rest)).chunks
+                    found = download.enter_context(self.store.get(self.name, wanted, rest))
+                    body, checksum = found.chunks, found.checksum
                 return next(body, None)
             except TryAgainError as error:
                 body = None
@@ -66,7 +129,44 @@ class InputFile:
                     f"{self.url!r} changed during the conversion: run the command again"
                 ) from None
 
-        with download:
-            while (chunk := self.retries(next_chunk)) is not None:
-                done += len(chunk)
-                yield chunk
+        def chunks(chunk: bytes | None) -> Iterator[bytes]:
+            nonlocal done
+            with download:
+                while chunk is not None:
+                    done += len(chunk)
+                    yield chunk
+                    chunk = self.access.retries(next_chunk)
+
+        first = self.access.retries(next_chunk)
+        return checksum, chunks(first)
+
+
+class OneFile:
+    """The part of an `Input` that is the same for every kind of file."""
+
+    typed_by = 1000
+
+    def __init__(self, file: InputFile) -> None:
+        self._file = file
+        self.members: Sequence[Member] = [file]
+        self.name, self.version, self.size = file.url, file.version, file.size
+
+
+@cache
+def _open_store(pickled: bytes) -> tuple[BaseStore, Access]:
+    location, options = pickle.loads(pickled)
+    retries = Retries(options.fetch_timeout, has_succeeded=True)
+    return open_folder(location, options), Access(location, options, retries)
+
+
+@lru_cache(1 << 14)
+def _open_folder(pickled: bytes, parts: tuple[str, ...]) -> tuple[BaseStore, Access]:
+    store, access = _open_store(pickled)
+    return store.at("/".join(parts)), access
+
+
+def _reopened(
+    pickled: bytes, parts: tuple[str, ...], name: str, path: str, tag: str, size: int | None
+) -> InputFile:
+    store, access = _open_folder(pickled, parts)
+    return InputFile(store, name, path, FileInfo(tag, size, None, 0, 0), access, "")

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate
 
-from mdsfs.convert.inputs.model import Advance, Block, Member, Reading, digest
+from mdsfs.convert.inputs.model import Advance, Block, Member, Reading, Record, digest
 from mdsfs.convert.inputs.stored_file import InputFile
 from mdsfs.errors import DatasetError
 from mdsfs.formats.file_listing import MAX_FILE_BYTES
@@ -19,13 +19,13 @@ class WholeFiles:
     can_split = True
     typed_by = 1
 
-    def __init__(self, name: str, files: Sequence[InputFile], at_once: int) -> None:
+    def __init__(self, name: str, files: Sequence[InputFile]) -> None:
         for file in files:
             if file.size > MAX_FILE_BYTES:
                 raise DatasetError(
                     f"{file.url} is over the limit of 1 GiB for one sample: split it"
                 )
-        self.files, self.at_once = files, at_once
+        self.files = files
         self.members: Sequence[Member] = files
         self._starts = [0, *accumulate(file.size + _OVERHEAD_BYTES for file in files)]
         self.name, self.size = name, self._starts[-1]
@@ -33,16 +33,25 @@ class WholeFiles:
 
     def blocks(self, span: range, reading: Reading, advance: Advance) -> Iterator[Block]:
         first, end = bisect_left(self._starts, span.start), bisect_left(self._starts, span.stop)
-        with ThreadPoolExecutor(self.at_once) as downloads:
-            while first < end:
-                full = self._starts[first] + reading.block_bytes
-                stop = bisect_left(self._starts, full, first + 1, end)
-                files = self.files[first:stop]
-                contents = zip(files, downloads.map(InputFile.read, files), strict=True)
-                records = [{"path": file.path, "data": data} for file, data in contents]
-                advance(self._starts[stop] - self._starts[first])
-                yield Block(len(records), partial(iter, records))
-                first = stop
+        while first < end:
+            full = self._starts[first] + reading.plain_block_bytes
+            stop = bisect_left(self._starts, full, first + 1, end)
+            files = self.files[first:stop]
+            records = partial(_records, files)
+            # A block goes to --map in several calls, each of which would download it again.
+            if reading.for_map and not all(file.is_local for file in files):
+                records = partial(iter, list(records()))
+            advance(self._starts[stop] - self._starts[first])
+            yield Block(len(files), records)
+            first = stop
 
     def place(self, span: range, number: int) -> str:
         return self.files[bisect_left(self._starts, span.start) + number].url
+
+
+def _records(files: Sequence[InputFile]) -> Iterator[Record]:
+    """Runs in a worker, so that reading grows with the cores."""
+    with ThreadPoolExecutor(files[0].access.at_once) as downloads:
+        each = map if all(file.is_local for file in files) else downloads.map
+        for file, data in zip(files, each(InputFile.read, files), strict=True):
+            yield {"path": file.path, "data": data}
