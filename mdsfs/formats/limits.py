@@ -5,8 +5,8 @@ MAX_INDEX_BYTES = 1 << 30
 MAX_SHARDS = 1_000_000
 """A shard's number has six digits in the tree."""
 
-MAX_SAMPLES = 10_000_000_000
-"""A sample's number has ten digits in the tree."""
+MAX_SAMPLES = 100_000_000_000
+"""An inode number has 37 bits for a sample's number."""
 
 MAX_COLUMNS = 32_768
 """LitData makes a column of each element of a Python list, so thousands do occur."""

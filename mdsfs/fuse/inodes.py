@@ -15,7 +15,7 @@ from mdsfs.errors import MdsfsError
 from mdsfs.journal import Journal
 from mdsfs.once import Once
 from mdsfs.relay.names import FileNames
-from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, NAMED, NUMBER_MASK, SLOT_SHIFT
+from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, MAX_SLOTS, NAMED, NUMBER_MASK, SLOT_SHIFT
 from mdsfs.views.nodes import File, Folder, Node, Series
 
 MAX_ON_DEMAND = 1024
@@ -104,6 +104,8 @@ class Inodes:
         if node is None or parent.number not in self.slots:
             return None
         if (slot := parent.children.get(name)) is None:
+            if self._last + 1 == MAX_SLOTS:
+                raise MdsfsError("this mount has used up its inode numbers: mount again")
             self._last += 1
             self._journal.put(_LAST_KEY, b"%d" % self._last)
             slot = self._add(self._last, parent, name)

@@ -29,6 +29,7 @@ from mdsfs.fuse.publishing import Publisher
 from mdsfs.journal import Journal
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel.wire import Appearance
+from mdsfs.relay.names import FileNames
 from mdsfs.relay.protocol import (
     BUCKET,
     BUCKET_KIND,
@@ -46,6 +47,7 @@ from mdsfs.watch.counters import Counters
 
 log = logging.getLogger(__name__)
 
+_BUCKET_NAMES = FileNames("", 6, "", bucketed=False)
 _LISTED_AT_ONCE = 256
 _LISTING_WAIT_SECONDS = 0.25
 _LISTING_SHARDS = 16
@@ -186,7 +188,7 @@ class Operations(pyfuse3.Operations):
         if live.refresh:
             await live.refresh()
         # The number comes from the clock, so that no earlier daemon has given out the same one.
-        turns, number = divmod(time.monotonic_ns(), 1 << 34)
+        turns, number = divmod(time.monotonic_ns(), NUMBER_MASK + 1)
         inode = turns << SLOT_SHIFT | SNAPSHOT_KIND | number
         content = _padded(live.for_user(uid) if live.for_user else live.snapshot())
         self._journal.put(f"snapshot/{inode}", content)
@@ -223,8 +225,9 @@ class Operations(pyfuse3.Operations):
         in_bucket = parent & KIND_MASK == BUCKET_KIND
         if series is not None and slot.names is not None:
             if series.in_subfolders and not in_bucket:
-                if len(name) == 6 and name.isdigit() and int(name) * BUCKET < series.count:
-                    return self._attributes.folder(base | BUCKET_KIND | int(name))
+                bucket = _BUCKET_NAMES.number_of(name)
+                if bucket is not None and bucket * BUCKET < series.count:
+                    return self._attributes.folder(base | BUCKET_KIND | bucket)
             elif (number := slot.names.number_of(name)) is not None and number < series.count:
                 if in_bucket and number // BUCKET != parent & NUMBER_MASK:
                     return None
@@ -309,7 +312,8 @@ class Operations(pyfuse3.Operations):
             start, stop = max(start, first), min(stop, first + BUCKET)
         elif series.in_subfolders:
             for bucket in range(start, -(-stop // BUCKET)):
-                yield bucket, b"%06d" % bucket, self._attributes.folder(base | BUCKET_KIND | bucket)
+                attributes = self._attributes.folder(base | BUCKET_KIND | bucket)
+                yield bucket, _BUCKET_NAMES.pattern % bucket, attributes
             return
         for run in range(start, stop, _LISTED_AT_ONCE):
             for number, size in series.listing_now(run, min(stop, run + _LISTED_AT_ONCE)):

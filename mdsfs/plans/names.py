@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from mdsfs.errors import BadNameError
 
 MAX_NAME_BYTES = 1000
-MAX_POSITIONS = 10**10
+MAX_POSITIONS = 10**11
 SEEDS = range(1 << 64)
 
 # Python prints a small float with an exponent, and a name is often an f-string.

@@ -4,7 +4,7 @@ from os import fsencode
 
 
 class FileNames:
-    """A name is `prefix`, a number with a fixed count of digits, and `suffix`."""
+    """A name is `prefix`, a number with at least so many digits, and `suffix`."""
 
     __slots__ = ("_digits", "bucketed", "pattern")
 
@@ -13,7 +13,7 @@ class FileNames:
         self.pattern = before + b"%%0%dd" % digits + after
         """`pattern % number` gives a file's name."""
         self.bucketed = bucketed
-        self._digits = slice(len(fsencode(prefix)), len(fsencode(prefix)) + digits)
+        self._digits = slice(len(fsencode(prefix)), -len(fsencode(suffix)) or None)
 
     def number_of(self, name: bytes) -> int | None:
         """Gives None unless the name is spelt exactly as a listing would spell it."""

@@ -60,14 +60,15 @@ OPENS, SERVED_BYTES, HITS, FAILED_REQUESTS, BUSY_NS, COPYING_NS = range(6)
 """Places in the array of 64-bit counts that the relay writes and the daemon reads."""
 COUNTS_BYTES = 4096
 
-# An inode number:   | slot: 27 bits | kind: 2 bits | number: 34 bits |
+# An inode number:   | slot: 24 bits | kind: 2 bits | number: 37 bits |
 # A named file or folder has a slot. The buckets and files of its series are numbers below it. A
 # snapshot has no slot, and uses all the other bits for its number.
-SLOT_SHIFT = 36
+SLOT_SHIFT = 39
+MAX_SLOTS = 1 << 24
 SLOT_MASK = -1 << SLOT_SHIFT
-NAMED, BUCKET_KIND, FILE_KIND, SNAPSHOT_KIND = (kind << 34 for kind in range(4))
-KIND_MASK = 3 << 34
-NUMBER_MASK = (1 << 34) - 1
+NAMED, BUCKET_KIND, FILE_KIND, SNAPSHOT_KIND = (kind << 37 for kind in range(4))
+KIND_MASK = 3 << 37
+NUMBER_MASK = (1 << 37) - 1
 BUCKET = 10_000
 """How many numbered files share a subfolder."""
 

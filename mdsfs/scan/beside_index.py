@@ -56,7 +56,8 @@ def hash_of(shard: ShardEntry) -> str:
 def is_converted(dataset: Dataset) -> bool:
     """Tells by the index alone, so that no other dataset costs a request."""
     firsts = (source.index.entry(0) for source in dataset.sources if len(source.index.samples))
-    return dataset.num_shards > 0 and all(
+    has_records = dataset.num_shards > 0 and not dataset.joins
+    return has_records and all(
         hash_of(entry) and SHARD_NAME.fullmatch(entry.forms[0].name) for entry in firsts
     )
 

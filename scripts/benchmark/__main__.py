@@ -31,6 +31,7 @@ SECTIONS = (
     "views",
     "load",
     "scan",
+    "frontier",
     "convert",
     "convert_memory",
     "inspecting",

@@ -46,14 +46,15 @@ def minio(objects: Path, certificate: Path, log: Path) -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def nginx(root: Path, folder: Path) -> Iterator[str]:
+def nginx(root: Path, folder: Path, rules: str = "") -> Iterator[str]:
     port = free_port()
     temporary = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     (folder / "nginx.conf").write_text(f"""
         daemon off; master_process off; pid nginx.pid; events {{}}
         http {{
+            log_format sizes '$uri $body_bytes_sent';
             access_log off; sendfile on; {"".join(f"{name}_temp_path t;" for name in temporary)}
-            server {{ listen 127.0.0.1:{port}; root "{root}"; }}
+            server {{ listen 127.0.0.1:{port}; root "{root}"; {rules} }}
         }}""")
     command = ["/usr/sbin/nginx", "-e", "stderr", "-p", folder, "-c", folder / "nginx.conf"]
     with running(command, folder / "nginx.log", lambda: listens(port)):

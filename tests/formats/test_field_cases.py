@@ -3,6 +3,7 @@
 import json
 import pickle
 import struct
+import tarfile
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import zstandard
 from tests.formats.mounted import assert_eio, assert_npy, content, row_of
 from tests.formats.test_index import shard, text_of
 from tests.formats.test_limits import repeated
+from tests.rig.environment import ROOT
 from tests.rig.mds import write_index, write_mds, write_shard
 
 
@@ -116,6 +118,31 @@ def test_a_billion_samples_mount_with_no_memory_for_each(tmp_path, mount):
     with open(f"/proc/{served.daemon_pid}/status") as status:
         peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
     assert peak < 300 << 10
+
+
+def test_the_last_of_100_billion_samples_have_longer_names(tmp_path, mount, monkeypatch):
+    first, texts = 10**11 - 3000, [f"text {n}" for n in range(3000)]
+    real = write_shard(tmp_path, "real.mds", {"text": "str"}, [{"text": text} for text in texts])
+    absent = [
+        real | {"samples": count, "raw_data": {"basename": f"{n}.mds", "bytes": 2**32 - 2}}
+        for n, count in enumerate([10**9] * 99 + [10**9 - 3000])
+    ]
+    served = mount(write_index(tmp_path, [*absent, real]))
+    bucket = served / "samples/text/9999999"
+    assert [(bucket / f"{first + n}.txt").read_text() for n in range(3000)] == texts
+    assert not (bucket / f"0{first}.txt").exists() and not bucket.with_name("09999999").exists()
+    with tarfile.open(served / "tar/000100.tar") as archive:
+        assert archive.getnames() == [f"{first + n}.text.txt" for n in range(3000)]
+
+    monkeypatch.syspath_prepend(ROOT / "loader")
+    from mdsfs_loader import Loader
+
+    loader = Loader(served / "", 1000, framework="numpy")
+    loader.skip(10**8 - 1)
+    (batch,) = loader
+    assert batch["text"] == texts[2000:] and batch["__index__"][-1] == 10**11 - 1
+    with (served / f"shuffled/seed=1,range={first}:/order.npy").open("rb") as file:
+        assert sorted(np.load(file)) == [*range(first, 10**11)]
 
 
 @pytest.mark.parametrize(

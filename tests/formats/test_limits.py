@@ -52,8 +52,8 @@ CASES = {
     ),
     "chunks": (lambda: repeated({"filename": ""}, 1_000_001, "chunks"), "1,000,001 shards"),
     "samples": (
-        lambda: repeated(shard("#", samples=10**9, size=2**32 - 2), 11),
-        "limit is 10,000,000,000",
+        lambda: repeated(shard("#", samples=10**9, size=2**32 - 2), 101),
+        "limit is 100,000,000,000",
     ),
     "columns": (lambda: text_of(shard(columns=many_columns(32_769))), "limit of 32,768"),
     "columns of all shards": (

@@ -159,7 +159,7 @@ def test_version_2_takes_a_fraction_from_all_over_and_repeats_no_sample_before_t
 
 
 @seeded
-@given(st.lists(st.integers(0, 10**6), min_size=1, max_size=9).filter(any), st.integers(0, 10**10))
+@given(st.lists(st.integers(0, 10**6), min_size=1, max_size=9).filter(any), st.integers(0, 10**11))
 def test_shares_and_sizes_are_exact(weights, size):
     name = f"seed=1,size={size},share={'+'.join(map(str, weights))}"
     epoch = epoch_of(name, *[[10**8]] * len(weights))

@@ -283,15 +283,15 @@ def test_the_windows_that_prefetch_follows_are_those_that_are_read(case):
 
 
 def test_the_last_steps_of_the_longest_lane_do_not_overflow():
-    share, steps = ["0.6180339887", "1e-9", "0.31", "0.07"], np.arange(10**10 - 200, 10**10)
-    plan = Case([[10**7]] * 4, 2**64 - 1, [(share, 10**10)]).plan()
+    share, steps = ["0.6180339887", "1e-9", "0.31", "0.07"], np.arange(10**11 - 200, 10**11)
+    plan = Case([[10**7]] * 4, 2**64 - 1, [(share, 10**11)]).plan()
     mixture = Mixture(plan.plan, range(1))
     sources, draws = (each.tolist() for each in mixture.draws(np.zeros_like(steps), steps))
     assert sources == [
         reference_phases.source_of(s, share, 0, 2**64 - 1, 0, 1) for s in steps.tolist()
     ]
     assert [mixture.step_of(0, *pair) for pair in zip(sources, draws, strict=True)] == [*steps]
-    exact = np.array([*map(float, share)]) / sum(map(float, share)) * 10**10
+    exact = np.array([*map(float, share)]) / sum(map(float, share)) * 10**11
     assert np.abs(plan.source_counts() - exact).max() < 2
 
 
@@ -343,8 +343,8 @@ def test_spellings_of_one_run_agree():
     ("name", "reason"),
     [
         ("seed=7,until=9", "3 sources here, so until needs share"),
-        ("seed=7,share=1,until=0", "until must be from 1 to 10000000000"),
-        ("seed=7,share=1,until=1e6", "whole number"),
+        ("seed=7,share=1,until=0", "until must be from 1 to 100000000000"),
+        ("seed=7,share=1,until=1e-6", "whole number"),
         ("seed=7,share=1,until=9,size=9", "has no size"),
         ("seed=7,repeat=1+1+1,until=9", "has no repeat"),
         ("seed=7,share=1,until=9,range=0:5", "has no range"),

@@ -49,7 +49,7 @@ def test_spellings_of_one_plan_agree(name):
         ("seed=7,share=0+0.0", "above 0"),
         ("seed=7,share=1+1,repeat=1+1", "give one of them"),
         ("seed=7,size=5", "size needs share"),
-        ("seed=7,share=1+1,size=10000000001", "size must be from 0 to 10000000000"),
+        ("seed=7,share=1+1,size=100000000001", "size must be from 0 to 100000000000"),
         ("seed=7,share=1+1,size=2002", "figure 2 of share asks for 1001 positions from 10"),
         ("seed=7,share=1+1,range=0:20", "figure 2 of share is for a source that has no samples"),
         ("seed=7,range=5", "two sample numbers"),
@@ -69,10 +69,10 @@ def test_a_bad_name_is_refused_with_its_reason(name, reason):
         epoch_of(name, [10, 10], [10])
 
 
-def test_an_epoch_must_fit_ten_digits():
-    assert epoch_of("seed=1,repeat=10", [10**9]).count == 10**10
-    with pytest.raises(BadNameError, match="at most 10000000000 positions"):
-        epoch_of("seed=1,repeat=10.1", [10**9])
+def test_an_epoch_has_a_limit():
+    assert epoch_of("seed=1,repeat=100", [10**9]).count == 10**11
+    with pytest.raises(BadNameError, match="at most 100000000000 positions"):
+        epoch_of("seed=1,repeat=100", [10**9 + 1])
 
 
 def test_share_has_version_2_and_the_size_of_the_folder_by_default():

@@ -24,9 +24,8 @@ from mdsfs.plans.blend import Pace
 from mdsfs.plans.hashing import splitmix
 from mdsfs.plans.phased.plan import PhasedPlan
 
-_HALF_BITS = 29
-_ONE = 1 << 2 * _HALF_BITS
-"""Fractions are multiples of 1 / _ONE. Half of their bits times 10**10 turns fit in an int64."""
+_ONE = 1 << 58
+"""Fractions are multiples of 1 / _ONE."""
 _PRIMES = (2, 3, 5, 7, 11, 13, 17, 19, 23)
 """One for each level of a tree. A name has room for fewer than 2**9 figures."""
 _TABLE_ENTRIES = 1 << 17
@@ -173,9 +172,13 @@ class Mixture:
 
 
 def _taken_left(turns: Ints, rates: Ints, shifts: Ints) -> Ints:
-    """`(turns * rates + shifts) // _ONE`, in two halves so that it does not overflow."""
-    low = (turns * (rates & (1 << _HALF_BITS) - 1) + shifts) >> _HALF_BITS
-    taken: Ints = (turns * (rates >> _HALF_BITS) + low) >> _HALF_BITS
+    """`(turns * rates + shifts) // _ONE`, though the product may not fit an int64.
+
+    The remainder is exact even if the product wraps around. Without it the quotient is a whole
+    number below 2**37, from which a float64 is never as far as a half.
+    """
+    remainders = (turns * rates + shifts) & (_ONE - 1)
+    taken: Ints = np.rint(turns * (rates / _ONE) + (shifts - remainders) / _ONE).astype(np.int64)
     return taken
 
 

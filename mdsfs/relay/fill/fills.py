@@ -199,7 +199,7 @@ class Fills:
     def _listing(self, fill: Fill, work: _Work) -> "array[int]":
         """It is built a column at a time, which is several times as fast as packing each entry."""
         inodes, pattern = fill.inodes, fill.folder.names.pattern
-        length, files = len(pattern % 0), len(inodes)
+        length, files = len(pattern % (inodes[0] & NUMBER_MASK)), len(inodes)
         padding = bytes(-length % 8)
         template = wire.ENTRY.pack(0, 0, wire.FOR_EVER, 0, 0, 0, self._attributes)
         template += wire.DIRECTORY_ENTRY.pack(0, 0, length, _FILE_TYPE) + bytes(length) + padding

@@ -22,8 +22,6 @@ BLOCK = 512
 END_MARK = 2 * BLOCK
 
 # The fields that differ between a column's headers, counted from the end of the last block.
-_INDEX_DIGITS = 10
-_INDEX = slice(-BLOCK, _INDEX_DIGITS - BLOCK)
 _SIZE = slice(124 - BLOCK, 135 - BLOCK)
 _CHECKSUM = slice(148 - BLOCK, 154 - BLOCK)
 
@@ -33,11 +31,12 @@ def padded(size: int) -> int:
 
 
 class Member:
-    """Makes the members of one column."""
+    """Makes the members of one column, whose names begin with a number of so many digits."""
 
-    def __init__(self, column: Column, modified: int) -> None:
+    def __init__(self, column: Column, digits: int, modified: int) -> None:
         self.column = column
-        name = f"{0:0{_INDEX_DIGITS}d}.{folder_name(column.name)}.{column.encoding.extension}"
+        self._digits = digits
+        name = f"{0:0{digits}d}.{folder_name(column.name)}.{column.encoding.extension}"
         info = tarfile.TarInfo(name)
         info.mtime = modified
         self._template = info.tobuf(tarfile.GNU_FORMAT, "utf-8")
@@ -57,19 +56,19 @@ class Member:
                 nothing.take(places)
             ]
         headers = copies_of(self._template, len(indexes))
-        index, size = digits_of(indexes, 10, _INDEX_DIGITS), digits_of(files.sizes, 8, 11)
+        index, size = digits_of(indexes, 10, self._digits), digits_of(files.sizes, 8, 11)
         # The template has zeros in both fields, so each digit adds its value to the checksum.
         # The digits add up to less than 256.
         checksums = np.einsum("ij->i", np.hstack((index, size))).astype(np.int64)
         checksums += int(self._template[_CHECKSUM], 8)
         for field, digits in (
-            (_INDEX, index),
+            (slice(-BLOCK, self._digits - BLOCK), index),
             (_SIZE, size),
             (_CHECKSUM, digits_of(checksums, 8, 6)),
         ):
             headers[:, field] = digits + ord("0")
         if self.header_size > BLOCK:
-            headers[:, BLOCK : BLOCK + _INDEX_DIGITS] = headers[:, _INDEX]
+            headers[:, BLOCK : BLOCK + self._digits] = index + ord("0")
         padding = FilePieces.of_pieces(Pieces.of_arrays(ZEROS, 0, -files.sizes % BLOCK))
         return [header_files(headers, np.arange(len(indexes))), files, padding]
 

@@ -60,7 +60,8 @@ class _Archives(ShardSeries):
         return Extent(start, await layouts.get_or_make((self, shard, start), make))
 
     def _members(self, shard: int) -> list[Member]:
-        return list(map(self._member, self.dataset.schema(shard).columns))
+        digits = len(f"{self.dataset.firsts[shard + 1] - 1:010d}")
+        return [self._member(column, digits) for column in self.dataset.schema(shard).columns]
 
     def _find_size(self, shard: int) -> int | None:
         dataset, members = self.dataset, self._members(shard)
