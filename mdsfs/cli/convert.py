@@ -10,7 +10,7 @@ import click
 
 from mdsfs.cli.flags import command, json_flag, parse_part, part_option, with_options
 from mdsfs.cli.output import parts_text, say, say_json
-from mdsfs.cli.progress import byte_progress
+from mdsfs.cli.progress import progress
 from mdsfs.errors import UsageError
 from mdsfs.options import DECLARED, Options, flag_of
 from mdsfs.watch.wording import counted, size_text, without_secrets
@@ -166,7 +166,7 @@ def convert(
         typed=typed,
         hints=Hints(tokens, eos, _names(as_text or ""), quotes),
     )
-    outcome = conversion.convert(request, options, partial(byte_progress, "converting"))
+    outcome = conversion.convert(request, options, partial(progress, "converting", in_bytes=True))
     facts = _facts(outcome, options)
     if as_json:
         return say_json(facts)

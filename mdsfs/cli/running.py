@@ -119,7 +119,7 @@ async def visit_shards(
             # In an outage, each of the remaining shards would wait out --fetch-timeout too.
             if unanswered >= max(_UNANSWERED, opened.options.max_downloads):
                 raise TryAgainError(f"gave up {doing}: the store is not answering") from error
-        advance()
+        advance(1)
 
     with progress(doing, len(numbers)) as advance:
         await for_each(numbers, opened.options.max_downloads, visit)

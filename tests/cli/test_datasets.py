@@ -89,7 +89,7 @@ def test_warm_shows_a_bar_on_a_terminal_and_ctrl_c_ends_it(faulty, data, tmp_pat
         )
         os.close(terminal)
         shown = bytearray()
-        wait_until(lambda: shown.extend(os.read(screen, 65536)) or b"5/6" in shown)
+        wait_until(lambda: shown.extend(os.read(screen, 65536)) or b"5 of 6" in shown)
         command.send_signal(signal.SIGINT)
         with contextlib.suppress(OSError):
             while piece := os.read(screen, 65536):
