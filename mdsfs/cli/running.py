@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 from mdsfs.cli.progress import progress
@@ -76,24 +76,6 @@ def _suspend(in_ledger: threading.Lock) -> None:
         in_ledger.release()
 
 
-async def for_each(
-    numbers: Iterable[int], at_once: int, work: Callable[[int], Awaitable[None]]
-) -> None:
-    """In order, and with no task for a shard whose turn has not come."""
-    import trio
-
-    remaining = iter(numbers)
-
-    async def worker() -> None:
-        for number in remaining:
-            await work(number)
-            await trio.lowlevel.checkpoint()
-
-    async with trio.open_nursery() as nursery:
-        for _ in range(at_once):
-            nursery.start_soon(worker)
-
-
 async def visit_shards(
     opened: "OpenDataset",
     doing: str,
@@ -101,6 +83,8 @@ async def visit_shards(
     work: Callable[[int], Awaitable[object]],
 ) -> int:
     """Work on each shard, with a show of progress. Names those that fail, and gives their count."""
+    from mdsfs.shards.together import together
+
     failures = unanswered = 0
 
     async def visit(number: int) -> None:
@@ -122,5 +106,5 @@ async def visit_shards(
         advance(1)
 
     with progress(doing, len(numbers)) as advance:
-        await for_each(numbers, opened.options.max_downloads, visit)
+        await together(numbers, visit, opened.options.max_downloads)
     return failures

@@ -48,6 +48,7 @@ from mdsfs.shards.opening import OpenDataset
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.retry import in_thread, retry_in_thread
 from mdsfs.shards.shard import OpenShard
+from mdsfs.shards.together import together
 from mdsfs.stores.model import Precondition, Store
 from mdsfs.stores.sources import upload
 from mdsfs.watch.wording import counted
@@ -202,16 +203,12 @@ class _Scanner:
 
     async def _finished(self, parts: Sequence[ScanLocation]) -> set[str]:
         finished = set()
-        at_once = trio.CapacityLimiter(self._options.max_downloads)
 
         async def check(part: ScanLocation) -> None:
-            async with at_once:
-                if await self._has_all(part, complete=False):
-                    finished.add(part.name)
+            if await self._has_all(part, complete=False):
+                finished.add(part.name)
 
-        async with trio.open_nursery() as nursery:
-            for part in parts:
-                nursery.start_soon(check, part)
+        await together(parts, check, self._options.max_downloads)
         return finished
 
     async def _upload(self, path: Path, location: ScanLocation) -> None:

@@ -28,13 +28,14 @@ from mdsfs.dataset.source import (
     settling_time,
     version_of,
 )
-from mdsfs.errors import CacheError, DatasetError, MdsfsError, MissingError, UsageError
+from mdsfs.errors import CacheError, DatasetError, MissingError, UsageError
 from mdsfs.formats.limits import MAX_SHARDS
 from mdsfs.formats.model import Index
 from mdsfs.formats.probes import ProbeNeededError, add_probe
 from mdsfs.options import INDEX_NAME, Options
 from mdsfs.shards.blocking import Retries
 from mdsfs.shards.retry import in_thread, retry_in_thread
+from mdsfs.shards.together import together
 from mdsfs.stores.file_names import is_json_lines
 from mdsfs.stores.model import FileInfo, Store
 from mdsfs.stores.settings import check_one_recipient
@@ -177,25 +178,14 @@ class _Reader:
         self, stores: Sequence[Store]
     ) -> list[tuple[Source, SavedFolder] | MissingError]:
         outcomes: dict[int, tuple[Source, SavedFolder] | MissingError] = {}
-        failures: list[MdsfsError] = []
-        pending = enumerate(stores)
 
-        async def work() -> None:
-            for number, store in pending:
-                try:
-                    outcomes[number] = await self._read_one(store)
-                except MissingError as error:
-                    outcomes[number] = error
-                except MdsfsError as error:
-                    failures.append(error)
-                    nursery.cancel_scope.cancel()
-                    return
+        async def read(number: int) -> None:
+            try:
+                outcomes[number] = await self._read_one(stores[number])
+            except MissingError as error:
+                outcomes[number] = error
 
-        async with trio.open_nursery() as nursery:
-            for _ in range(min(len(stores), self._options.max_downloads)):
-                nursery.start_soon(work)
-        if failures:
-            raise failures[0]
+        await together(range(len(stores)), read, self._options.max_downloads)
         return [outcomes[number] for number in range(len(stores))]
 
     async def _read_one(self, store: Store) -> tuple[Source, SavedFolder]:

@@ -55,8 +55,8 @@ async def index_from_footers(
 
     unread = [name for name, info in found.files.items() if not is_saved(name, info)]
     await together(
-        range(len(unread)),
-        lambda number: retry_in_thread(partial(read, unread[number]), options, counters),
+        unread,
+        lambda name: retry_in_thread(partial(read, name), options, counters),
         options.max_downloads,
     )
     try:
