@@ -1,33 +1,14 @@
-"""The worker processes, each of which serves calls of its `Converter` over a socket.
+"""The pool of worker processes, each of which serves calls of its `Converter`."""
 
-multiprocessing's pools would outlive a conversion that is killed, and have small, slow pipes.
-"""
-
-import os
-import pickle
-import select
 import signal
-import socket
-import subprocess
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from queue import LifoQueue
 from typing import Any
 
 from mdsfs.convert.recipe import Converter, Recipe
 from mdsfs.errors import MdsfsError
-
-# The worker gets our own search path, so that no file in the current folder can shadow a module.
-_START = """
-import sys; sys.path[:] = sys.argv[2:]
-import signal; signal.signal(signal.SIGINT, signal.SIG_DFL)
-from mdsfs.convert.workers import serve; serve()
-"""
-_SOCKET_BYTES = 2 << 20
-_PROTOCOL = 5
+from mdsfs.runtime.workers import Channel, GoneError, Worker
 
 Place = Callable[[], str]
 """Names what a call works on, in case its worker dies."""
@@ -56,9 +37,7 @@ class Workers:
         self._threads.shutdown()
         self._in_order.shutdown()
         for worker in self._all:
-            worker.process.wait()
-            with suppress(OSError):
-                worker.stream.close()
+            worker.stop()
 
     def stop(self) -> None:
         """Makes every call fail at once."""
@@ -69,8 +48,7 @@ class Workers:
 
     def renew(self) -> None:
         """Replaces the worker that was used last, and with it whatever --map remembers."""
-        (used := self._idle.get()).process.kill()
-        used.process.wait()
+        self._idle.get().stop()
         self._start()
 
     def call(self, place: Place, method: str, *arguments: object) -> Iterator[Any]:
@@ -85,7 +63,7 @@ class Workers:
         return self._replies(taken, first, place)
 
     def _start(self) -> None:
-        self._all.append(worker := _Worker())
+        self._all.append(worker := _Worker(serve, in_background=False))
         worker.send(self._recipe)
         self._idle.put(worker)
 
@@ -106,8 +84,8 @@ class Workers:
             if not worker.failure:
                 if request:
                     worker.send(request)
-                reply, is_last = pickle.load(worker.stream)
-        except (OSError, EOFError, pickle.UnpicklingError):
+                reply, is_last = worker.receive()
+        except GoneError:
             worker.failure = worker.failure or MdsfsError(f"{place()}: {self._death(worker)}")
             reply = worker.failure
         finally:
@@ -126,58 +104,21 @@ class Workers:
         return f"a worker {end}" + ", probably in --map" * bool(self._recipe.map)
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self.failure: MdsfsError | None = None
-        ours, theirs = socket.socketpair()
-        with ours, theirs:
-            for end in ours, theirs:
-                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-            self.process = subprocess.Popen(
-                [sys.executable, "-uc", _START, str(theirs.fileno()), *sys.path],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # What --map prints must not get into the output of --json.
-                pass_fds=[theirs.fileno()],
-                # Otherwise a set in --map would have another order in each worker.
-                env={"PYTHONHASHSEED": "0", **os.environ},
-            )
-            self.stream = ours.makefile("rwb")
-
-    def send(self, message: object) -> None:
-        pickle.dump(message, self.stream, _PROTOCOL)
-        self.stream.flush()
+class _Worker(Worker):
+    failure: MdsfsError | None = None
 
 
-def serve() -> None:
-    """The main function of a worker."""
-    connection = socket.socket(fileno=int(sys.argv[1]))
-    connection.set_inheritable(False)
-    del sys.argv[1:]
-    threading.Thread(target=_exit_with_parent, args=[connection], daemon=True).start()
-    with suppress(EOFError, OSError, pickle.UnpicklingError), connection.makefile("rwb") as stream:
-
-        def reply(message: object, is_last: bool = True) -> None:
-            pickle.dump((message, is_last), stream, _PROTOCOL)
-            stream.flush()
-
-        recipe: Recipe = pickle.load(stream)
-        converter: Converter | Exception
+def serve(parent: Channel) -> None:
+    recipe: Recipe = parent.receive()
+    converter: Converter | Exception
+    try:
+        converter = Converter(recipe, lambda message: parent.send((message, False)))
+    except Exception as error:
+        converter = error
+    while True:
+        request = parent.receive()
         try:
-            converter = Converter(recipe, lambda message: reply(message, is_last=False))
+            last = converter if isinstance(converter, Exception) else converter.call(*request)
         except Exception as error:
-            converter = error
-        while True:
-            request = pickle.load(stream)
-            try:
-                last = converter if isinstance(converter, Exception) else converter.call(*request)
-            except Exception as error:
-                last = error
-            reply(last)
-
-
-def _exit_with_parent(connection: socket.socket) -> None:
-    """Even while --map is busy with one record for minutes."""
-    poll = select.poll()
-    poll.register(connection, select.POLLRDHUP)
-    poll.poll()
-    os._exit(1)
+            last = error
+        parent.send((last, True))

@@ -1,21 +1,16 @@
 """Best-fit decreasing: each document, longest first, goes to the fullest row that has room for it.
 
 Of several such rows, it goes to the one that took a document last. docs/orders.md specifies this,
-so the result can never change. This file also runs as a program, and so imports nothing of mdsfs.
+so the result can never change.
 """
 
-import os
-import pickle
-import subprocess
-import sys
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+
+from mdsfs.runtime.workers import Channel, GoneError, Worker
 
 Histogram = tuple[list[int], list[int]]
 """The sizes of a shard's documents, largest first, and how many documents have each size."""
-
-_NICENESS = 5
 
 
 def best_fit(
@@ -65,34 +60,21 @@ def count_rows(length: int, shards: Iterable[Histogram]) -> list[int]:
     Counting can take minutes. A thread would hold the GIL all that time, and every read and
     download in the daemon would have to wait for it again after each system call.
     """
-    command, pipe = [sys.executable, "-I", "-S", __file__, str(length)], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, start_new_session=True) as process:
-        assert process.stdin is not None
-        try:
-            for histogram in shards:
-                pickle.dump(histogram, process.stdin)
-            output = process.communicate()[0]
-        except BaseException:
-            process.kill()
-            with suppress(BrokenPipeError):
-                process.stdin.close()
-            raise
-    if process.returncode:
-        raise ChildProcessError(f"it ended with status {process.returncode}")
-    return list(map(int, output.split()))
+    worker = Worker(_count_rows, in_background=True)
+    try:
+        worker.send(length)
+        for histogram in shards:
+            worker.send(histogram)
+        worker.send(None)
+        rows: list[int] = worker.receive()
+    except GoneError:
+        raise ChildProcessError(f"it ended with status {worker.process.wait()}") from None
+    finally:
+        worker.stop()
+    return rows
 
 
-def _count_rows_of_input(length: int) -> None:
+def _count_rows(daemon: Channel) -> None:
     """It answers only at the end of its input, so the daemon never waits between two shards."""
-    os.nice(_NICENESS)
-    rows = []
-    with suppress(EOFError):
-        while True:
-            rows.append(best_fit(length, *pickle.load(sys.stdin.buffer))[0])
-    with open(sys.stdout.fileno(), "w", closefd=False) as output:
-        print(*rows, file=output)
-
-
-if __name__ == "__main__":
-    with suppress(BrokenPipeError, pickle.UnpicklingError):  # The daemon has gone.
-        _count_rows_of_input(int(sys.argv[1]))
+    length = daemon.receive()
+    daemon.send([best_fit(length, *shard)[0] for shard in iter(daemon.receive, None)])

@@ -248,7 +248,7 @@ def test_stored_row_counts_serve_any_seed_and_ids_but_no_other_length(fixed, tmp
 
     shutil.copytree(STORED, tmp_path / "cache/v1")
     # Nothing can be counted now, so what opens has come from the cache.
-    monkeypatch.setattr(best_fit, "__file__", str(tmp_path / "missing.py"))
+    monkeypatch.setattr(best_fit._count_rows, "__name__", "missing")
     step = opened("length=3,long=truncate,bos=9,seed=1")
     assert step.view.firsts.tolist() == [0, 7, 7, 12]
     assert step.totals == {

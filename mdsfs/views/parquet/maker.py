@@ -20,7 +20,7 @@ from mdsfs.shards.retry import in_thread
 from mdsfs.shards.shard import FileShard, OpenShard
 from mdsfs.views.context import Context
 from mdsfs.views.parquet.columns import Job, parquet_columns, stored_columns
-from mdsfs.views.parquet.worker import Worker, WorkerDiedError
+from mdsfs.views.parquet.worker import ParquetWorker, WorkerDiedError
 
 _MAX_WORKERS = 3
 """Each takes one of the provider's threads, and the others must be left for reads."""
@@ -40,7 +40,7 @@ class ParquetMaker:
         described = repr((__version__, context.dataset.fingerprint, variants, self._columns))
         self._version = PARQUET_PREFIX + xxhash.xxh3_128_hexdigest(described.encode())[:24]
         self._limiter = trio.CapacityLimiter(min(_MAX_WORKERS, len(os.sched_getaffinity(0))))
-        self._idle: dict[object, Worker] = {}
+        self._idle: dict[object, ParquetWorker] = {}
 
     async def find(self, shard: int, tag: str) -> DerivedFile | None:
         """The cached file, if it was made from the shard with this tag."""
@@ -83,7 +83,7 @@ class ParquetMaker:
                 f"{self._timeout:g} s. Raise --cache-size, or free space on its disk."
             )
 
-    def _convert(self, worker: Worker, tag: str, shard: OpenShard) -> DerivedFile:
+    def _convert(self, worker: ParquetWorker, tag: str, shard: OpenShard) -> DerivedFile:
         assert isinstance(shard, FileShard), "a whole shard is always in a file"
         first = int(self._dataset.firsts[shard.number])
         stored = stored_columns(shard.entry.schema, shard.table())
@@ -107,9 +107,9 @@ class ParquetMaker:
             raise (BusyError(0) if isinstance(failure, TryAgainError) else failure) from error
 
     @asynccontextmanager
-    async def _worker(self) -> AsyncIterator[Worker]:
+    async def _worker(self) -> AsyncIterator[ParquetWorker]:
         async with self._limiter:
-            worker = self._idle.popitem()[1] if self._idle else Worker()
+            worker = self._idle.popitem()[1] if self._idle else ParquetWorker()
             # After a failure it is not used again, since an abandoned thread may still hold it.
             yield worker
             self._idle[key := object()] = worker

@@ -1,113 +1,76 @@
 """The processes that make Parquet files, and the daemon's handle on one.
 
-A thread would share the GIL with the serving loop, and would leave pyarrow's memory, or its crash,
-to the daemon. For each job, the daemon sends the `Job` and a descriptor of the raw shard. The
-worker answers with the file's bytes in blocks, then an empty block, then None or an error.
+For each job, the daemon sends a descriptor of the raw shard and the `Job`. The worker answers with
+the file's bytes in blocks, and then with None or an error.
 """
 
 import io
 import os
-import subprocess
-import sys
-import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection, Pipe
-from multiprocessing.reduction import recv_handle, send_handle
-from pathlib import Path
 from typing import Any
 
 from mdsfs.errors import MdsfsError
+from mdsfs.runtime.workers import Channel, GoneError, Worker
 from mdsfs.views.parquet.columns import Job
 
 _BLOCK = 1 << 20
-_POLL_SECONDS = 0.1
-_NICENESS = 5
-_BOOTSTRAP = (
-    f"import sys; sys.path = [*filter(None, sys.path), {str(Path(__file__).parents[3])!r}]\n"
-    f"import {__name__} as worker; worker.serve(int(sys.argv[1]))"
-)
-"""It finds mdsfs even where that is not installed, and imports nothing from the working folder."""
 
 
 class WorkerDiedError(MdsfsError):
     """It crashed, or was killed, perhaps for lack of memory."""
 
 
-class Worker:
+class ParquetWorker:
     """Starts its process when it is needed. Its methods block, and are for one thread at a time."""
 
     def __init__(self) -> None:
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._running: Worker | None = None
 
     def convert(
         self, job: Job, fd: int, timeout: float, check_cancelled: Callable[[], None]
     ) -> Iterator[bytes]:
         """Yields the Parquet file of the raw shard at `fd`. `timeout` is for each block."""
-        if self._running is None or self._running[0].poll() is not None:
-            self._running = _start()
-        process, connection = self._running
-        try:
-            connection.send(job)
-            send_handle(connection, fd, process.pid)
-            while block := _receive(connection, timeout, check_cancelled):
-                yield block
-            if (error := connection.recv()) is not None:
-                raise error
-        except (EOFError, OSError):
+
+        def waiting(seconds: float) -> None:
+            check_cancelled()
+            if seconds > timeout:
+                raise MdsfsError(f"the Parquet writer made no progress for {timeout:g} s")
+
+        if self._running is None or self._running.process.poll() is not None:
             self.stop()
-            raise WorkerDiedError(
-                f"the Parquet writer died with status {process.returncode}"
-            ) from None
+            self._running = Worker(serve, in_background=True)
+        worker = self._running
+        try:
+            worker.send(job, fd)
+            while isinstance(reply := worker.receive(waiting), bytes):
+                check_cancelled()
+                yield reply
+            if reply is not None:
+                raise reply
+        except GoneError:
+            self.stop()
+            status = worker.process.returncode
+            raise WorkerDiedError(f"the Parquet writer died with status {status}") from None
         except BaseException:
             self.stop()  # It may be in the middle of the job.
             raise
 
     def stop(self) -> None:
         if self._running is not None:
-            (process, connection), self._running = self._running, None
-            process.kill()
-            process.wait()
-            connection.close()
-
-
-def _start() -> tuple[subprocess.Popen[bytes], Connection]:
-    ours, theirs = Pipe()
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-c", _BOOTSTRAP, str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            cwd="/",
-            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
-            start_new_session=True,
-        )
-    return process, ours
-
-
-def _receive(connection: Connection, timeout: float, check_cancelled: Callable[[], None]) -> bytes:
-    deadline = time.monotonic() + timeout
-    while not connection.poll(_POLL_SECONDS):
-        check_cancelled()
-        if time.monotonic() > deadline:
-            raise MdsfsError(f"the Parquet writer made no progress for {timeout:g} s")
-    check_cancelled()
-    return connection.recv_bytes()
+            self._running.stop()
+            self._running = None
 
 
 class _Sender(io.RawIOBase):
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, daemon: Channel) -> None:
+        self._daemon = daemon
 
     def writable(self) -> bool:
         return True
 
     def write(self, data: Any) -> int:
-        block = memoryview(data)[:_BLOCK]
-        if block:
-            self._connection.send_bytes(block)
+        self._daemon.send(block := bytes(memoryview(data)[:_BLOCK]))
         return len(block)
 
 
@@ -118,7 +81,7 @@ def _read(fd: int, offset: int, size: int) -> bytes:
     return data
 
 
-def _run_job(job: Job, fd: int, connection: Connection) -> MdsfsError | None:
+def _run_job(job: Job, fd: int, daemon: Channel) -> MdsfsError | None:
     try:
         from mdsfs.views.parquet.writer import write_parquet
     except ImportError as error:
@@ -126,7 +89,7 @@ def _run_job(job: Job, fd: int, connection: Connection) -> MdsfsError | None:
             f"parquet/ needs the extra mdsfs[arrow]: run `pip install pyarrow` ({error})"
         )
     try:
-        with io.BufferedWriter(_Sender(connection), _BLOCK) as output:
+        with io.BufferedWriter(_Sender(daemon), _BLOCK) as output:
             write_parquet(job, partial(_read, fd), output)
     except MdsfsError as error:
         return error
@@ -135,13 +98,9 @@ def _run_job(job: Job, fd: int, connection: Connection) -> MdsfsError | None:
     return None
 
 
-def serve(socket_fd: int) -> None:
-    connection = Connection(socket_fd)
-    os.nice(_NICENESS)
-    with suppress(EOFError, OSError):  # The daemon has gone.
-        while True:
-            job, fd = connection.recv(), recv_handle(connection)
-            error = _run_job(job, fd, connection)
-            os.close(fd)
-            connection.send_bytes(b"")
-            connection.send(error)
+def serve(daemon: Channel) -> None:
+    while True:
+        fd = daemon.receive_fd()
+        error = _run_job(daemon.receive(), fd, daemon)
+        os.close(fd)
+        daemon.send(error)
