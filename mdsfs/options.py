@@ -10,7 +10,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
-from mdsfs.default_folders import default_cache_dir
+from mdsfs.runtime.default_folders import default_cache_dir
 
 INDEX_NAME = "index.json"
 PASSWORD_VARIABLE = "MDSFS_DECRYPTION_PASSWORD"

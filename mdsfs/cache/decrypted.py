@@ -20,7 +20,7 @@ from mdsfs.cache.files import (
     remove_with_derived,
     try_lock,
 )
-from mdsfs.journal import Journal
+from mdsfs.runtime.journal import Journal
 
 _FOLDER = "decrypted"
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from mdsfs.cache.files import open_private, try_lock
 from mdsfs.cache.ledger import LEDGER_BYTES, Ledger
 from mdsfs.errors import CacheError
-from mdsfs.mounts import mount_holding
+from mdsfs.mounting.table import mount_holding
 
 _SHARED_FILESYSTEM = re.compile(
     r"nfs|cifs|smb|lustre|gpfs|beegfs|ceph|wekafs|fuse(?!.*overlay|blk)"

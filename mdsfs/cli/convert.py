@@ -129,7 +129,7 @@ def convert(
     from mdsfs.convert import conversion
     from mdsfs.convert.inputs.model import Hints
     from mdsfs.convert.recipe import Recipe
-    from mdsfs.tokenizer import find_tokenizer
+    from mdsfs.dataset.tokenizer import find_tokenizer
 
     number, parts = parse_part(part)
     typed = {name: value for name, value in settings.items() if value is not None}

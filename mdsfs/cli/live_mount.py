@@ -9,7 +9,7 @@ from functools import partial
 from mdsfs.errors import MdsfsError
 from mdsfs.mounting import mountpoint
 from mdsfs.mounting.kernel_calls import die_with
-from mdsfs.mounts import Mount
+from mdsfs.mounting.table import Mount
 from mdsfs.options import Options, flag_of, public_options
 from mdsfs.stores.urls import public_name
 

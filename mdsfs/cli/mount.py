@@ -14,7 +14,6 @@ from mdsfs.cache.decrypted import remove_decrypted
 from mdsfs.cli.flags import command, command_log, load_options, with_options
 from mdsfs.cli.secrets import check_fstab
 from mdsfs.cli.settings import from_lists, split_sources
-from mdsfs.default_folders import default_log_files
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.mounting import mountpoint
 from mdsfs.mounting.descriptor import take_descriptor
@@ -23,6 +22,7 @@ from mdsfs.mounting.sharing import keep_after_jobs
 from mdsfs.options import DECLARED, Options
 from mdsfs.relay.process.signals import GRACE_SECONDS
 from mdsfs.relay.protocol import IGNORED_SIGNALS
+from mdsfs.runtime.default_folders import default_log_files
 from mdsfs.stores.urls import public_name
 from mdsfs.watch.wording import printable
 

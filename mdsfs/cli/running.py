@@ -29,7 +29,7 @@ def run(work: Callable[[], Awaitable[T]]) -> T:
     import trio
 
     from mdsfs.daemon.stopping import after_grace, until_signal
-    from mdsfs.memory import use_one_heap
+    from mdsfs.runtime.memory import use_one_heap
 
     use_one_heap()
     results: list[T] = []

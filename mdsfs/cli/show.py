@@ -43,7 +43,7 @@ def show(
 
     Give the dataset's sources, or one folder of a live mount. This fetches the sample's shard.
     """
-    from mdsfs.tokenizer import load_decoder
+    from mdsfs.dataset.tokenizer import load_decoder
 
     # Other commands print numbers with commas, and file names have them with leading zeros.
     if not re.fullmatch(r"\d{1,18}|\d{1,3}([,_]\d{3}){1,5}", sample.strip()):

@@ -10,7 +10,7 @@ import click
 from mdsfs.cli.flags import command, json_flag
 from mdsfs.cli.output import say, say_json, say_table
 from mdsfs.mounting import mountpoint
-from mdsfs.mounts import mount_on
+from mdsfs.mounting.table import mount_on
 from mdsfs.watch.wording import counted, size_text
 
 

@@ -21,10 +21,10 @@ from mdsfs.convert.inputs.model import Block, Mended, Record, RecordError
 from mdsfs.convert.inputs.tokens import Documents
 from mdsfs.convert.settings import Settings
 from mdsfs.convert.tokenizing import Chats, Texts
+from mdsfs.dataset.tokenizer import Ends
 from mdsfs.errors import UsageError
 from mdsfs.formats.facts import TOKEN_COLUMN, TokenizerFacts
 from mdsfs.formats.model import Ints, bounds_of
-from mdsfs.tokenizer import Ends
 
 MAX_SAMPLE_BYTES = (1 << 30) + (1 << 20)
 """The largest file that --files takes, and room for its path."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
+from mdsfs.dataset.tokenizer import Ends
 from mdsfs.errors import UsageError
 from mdsfs.formats.facts import TokenizerFacts
-from mdsfs.tokenizer import Ends
 
 _SHOWN_TOKENS = 20
 

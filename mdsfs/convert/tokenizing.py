@@ -11,8 +11,8 @@ from mdsfs.convert import columns
 from mdsfs.convert.chat import ChatEncoder
 from mdsfs.convert.inputs.model import Record, RecordError
 from mdsfs.convert.settings import Settings
+from mdsfs.dataset.tokenizer import Ends, TextEncoder
 from mdsfs.formats.facts import TOKEN_COLUMN, TokenizerFacts
-from mdsfs.tokenizer import Ends, TextEncoder
 
 
 class Texts:

@@ -16,10 +16,10 @@ from mdsfs.daemon.serving import serve, try_starting
 from mdsfs.daemon.start import Start, receive_start
 from mdsfs.daemon.stopping import after_grace, until_signal
 from mdsfs.errors import MdsfsError
-from mdsfs.memory import use_one_heap
 from mdsfs.mounting.kernel_calls import die_with
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel import wire
+from mdsfs.runtime.memory import use_one_heap
 from mdsfs.watch.log import Log, explain
 
 log = logging.getLogger(__name__)

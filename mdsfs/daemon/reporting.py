@@ -13,9 +13,9 @@ import trio
 
 from mdsfs.daemon.start import Start
 from mdsfs.errors import MdsfsError
-from mdsfs.journal import Journal
 from mdsfs.options import public_options
 from mdsfs.relay import protocol
+from mdsfs.runtime.journal import Journal
 from mdsfs.shards.opening import OpenDataset
 from mdsfs.shards.versions.updates import has_newer_version
 from mdsfs.stores.urls import public_name

@@ -22,11 +22,11 @@ from mdsfs.fuse.inodes import Inodes
 from mdsfs.fuse.operations import Operations
 from mdsfs.fuse.publishing import Publisher
 from mdsfs.fuse.session import answer_requests, attach, follow_relay
-from mdsfs.journal import Journal
-from mdsfs.memory import trim_heap
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel.wire import Appearance
 from mdsfs.relay.process.background import detach_from_terminal
+from mdsfs.runtime.journal import Journal
+from mdsfs.runtime.memory import trim_heap
 from mdsfs.scan.live import load_scan
 from mdsfs.shards.opening import OpenDataset, open_dataset, open_shards
 from mdsfs.stores.urls import public_name

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from mdsfs.errors import MissingError, StoreError
-from mdsfs.mounts import FSTYPE, mount_on
+from mdsfs.mounting.table import FSTYPE, mount_on
 from mdsfs.stores.base import BaseStore
 from mdsfs.stores.file_names import is_json_lines, splits_of
 from mdsfs.stores.model import Precondition, Store

@@ -12,10 +12,10 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from mdsfs.errors import MdsfsError
-from mdsfs.journal import Journal
-from mdsfs.once import Once
 from mdsfs.relay.names import FileNames
 from mdsfs.relay.protocol import FILE_KIND, KIND_MASK, MAX_SLOTS, NAMED, NUMBER_MASK, SLOT_SHIFT
+from mdsfs.runtime.journal import Journal
+from mdsfs.runtime.once import Once
 from mdsfs.views.nodes import File, Folder, Node, Series
 
 MAX_ON_DEMAND = 1024

@@ -26,7 +26,6 @@ from mdsfs.fuse.attributes import Attributes
 from mdsfs.fuse.inodes import Inodes, Slot
 from mdsfs.fuse.lookups import KernelLookup
 from mdsfs.fuse.publishing import Publisher
-from mdsfs.journal import Journal
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel.wire import Appearance
 from mdsfs.relay.names import FileNames
@@ -41,6 +40,7 @@ from mdsfs.relay.protocol import (
     SLOT_SHIFT,
     SNAPSHOT_KIND,
 )
+from mdsfs.runtime.journal import Journal
 from mdsfs.shards.provider import Shards
 from mdsfs.views.nodes import CURRENT_LOOKUP, File, Folder, Live, Node, Revised
 from mdsfs.watch.counters import Counters

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mdsfs.default_folders import outer_uid
 from mdsfs.errors import MdsfsError
-from mdsfs.mounts import mount_on
+from mdsfs.mounting.table import mount_on
+from mdsfs.runtime.default_folders import outer_uid
 
 _FOLDER = "mdsfs-mounts"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mdsfs.errors import MdsfsError
 from mdsfs.mounting.kernel_calls import call
-from mdsfs.mounts import FSTYPE, Mount
+from mdsfs.mounting.table import FSTYPE, Mount
 
 _READ_AHEAD_KB = 1024
 _LONGEST_NAME = 2048

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.mounting import commands
 from mdsfs.mounting.kernel_calls import call, has_sys_admin
-from mdsfs.mounts import FSTYPE, Mount, mount_on, mount_table
+from mdsfs.mounting.table import FSTYPE, Mount, mount_on, mount_table
 from mdsfs.options import Options
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from mdsfs.mounts import mount_holding
+from mdsfs.mounting.table import mount_holding
 
 _OPEN_TREE, _MOUNT_SETATTR = 428, 442
 """System calls, which have these numbers on every architecture that torch runs on."""

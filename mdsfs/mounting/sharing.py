@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mdsfs.mounting import mountpoint
 from mdsfs.mounting.lock import mount_pin, runtime_file
-from mdsfs.mounts import mount_on
+from mdsfs.mounting.table import mount_on
 
 
 def _note_of(path: Path) -> Path:

@@ -8,7 +8,7 @@ from typing import Any
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.mounting import mountpoint
 from mdsfs.mounting.lock import Pin, mount_pin
-from mdsfs.mounts import Mount
+from mdsfs.mounting.table import Mount
 
 
 class VersionGuard:

@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from cachetools import TTLCache
 
-from mdsfs.memory import MemoryCache
+from mdsfs.runtime.memory import MemoryCache
 
 _RECENT_KEYS = 1024
 _RECENT_SECONDS = 120

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
-from mdsfs.memory import cgroup_memory_limit, trim_heap
 from mdsfs.options import Options
 from mdsfs.relay.fill.filler import LISTER_FLAG
 from mdsfs.relay.fill.fills import FIRST_NODE, FIRST_OFFSET, Fillers, Fills
@@ -22,6 +21,7 @@ from mdsfs.relay.protocol import COPYING_NS, FILE_KIND, KIND_MASK, LARGE, NAMED,
 from mdsfs.relay.warm.answers import WarmReads
 from mdsfs.relay.warm.piece_maps import PieceMaps
 from mdsfs.relay.warm.workers import Workers
+from mdsfs.runtime.memory import cgroup_memory_limit, trim_heap
 
 _COPYING_THREADS = 8
 _DISK_THREADS = 16

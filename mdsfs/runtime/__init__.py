@@ -1,1 +1,1 @@
-"""What any of our processes may need, whatever it serves: memory, state and worker processes."""
+"""What any of our processes may need, whatever its job: memory, state, folders and workers."""

@@ -13,8 +13,8 @@ import trio
 
 from mdsfs.errors import ChangedError, MdsfsError, MissingError, TryAgainError
 from mdsfs.formats.model import Read
-from mdsfs.once import Once
 from mdsfs.options import DECLARED, Options, flag_of
+from mdsfs.runtime.once import Once
 from mdsfs.scan.beside_index import is_converted
 from mdsfs.scan.file_format import OTHER_VERSION, ScanError
 from mdsfs.scan.finding import converted_outline, has_totals, open_scan, outline_of

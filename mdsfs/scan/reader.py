@@ -15,7 +15,7 @@ from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import ChangedError, DamagedError, DeniedError, MdsfsError, MissingError
 from mdsfs.formats.facts import Tokens
 from mdsfs.formats.model import Ints, Read, bounds_of
-from mdsfs.memory import MemoryCache
+from mdsfs.runtime.memory import MemoryCache
 from mdsfs.scan.beside_index import hash_of
 from mdsfs.scan.file_format import Notes, ScanError, ScanFile, Summary, frame_size
 from mdsfs.scan.location import header_for

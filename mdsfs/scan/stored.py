@@ -24,9 +24,9 @@ from mdsfs.cache.space import footprint
 from mdsfs.dataset.joined import Dataset
 from mdsfs.dataset.source import Source
 from mdsfs.errors import ChangedError, MdsfsError, MissingError
-from mdsfs.journal import Journal
-from mdsfs.memory import MemoryCache
 from mdsfs.options import Options
+from mdsfs.runtime.journal import Journal
+from mdsfs.runtime.memory import MemoryCache
 from mdsfs.scan.file_format import KEYS_MAGIC, MAGIC, ScanError, ScanFile
 from mdsfs.scan.location import KEYS_SUFFIX, scan_path
 from mdsfs.shards.retry import retry_in_thread

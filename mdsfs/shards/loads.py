@@ -11,7 +11,7 @@ import trio
 from cachetools import TTLCache
 
 from mdsfs.errors import MdsfsError, TryAgainError
-from mdsfs.memory import MemoryCache
+from mdsfs.runtime.memory import MemoryCache
 from mdsfs.shards.fetch.load import find_in_thread, load
 from mdsfs.shards.fetch.ranged import RangedShard
 from mdsfs.shards.fetch.wanted import LoadContext, WantedShard, naming_shard

@@ -13,8 +13,8 @@ from mdsfs.cache.folder import CacheFolder
 from mdsfs.cache.saved_sources import SavedSource, save_source
 from mdsfs.cache.space import smallest_budget
 from mdsfs.dataset.joined import Dataset
-from mdsfs.journal import Journal
 from mdsfs.options import Options
+from mdsfs.runtime.journal import Journal
 from mdsfs.shards.fetch.reuse import earlier_names
 from mdsfs.shards.fetch.wanted import LoadContext, OpenDataset, ScanCheck
 from mdsfs.shards.provider import Shards

@@ -12,7 +12,7 @@ import trio
 
 from mdsfs.errors import MdsfsError, StoreError, TryAgainError
 from mdsfs.formats.model import ShardTable
-from mdsfs.quick_reads import QuickReads
+from mdsfs.runtime.quick_reads import QuickReads
 from mdsfs.shards.fetch.wanted import LoadContext, naming_shard
 from mdsfs.shards.loads import Loads
 from mdsfs.shards.open_files import OpenFiles

@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from mdsfs.cache.files import AutoClosingFile, FileIdentity, identity_of, try_lock
 from mdsfs.formats.model import ShardEntry, ShardTable
-from mdsfs.memory import MemoryCache
-from mdsfs.quick_reads import QuickReads
+from mdsfs.runtime.memory import MemoryCache
+from mdsfs.runtime.quick_reads import QuickReads
 
 T = TypeVar("T")
 Tables = MemoryCache[int, ShardTable]

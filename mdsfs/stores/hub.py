@@ -12,8 +12,8 @@ from huggingface_hub import constants, get_token
 from urllib3 import BaseHTTPResponse
 
 from mdsfs.errors import DeniedError, MdsfsError, StoreError, UsageError
-from mdsfs.memory import MemoryCache
 from mdsfs.options import Options
+from mdsfs.runtime.memory import MemoryCache
 from mdsfs.stores.base import Listed
 from mdsfs.stores.headers import read_file_info
 from mdsfs.stores.model import SECOND, FileInfo, Precondition

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Any, Protocol, TypeVar
 
-from mdsfs.memory import MemoryCache
-from mdsfs.once import Once
+from mdsfs.runtime.memory import MemoryCache
+from mdsfs.runtime.once import Once
 
 
 class Layout(Protocol):

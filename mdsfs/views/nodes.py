@@ -14,7 +14,7 @@ from typing import Protocol
 import trio
 
 from mdsfs.errors import BadNameError
-from mdsfs.once import Once
+from mdsfs.runtime.once import Once
 from mdsfs.views.pieces import Extent, FileRun
 
 WHY = ".why"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from mdsfs.errors import CacheError, ChangedError
-from mdsfs.mounts import Mount
+from mdsfs.mounting.table import Mount
 from tests.rig.corpus import Corpus
 from tests.shards.client import Data, cached, replace
 from tests.views.flat import scan

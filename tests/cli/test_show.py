@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from mdsfs.cli.sample import Value
+from mdsfs.dataset.tokenizer import load_decoder
 from mdsfs.errors import MdsfsError
 from mdsfs.formats.index import parse_index
-from mdsfs.tokenizer import load_decoder
 from tests.formats.specimens import LITDATA_VALUES, MDS_VALUES, write_specimens
 from tests.rig.environment import ROOT
 from tests.rig.mds import write_mds
@@ -200,7 +200,7 @@ def test_the_release_of_tokenizers_that_transformers_4_needs_decodes_alike(folde
     code = """
         import sys, tokenizers
         sys.path.append(sys.argv[2])  # For the libraries that only mdsfs needs.
-        from mdsfs.tokenizer import load_decoder
+        from mdsfs.dataset.tokenizer import load_decoder
         print(tokenizers.__version__[:2], load_decoder(sys.argv[1], offline=True)([1, 2, 0, 77]))
     """
     assert (

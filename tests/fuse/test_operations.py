@@ -12,8 +12,8 @@ from mdsfs.fuse.attributes import PLACEHOLDER
 from mdsfs.fuse.inodes import MAX_ON_DEMAND, Inodes
 from mdsfs.fuse.operations import Operations
 from mdsfs.fuse.publishing import Publisher
-from mdsfs.journal import MemoryJournal
 from mdsfs.relay.kernel.wire import ROOT, Appearance
+from mdsfs.runtime.journal import MemoryJournal
 from mdsfs.views.nodes import Constant, Folder, Live
 from mdsfs.watch.counters import Counters
 

@@ -16,10 +16,10 @@ from mdsfs.errors import MdsfsError
 from mdsfs.fuse import publishing
 from mdsfs.fuse.inodes import Inodes
 from mdsfs.fuse.publishing import Publisher
-from mdsfs.journal import MemoryJournal
 from mdsfs.relay import protocol
 from mdsfs.relay.protocol import FILE_KIND
 from mdsfs.relay.warm.piece_maps import PieceMaps
+from mdsfs.runtime.journal import MemoryJournal
 from mdsfs.views.nodes import Constant, Folder, Naming, Series
 from mdsfs.views.pieces import Extent, FilePieces, FileRun, Pieces
 

@@ -11,7 +11,7 @@ import pytest
 import trio
 
 from mdsfs.errors import ChangedError
-from mdsfs.journal import MemoryJournal
+from mdsfs.runtime.journal import MemoryJournal
 from mdsfs.scan.live import load_scan
 from mdsfs.shards.versions.updates import has_newer_version
 from tests.rig.corpus import Corpus
@@ -92,7 +92,7 @@ def test_a_restart_does_not_import_boto3(data, store, client, journal, cache_dir
         first.read(0)
     code = f"""
 import sys, msgspec, pathlib
-from mdsfs.journal import MemoryJournal
+from mdsfs.runtime.journal import MemoryJournal
 from tests.shards.client import Client
 journal = MemoryJournal()
 journal.items().update(msgspec.msgpack.decode(sys.stdin.buffer.read()))

@@ -8,7 +8,7 @@ import pytest
 from mdsfs.cache.folder import shard_name
 from mdsfs.cache.partial import start_partial
 from mdsfs.errors import MissingError
-from mdsfs.journal import MemoryJournal
+from mdsfs.runtime.journal import MemoryJournal
 from tests.rig.corpus import Corpus
 from tests.rig.mds import read_index, write_index
 from tests.rig.usage import disk_use

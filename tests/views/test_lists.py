@@ -13,7 +13,7 @@ import pytest
 import trio
 
 from mdsfs.errors import BadNameError
-from mdsfs.journal import MemoryJournal
+from mdsfs.runtime.journal import MemoryJournal
 from mdsfs.views.derived import lists
 from mdsfs.views.derived.lists import Lists
 from mdsfs.views.nodes import CURRENT_LOOKUP

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mdsfs.errors import MdsfsError
-from mdsfs.mounts import FSTYPE, mount_holding
+from mdsfs.mounting.table import FSTYPE, mount_holding
 from mdsfs.plans import packing, plan, selection
 from mdsfs.plans.phased import plan as phased
 from mdsfs.views.batches import folder as batches

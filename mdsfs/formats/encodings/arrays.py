@@ -23,7 +23,7 @@ from mdsfs.formats.encodings.npy import (
 )
 from mdsfs.formats.encodings.plain import UNDECIDED, RawBytes, require_header
 from mdsfs.formats.model import Encoding, Ints, Outline, Read, Shapes
-from mdsfs.memory import MemoryCache
+from mdsfs.runtime.memory import MemoryCache
 
 ArrayHeader = tuple[np.dtype[Any], tuple[int, ...], int]
 """An array's dtype, its shape, and the length of the stored header before its elements."""

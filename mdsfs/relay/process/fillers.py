@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mdsfs.memory import cgroup_memory_limit
 from mdsfs.relay.fill import filler
 from mdsfs.relay.process.spawning import spawn
+from mdsfs.runtime.memory import cgroup_memory_limit
 
 log = logging.getLogger(__name__)
 

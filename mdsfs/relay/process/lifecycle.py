@@ -17,12 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from mdsfs.errors import MdsfsError
-from mdsfs.memory import use_one_heap
 from mdsfs.mounting import commands, mountpoint
 from mdsfs.mounting.mount import mount, raise_read_ahead
 from mdsfs.mounting.read_only import read_only_mount
+from mdsfs.mounting.table import Mount, mount_on
 from mdsfs.mounting.version_guard import VersionGuard
-from mdsfs.mounts import Mount, mount_on
 from mdsfs.options import Options
 from mdsfs.relay import protocol
 from mdsfs.relay.kernel import handshake, wire
@@ -33,6 +32,7 @@ from mdsfs.relay.process.signals import stop_signals
 from mdsfs.relay.process.supervisor import Supervisor
 from mdsfs.relay.protocol import Message
 from mdsfs.relay.router import TICK_SECONDS, Router
+from mdsfs.runtime.memory import use_one_heap
 from mdsfs.watch.log import Log
 from mdsfs.watch.totals import busy_seconds
 

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from mdsfs.quick_reads import QuickReads
 from mdsfs.relay.kernel import wire
 from mdsfs.relay.kernel.forwarding import Forwarder
 from mdsfs.relay.kernel.wire import BODY, ENTRY_REPLY, FOR_EVER, REPLY
@@ -17,6 +16,7 @@ from mdsfs.relay.protocol import FILE_KIND, HITS, LARGE, SERVED_BYTES, SLOT_MASK
 from mdsfs.relay.warm.piece_map import Buffer, LentShard, PieceMap
 from mdsfs.relay.warm.piece_maps import PieceMaps, bucket_of
 from mdsfs.relay.warm.workers import STALL_SECONDS, Workers
+from mdsfs.runtime.quick_reads import QuickReads
 
 _BYTES_IN_THE_LOOP = 256 << 10
 _PIECES_IN_THE_LOOP = 32

@@ -20,7 +20,7 @@ from mdsfs.errors import (
     TryAgainError,
 )
 from mdsfs.formats.hashes import Digests
-from mdsfs.mounts import mount_holding
+from mdsfs.mounting.table import mount_holding
 from mdsfs.shards.fetch.download import Blocked, Download
 from mdsfs.shards.fetch.joined import JoinedDownload
 from mdsfs.shards.fetch.ranged import open_ranged

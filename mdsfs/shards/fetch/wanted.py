@@ -28,9 +28,9 @@ from mdsfs.cache.trailer import TRAILER_SIZE, Trailer, read_trailer
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import ChangedError, DamagedError, MdsfsError, MissingError, TryAgainError
 from mdsfs.formats.model import Read, ShardTable
-from mdsfs.journal import Journal
-from mdsfs.memory import MemoryCache
 from mdsfs.options import FILES_PER_DOWNLOAD, Options
+from mdsfs.runtime.journal import Journal
+from mdsfs.runtime.memory import MemoryCache
 from mdsfs.shards.claims import Claims
 from mdsfs.shards.fetch.slots import DownloadSlots, Ticket
 from mdsfs.shards.open_files import share_descriptors

@@ -19,8 +19,8 @@ from mdsfs.dataset.joined import Dataset
 from mdsfs.dataset.joined_columns import join_columns
 from mdsfs.dataset.parsing import parse_source_index
 from mdsfs.dataset.source import Source
-from mdsfs.journal import Journal
 from mdsfs.options import Options
+from mdsfs.runtime.journal import Journal
 from mdsfs.stores.model import Store
 from mdsfs.stores.sources import reopen_source
 

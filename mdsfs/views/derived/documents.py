@@ -15,12 +15,12 @@ from mdsfs.dataset.source import Source
 from mdsfs.errors import BadNameError, DamagedError, MdsfsError, MissingError
 from mdsfs.formats.facts import TOKEN_COLUMN, TokenizerFacts
 from mdsfs.formats.model import MALFORMED, Ints
-from mdsfs.once import Once
 from mdsfs.plans.best_fit import Histogram, count_rows
 from mdsfs.plans.packed_rows import Parts
 from mdsfs.plans.packing import Packing
 from mdsfs.plans.slices import Mask
 from mdsfs.plans.subset import Subset
+from mdsfs.runtime.once import Once
 from mdsfs.scan.reader import Scan
 from mdsfs.scan.token_columns import encoding_in
 from mdsfs.shards.retry import in_thread

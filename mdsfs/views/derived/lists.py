@@ -16,9 +16,9 @@ import trio
 
 from mdsfs.errors import BadNameError, ReplacedError
 from mdsfs.formats.model import Ints
-from mdsfs.journal import Journal
-from mdsfs.once import Once
 from mdsfs.plans.selection import parse_selection
+from mdsfs.runtime.journal import Journal
+from mdsfs.runtime.once import Once
 from mdsfs.views.derived.list_changes import ListChanges
 from mdsfs.views.derived.list_files import FileVersion, load_list, without_repeats
 from mdsfs.views.derived.list_formats import MAX_NUMBERS

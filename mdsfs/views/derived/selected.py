@@ -10,13 +10,13 @@ import xxhash
 
 from mdsfs.errors import BadNameError
 from mdsfs.formats.model import Column
-from mdsfs.journal import MemoryJournal
 from mdsfs.plans.caches import GrowingCache
 from mdsfs.plans.hashing import Hashes
 from mdsfs.plans.names import quote_names
 from mdsfs.plans.selection import Selection, parse_selection
 from mdsfs.plans.slices import entry_keys, make_slice, needs_entry_keys
 from mdsfs.plans.subset import KeptRows, Subset
+from mdsfs.runtime.journal import MemoryJournal
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import Rows
 from mdsfs.views.derived.lists import Lists, SampleList

@@ -11,9 +11,9 @@ import trio
 
 from mdsfs.cache.derived import DerivedFile
 from mdsfs.errors import ReplacedError, TryAgainError
-from mdsfs.journal import MemoryJournal
-from mdsfs.once import Once
 from mdsfs.prefetch.sequential import SequentialPrefetcher
+from mdsfs.runtime.journal import MemoryJournal
+from mdsfs.runtime.once import Once
 from mdsfs.views.context import Context
 from mdsfs.views.nodes import File, Folder, Naming, Series
 from mdsfs.views.parquet.maker import ParquetMaker

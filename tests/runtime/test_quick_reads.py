@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mdsfs import quick_reads
-from mdsfs.quick_reads import QuickReads
+from mdsfs.runtime import quick_reads
+from mdsfs.runtime.quick_reads import QuickReads
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from mdsfs import memory
-from mdsfs.memory import MemoryBudget, MemoryCache, cgroup_memory_limit
+from mdsfs.runtime import memory
+from mdsfs.runtime.memory import MemoryBudget, MemoryCache, cgroup_memory_limit
 
 
 def cache_of(usual, budget):

@@ -6,7 +6,7 @@ import pytest
 import trio
 from trio.testing import MockClock
 
-from mdsfs.once import Once
+from mdsfs.runtime.once import Once
 
 
 @pytest.mark.parametrize("first", ["succeeds", "fails", "is cancelled"])
