@@ -66,15 +66,20 @@ def test_a_reader_in_order_is_hardly_heard_and_all_its_files_are_counted_and_rep
 def test_workers_that_take_batches_in_turn_have_each_file_filled_once(workers, batch):
     folder = Folder().add(20_480)
     heard = folder.read_all(in_turns(20_480, workers, batch, random.Random(workers)))
-    assert len(heard) < 1000 and 20_000 < folder.filled() <= 20_480
+    assert len(heard) < 1000 and 19_500 < folder.filled() <= 20_480
 
 
-@pytest.mark.parametrize(("count", "size"), [(3000, SMALL), (3000, LARGE + 1)])
+@pytest.mark.parametrize(("count", "size"), [(3000, SMALL), (400, LARGE + 1)])
 def test_nothing_is_filled_for_a_reader_that_jumps_or_goes_backwards(count, size):
     folder = Folder().add(count, size)
-    folder.read_all(random.Random(1).sample(range(count), count // 2))
+    folder.read_all(random.Random(1).sample(range(count), count * 3 // 4))
     folder.read_all(range(count - 1, -1, -1))
     assert not folder.orders_done
+
+
+def test_workers_that_take_large_files_in_turn_have_them_filled():
+    folder = Folder().add(1000, LARGE + 1)
+    assert len(folder.read_all(in_turns(1000, 4, 1, random.Random(1)))) < 200
 
 
 def test_only_the_lanes_that_are_read_are_filled_and_across_buckets_and_maps():

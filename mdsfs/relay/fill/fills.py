@@ -280,8 +280,8 @@ class Fills:
 
 def _pushed_bytes(fill: Fill, sizes: list[int], place: int) -> int:
     """`sizes` are those of the files from `place` on. What is left out counts when it is read."""
-    if fill.size > MAX_FILLED_BYTES:  # Such a fill has only one file.
-        return 0
+    if fill.size > MAX_FILLED_BYTES:
+        sizes = [size * (size <= MAX_FILLED_BYTES) for size in sizes]
     marks = sizes[-place % fill.spacing :: fill.spacing]
     return sum(sizes) - sum([min(size, wire.PAGE) for size in marks])
 

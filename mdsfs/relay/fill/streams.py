@@ -29,18 +29,22 @@ from mdsfs.relay.warm.piece_maps import KnownFolder, PieceMaps
 
 _SMALL_BLOCK, _LARGE_BLOCK = 32, 8
 """A stream starts when half of a block of so many small, or large, files is read together."""
-_BLOCKS_REMEMBERED, _READS_REMEMBERED = 64, 256
-_MAX_LANES, _MAX_STREAMS_A_LANE = 2048, 64
+_BLOCKS_REMEMBERED = 8
+"""Reads count as together if they are among as many as so many blocks have files."""
+_MAX_LANES, _MAX_STREAMS_A_LANE = 1024, 64
 _IDLE_SECONDS = 30.0
 
 MAX_BYTES_AHEAD = 256 << 20
 _KERNEL_BYTES = 4096
 """What a small file takes in the kernel beyond its size: an inode, a name, the rest of a page."""
-_MAX_STEPS_AHEAD = 8192
+_MAX_STEPS_AHEAD, _STREAM_BYTES_AHEAD = 8192, 64 << 20
+_BYTES_BEHIND = 16 << 20
+"""For each stream, large files stay this long after their last mark was read."""
 _MAX_STEPS_BEHIND = 16_384
 """How far the slowest of a stream's readers may be behind the foremost."""
-_FILL_BYTES = 4 << 20
-_MAX_SPACING, _SPACING_BYTES = 256, 2 << 20
+_FILL_BYTES = 16 << 20
+"""A reader that catches up has a fill's first file copied a second time, so it has many."""
+_MAX_SPACING, _SPACING_BYTES = 256, 8 << 20
 _MAX_REPORTED = 1 << 16
 
 
@@ -79,7 +83,7 @@ class Streams:
         bytes_ahead: int,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """All streams share `bytes_ahead`. As many bytes of large files stay behind them."""
+        """All streams share `bytes_ahead`."""
         self._maps = maps
         self._fills = fills
         self._counts = counts
@@ -171,12 +175,13 @@ class Streams:
             return None
         file_bytes, step = found[0].mean_size, (inode - lane.first_inode) // lane.stride
         block_size = _SMALL_BLOCK if file_bytes <= LARGE else _LARGE_BLOCK
-        if lane.reads == _READS_REMEMBERED or len(lane.blocks) == _BLOCKS_REMEMBERED:
+        if lane.reads >= _BLOCKS_REMEMBERED * block_size:
             lane.reads, lane.blocks = 0, {}
         lane.reads += 1
         block = step // block_size
         reads, last = lane.blocks.get(block, (0, -1))
-        lane.blocks[block] = (reads := reads + (step > last)), step
+        reads = reads + 1 if step > last else max(reads - 1, 1)
+        lane.blocks[block] = reads, step
         if reads < block_size // 2:
             return None
         del lane.blocks[block]
@@ -191,8 +196,10 @@ class Streams:
         while True:
             if len(lane.streams) > 1:
                 self._join_next(lane, stream)
-            share = self._bytes_ahead // len(self._streams) // (stream.file_bytes + _KERNEL_BYTES)
-            stream.ahead = min(4 * stream.recent, _MAX_STEPS_AHEAD, share)
+            share = min(self._bytes_ahead // len(self._streams), _STREAM_BYTES_AHEAD)
+            stream.ahead = min(
+                4 * stream.recent, _MAX_STEPS_AHEAD, share // (stream.file_bytes + _KERNEL_BYTES)
+            )
             files = max(
                 1, min(stream.ahead // 4, MAX_FILES, _FILL_BYTES // (stream.file_bytes + 1))
             )
@@ -255,7 +262,7 @@ class Streams:
         fill.is_passed = True
         self._passed.append(fill)
         self._passed_bytes += fill.size
-        while self._passed_bytes > self._bytes_ahead:
+        while self._passed_bytes > min(self._bytes_ahead, _BYTES_BEHIND * len(self._streams)):
             self._passed_bytes -= (oldest := self._passed.popleft()).size
             self._fills.drop_pages(oldest)
 

@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 _PROGRAM = inspect.getsource(filler).encode()
 _BOOTSTRAP = "import os; exec(os.read(0, 1 << 16))  # mdsfs filler"
 _MAX_FILLERS = 8
-_CORES_A_FILLER = 3
 _MEMORY_A_FILLER = 256 << 20
 """How much of a cgroup's limit allows one more filler. A filler itself takes about 10 MiB."""
 _ORDERS_A_FILLER = 2
@@ -42,7 +41,8 @@ class _Filler:
 
 
 def most_fillers() -> int:
-    by_cores = -(-len(os.sched_getaffinity(0)) // _CORES_A_FILLER)
+    cores = len(os.sched_getaffinity(0))
+    by_cores = min(cores, 2 + cores // 4)
     return max(1, int(min(by_cores, cgroup_memory_limit() / _MEMORY_A_FILLER, _MAX_FILLERS)))
 
 
@@ -59,11 +59,12 @@ class Fillers:
         self._busy_seconds = 0.0
 
     def send(self, order: dict[str, Any], fds: Sequence[int], done: Callable[[bool], None]) -> bool:
-        if all(each.orders for each in self._fillers) and len(self._fillers) < self._most:
-            self._start_one()
-        chosen = min(self._fillers, key=lambda each: len(each.orders), default=None)
-        if chosen is None or len(chosen.orders) == _ORDERS_A_FILLER:
+        if (
+            all(len(each.orders) == _ORDERS_A_FILLER for each in self._fillers)
+            and not self._start_one()
+        ):
             return False
+        chosen = min(self._fillers, key=lambda each: len(each.orders))
         message = marshal.dumps(order | {"path": bytes(self._mount_point / order["path"])})
         try:
             socket.send_fds(chosen.channel, [message], fds)
@@ -84,9 +85,9 @@ class Fillers:
         """Grows by one each second while as many fillers as there may be have orders."""
         return self._busy_seconds / self._most
 
-    def _start_one(self) -> None:
-        if time.monotonic() < self._spawn_at:
-            return
+    def _start_one(self) -> bool:
+        if len(self._fillers) == self._most or time.monotonic() < self._spawn_at:
+            return False
         try:
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             ours.send(_PROGRAM)
@@ -94,8 +95,9 @@ class Fillers:
             threading.Thread(target=self._attend, args=(new, theirs), daemon=True).start()
         except (OSError, RuntimeError):  # There is no descriptor, or no thread, to be had.
             self._spawn_at = time.monotonic() + _RESPAWN_SECONDS
-        else:
-            self._fillers.append(new)
+            return False
+        self._fillers.append(new)
+        return True
 
     def _attend(self, own: _Filler, theirs: socket.socket) -> None:
         process, arguments = None, [str(os.getpid()), str(self._device)]
