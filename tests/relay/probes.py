@@ -22,6 +22,11 @@ for name in "lookup", "getattr", "read":
 """
 """A daemon that counts its requests."""
 
+SYNCHRONOUS = """from mdsfs.relay.kernel import handshake
+handshake.holds_inodes_while_reading = lambda release: False
+"""
+"""A relay that takes the kernel for an older one."""
+
 
 def daemon_requests(mount) -> int:
     """For a mount with the patch WATCHED_DAEMON."""

@@ -20,18 +20,16 @@ import pytest
 from safetensors.numpy import load
 
 from mdsfs.relay.fill import filler
-from tests.relay.probes import fillers_of, patched_relay, requests_to_the_relay
+from tests.relay.probes import SYNCHRONOUS, fillers_of, patched_relay, requests_to_the_relay
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 
 CORPUS = Corpus(shards=6, per_shard=2000, mean_tokens=300)
 PLAIN = range(len(CORPUS))
+RACING_READER = Path(__file__).with_name("racing_reader.py")
 KILLS = int(os.environ.get("RIG_KILLS", 9))
 PATIENT = "from mdsfs.relay.fill import fills; fills._PATIENCE_SECONDS = 20\n"
 """On a loaded machine, readers would otherwise not wait for the fillers."""
-SYNCHRONOUS = """from mdsfs.relay.kernel import handshake
-handshake.holds_inodes_while_reading = lambda release: False
-"""
 FILLERS = "from mdsfs.relay.process import fillers; fillers.most_fillers = lambda: {}\n"
 
 
@@ -192,25 +190,6 @@ def test_a_filler_that_dies_or_hangs_is_replaced(mount, data, tmp_path, victim, 
     assert m.status()["failed_requests"] == 0
 
 
-RACING_READER = """import os, random, sys, zlib
-folder, sums, rng = sys.argv[1], open(sys.argv[2]).read().split(), random.Random(sys.argv[3])
-try:
-    while True:
-        start = rng.randrange(4) * 3000
-        for n in range(start, start + 3000):
-            n = min(n + rng.choice([0] * 9 + [40, 200]), len(sums) - 1)
-            fd = os.open(f"{folder}/{n // 10000:06d}/{n:010d}.bin", os.O_RDONLY)
-            if zlib.crc32(os.read(fd, 1 << 16)) != int(sums[n]):
-                sys.exit(f"file {n} is wrong")
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-            if n % 7 == 0:  # This leaves a read pending after the file is closed.
-                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_WILLNEED)
-            os.close(fd)
-except OSError as error:
-    print(error)
-"""
-
-
 @pytest.mark.timeout(60 + 10 * KILLS)
 def test_no_kill_leaves_a_reader_or_a_process_of_ours_hanging(mount, data, tmp_path):
     (sums := tmp_path / "sums").write_text(
@@ -226,7 +205,7 @@ def test_no_kill_leaves_a_reader_or_a_process_of_ours_hanging(mount, data, tmp_p
     while kills < KILLS:
         patch = FILLERS.format(2)
         m = mount(data, program=patched_relay(tmp_path, patch + rng.choice(["", SYNCHRONOUS])))
-        command = [sys.executable, "-Sc", RACING_READER, m / "values/input_ids", sums]
+        command = [sys.executable, "-S", RACING_READER, m / "values/input_ids", sums]
         readers = [
             subprocess.Popen([*command, str(kills + n)], stdout=subprocess.DEVNULL)
             for n in range(3)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from mdsfs.relay.kernel import handshake
-from tests.relay.probes import patched_relay
+from tests.relay.probes import SYNCHRONOUS, patched_relay
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 
@@ -34,11 +34,12 @@ def state_of(process):
     return Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2][0]
 
 
+@pytest.mark.parametrize("patch", ["", SYNCHRONOUS], ids=["as it comes", "synchronous reads"])
 def test_in_any_call_a_handled_signal_ends_no_wait_and_a_fatal_one_does(
-    mount, mdsfs, faulty, tmp_path
+    mount, mdsfs, faulty, tmp_path, patch
 ):
     store = faulty(CORPUS.write(tmp_path / "data"))
-    m = mount(store, prefetch_shards=0)
+    m = mount(store, prefetch_shards=0, program=patched_relay(tmp_path, patch))
     cases = [(call, end) for call in WAITS.values() for end in (signal.SIGKILL, signal.SIGTERM, 0)]
     readers = [
         subprocess.Popen(
@@ -60,12 +61,14 @@ def test_in_any_call_a_handled_signal_ends_no_wait_and_a_fatal_one_does(
         for reader in readers:
             os.write(reader.stdin.fileno(), b"\n")
         wait_until(lambda: m.status()["waiting_readers"] >= len(readers))
+        alarmed = []
         for reader, (call, end) in zip(readers, cases, strict=True):
             # In a wait for a page, on any filesystem, only SIGKILL gets past a pending signal.
             if end != signal.SIGTERM or call in (WAITS["stat"], WAITS["direct read"]):
                 reader.send_signal(signal.SIGALRM)
+                alarmed.append(reader)
         # After a signal, a reader queues its interrupt and then waits in the state D.
-        wait_until(lambda: all(state_of(reader) in "DZ" for reader in readers))
+        wait_until(lambda: all(state_of(reader) in "DZ" for reader in alarmed))
         os.statvfs(m)  # The relay reads interrupts before other requests.
         assert [reader.poll() for reader in readers] == [None] * len(readers)
         for reader, (_, end) in zip(readers, cases, strict=True):
@@ -73,6 +76,19 @@ def test_in_any_call_a_handled_signal_ends_no_wait_and_a_fatal_one_does(
                 reader.send_signal(end)
                 assert reader.wait(10) == -end
     assert [reader.wait(20) for reader in readers] == [-end for _, end in cases]
+
+
+@pytest.mark.parametrize("patch", ["", SYNCHRONOUS], ids=["as it comes", "synchronous reads"])
+def test_a_reader_that_is_killed_in_its_first_read_stops_waiting(mount, faulty, tmp_path, patch):
+    """A shard's size is in the index, so nothing waits before the read."""
+    store = faulty(CORPUS.write(tmp_path / "data"))
+    m = mount(store, prefetch_shards=0, program=patched_relay(tmp_path, patch))
+    with store.hold():
+        reader = subprocess.Popen(["cat", m / "mds/shard.000001.mds"], stdout=subprocess.DEVNULL)
+        wait_until(lambda: m.status()["waiting_readers"])
+        reader.kill()
+        assert reader.wait(10) == -signal.SIGKILL
+        wait_until(lambda: not m.status()["waiting_readers"])
 
 
 def test_killing_readers_never_disturbs_others(mount, tmp_path):
@@ -98,7 +114,9 @@ print(total)
     assert subprocess.check_output([sys.executable, "-c", script, m / "rows/000000"]) == b"5000\n"
 
 
-@pytest.mark.parametrize("feature", ["PARALLEL_DIROPS", "MAX_PAGES", "CACHE_SYMLINKS"])
+@pytest.mark.parametrize(
+    "feature", ["NO_OPEN_SUPPORT", "PARALLEL_DIROPS", "MAX_PAGES", "CACHE_SYMLINKS"]
+)
 def test_it_serves_without_a_feature_that_the_kernel_may_lack(mount, tmp_path, feature):
     bit = getattr(handshake, feature)
     switch_off = f"from mdsfs.relay.kernel import handshake; handshake._WANTED &= ~{bit}"

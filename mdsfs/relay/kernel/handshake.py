@@ -16,7 +16,7 @@ _MINOR = 31
 _BACKGROUND_REQUESTS = 4096
 """By default, twelve reads that wait for a cold shard would hold up the reads of every file."""
 _READ_PAGES = 256
-_FIXED_IN = {(6, 12): 64, (6, 18): 3}
+_FIXED_IN = {(6, 6): 120, (6, 12): 64, (6, 18): 3}
 
 
 def answer_init(device: wire.Device, *, may_skip_opens: bool) -> bool:
@@ -38,7 +38,7 @@ def answer_init(device: wire.Device, *, may_skip_opens: bool) -> bool:
 
 
 def holds_inodes_while_reading(release: str) -> bool:
-    """Whether this kernel surely has the commit "fuse: fix readahead reclaim deadlock".
+    """Whether this kernel surely has "fuse: fix readahead reclaim deadlock" (CVE-2025-68821).
 
     Without that and with no opens, a closed file can be evicted while a read of it is pending. The
     eviction waits for the read, so the relay would wait for itself if it ran short of memory. The

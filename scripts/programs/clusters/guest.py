@@ -1,6 +1,10 @@
-"""What runs under QEMU: the steps of the systemd check that need a whole kernel, and the loader."""
+"""What runs under QEMU: the systemd steps that need a whole kernel, fills, and the loader."""
 
+import json
 import os
+import time
+import zlib
+from pathlib import Path
 
 from scripts.programs.clusters.node import (
     ADDRESS,
@@ -14,11 +18,23 @@ from scripts.programs.clusters.node import (
 from scripts.programs.clusters.training import PYTHON, Training, start_store
 from scripts.programs.container import Machine
 from scripts.programs.systemd_check import OLD, UNIT, Check
+from tests.rig.corpus import Corpus
 from tests.rig.faulty import FaultyStore
+from tests.rig.usage import family
 
 FILL_MEMORY = """held = []
 while "oom_kill 0" in open("memory.events").read().splitlines():
     held.append(b"x" * (256 << 10))
+"""
+MANY = Corpus(shards=2, per_shard=1500, mean_tokens=600)
+READ_IN_ORDER = """import re, sys, zlib
+def requests():
+    return int(re.search(r"syscw: (.*)", open(f"/proc/{sys.argv[1]}/io").read())[1])
+before = requests()
+for number, expected in enumerate(open("/srv/sums").read().split()):
+    path = f"/srv/many/values/input_ids/000000/{number:010d}.bin"
+    assert zlib.crc32(open(path, "rb", buffering=0).read()) == int(expected), path
+print(requests() - before)
 """
 
 
@@ -60,6 +76,33 @@ class GuestCheck(Check):
         self.reads(OLD, 9, "/mnt/fstab")
         self.run("systemctl stop mnt-fstab.mount mnt-fstab.automount")
 
+    def a_users_files_are_filled_ahead_and_no_kill_leaves_a_hang(self) -> str:
+        MANY.write(WORK / "many-data", compression=None)
+        sums = (str(zlib.crc32(MANY.tokens(number))) for number in range(len(MANY)))
+        self.node.write("/srv/sums", " ".join(sums))
+        self.node.write("/srv/in_order.py", READ_IN_ORDER)
+        self.node.write("/srv/race.py", Path("tests/relay/racing_reader.py").read_text())
+        run("chmod 666 /dev/fuse; mkdir /srv/many; chown alice /srv/many")
+        for victims in ("the relay", "all"):
+            self.run("mdsfs mount /srv/many-data /srv/many", "alice")
+            relay = json.loads(self.run("cat /srv/many/status.json", "alice"))["pid"]
+            requests = int(self.run(f"python3 /srv/in_order.py {relay}", "alice"))
+            assert requests < len(MANY), f"{requests} requests: the files were not filled ahead"
+            race = "exec python3 /srv/race.py /srv/many/values/input_ids /srv/sums"
+            readers = [self.node.start(f"{race} {seed}", "alice") for seed in range(2)]
+            time.sleep(2)
+            ours = family(relay)
+            run(f"kill -9 {ours[-1]}")
+            time.sleep(2)
+            assert [reader.poll() for reader in readers] == [None, None]
+            run(
+                f"kill -9 {relay if victims == 'the relay' else ' '.join(map(str, family(relay)))}",
+                check=False,
+            )
+            assert [reader.wait(60) for reader in readers] == [0, 0]
+            self.run("mdsfs unmount /srv/many", "alice")
+        return f"{requests} requests for {len(MANY)} files"
+
     def the_loader_reads_directly_and_by_batch_files_and_outlives_a_daemon(self) -> None:
         run(f"ip address add {ADDRESS}/32 dev lo")
         store, point = start_store(), WORK / "corpus"
@@ -93,6 +136,7 @@ if __name__ == "__main__":
             check.a_reader_outlives_the_units_out_of_memory_kill,
             check.an_automount_mounts_at_the_first_read,
             check.an_idle_timeout_clears_an_automount_whose_relay_was_killed,
+            check.a_users_files_are_filled_ahead_and_no_kill_leaves_a_hang,
             check.the_loader_reads_directly_and_by_batch_files_and_outlives_a_daemon,
         ]
     )

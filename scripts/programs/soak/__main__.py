@@ -1,5 +1,5 @@
 """Readers check every byte from two mounts on one small cache, while the store misbehaves, the
-cache's disk fills up, the scan is damaged, and other readers and one mount's daemon are killed.
+cache's disk fills up, the scan is damaged, and other readers, fillers and a daemon are killed.
 
 Exits 1 on a wrong byte, a hang, an error with no long outage to explain it, a cache past its
 limit, or memory, threads or descriptors that grow.
@@ -23,10 +23,12 @@ from scripts.programs.soak.faults import (
     Nuisance,
     Weather,
     fill_the_disk,
+    kill_a_filler,
     kill_a_reader,
     small_disk,
 )
 from scripts.programs.soak.readers import FORK, Board, read
+from tests.relay.probes import fillers_of
 from tests.rig.command import run_mdsfs
 from tests.rig.corpus import Corpus
 from tests.rig.environment import enter_safe_environment, wait_until
@@ -130,9 +132,10 @@ def soak(folder: Path, settings) -> list[str]:
         ]
         weather = Weather(store, board, settings.seed)
         killing = Nuisance(partial(kill_a_reader, mounts), 5, weather.dice.random())
+        hindering = Nuisance(partial(kill_a_filler, mounts), 20, weather.dice.random())
         filling = disk and Nuisance(partial(fill_the_disk, disk, weather), 50, settings.seed)
         problems = watch(mounts, readers, weather, board, limit, seconds)
-        if not killing.end() or (filling and not filling.end()):
+        if not (killing.end() and hindering.end()) or (filling and not filling.end()):
             problems.append("a killed reader did not end, or the disk could not be filled")
         weather.clear()
         board.stop.value = True
@@ -141,6 +144,8 @@ def soak(folder: Path, settings) -> list[str]:
             reader.join(max(0, deadline - time.monotonic()))
         if any(reader.exitcode != 0 for reader in readers) or not all(board.reads):
             problems.append("not every reader read and ended well")
+        if not any(map(fillers_of, mounts)):
+            problems.append("no file was filled ahead, or no filler was replaced")
         if not all(board.direct[-LOADERS:]):
             problems.append("a loader read nothing directly")
         if not problems:

@@ -1,4 +1,4 @@
-"""What goes wrong: the store, the daemon, the scan, the disk, and other readers."""
+"""What goes wrong: the store, the daemon, the scan, the disk, the fillers, and other readers."""
 
 import contextlib
 import math
@@ -12,6 +12,7 @@ from collections import Counter
 from pathlib import Path
 
 from scripts.programs.soak.readers import Board
+from tests.relay.probes import fillers_of
 from tests.rig.command import run_mdsfs
 from tests.rig.environment import wait_until
 from tests.rig.faulty import FaultyStore
@@ -135,6 +136,12 @@ def kill_a_reader(mounts, dice: random.Random) -> None:
     time.sleep(dice.uniform(0, 0.3))
     reader.kill()
     reader.wait(HANG)
+
+
+def kill_a_filler(mounts, dice: random.Random) -> None:
+    if fillers := fillers_of(dice.choice(mounts)):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(dice.choice(fillers), dice.choice([signal.SIGKILL] * 4 + [signal.SIGSTOP]))
 
 
 def fill_the_disk(disk: Path, weather: Weather, dice: random.Random) -> None:

@@ -18,6 +18,7 @@ from tests.rig.corpus import Corpus
 from tests.rig.peers import PEERS_PYTHON, peers_environment
 
 BATCH = 80
+QUICK_RUN = 400
 FORK = multiprocessing.get_context("fork")
 
 
@@ -76,6 +77,10 @@ def file_reader(mount: Path, corpus: Corpus, dice: random.Random, *, in_order: b
         else:
             index += dice.randrange(corpus.per_shard) - index % corpus.per_shard
         check_sample(mount, corpus, index, dice.randrange(3))
+        if in_order and dice.random() < 0.02:  # A quick run has its files filled ahead.
+            view = dice.randrange(3)
+            for later in range(index, min(index + QUICK_RUN, len(corpus))):
+                check_sample(mount, corpus, later, view)
         if dice.random() < 0.02:
             for batch in range(max(0, index // BATCH - 3), index // BATCH + 1):
                 check_batch(mount, corpus, batch)
