@@ -82,7 +82,7 @@ def read_state(state: Mapping[str, Any], description: Description, follows_epoch
     except (KeyError, TypeError, AttributeError, json.JSONDecodeError):
         raise ValueError("it is not what Loader.state_dict returns") from None
     # An append changes a plan's `range` too, which is not the cause.
-    if other_data and (difference is None or _earlier_revision(saved, description)):
+    if other_data and (difference is None or _earlier_revisions(saved, description)):
         raise ValueError(other_data)
     if difference is not None:
         raise ValueError(difference)
@@ -177,10 +177,10 @@ def _other_data(saved: Description, here: Description) -> str | None:
     is_vouched_for = not saved.keys() & _FINGERPRINTS
     if "source_sizes" not in saved and is_vouched_for:  # Version 1 says nothing more.
         return None
-    if revision := _earlier_revision(saved, here):
+    if remedy := _earlier_revisions(saved, here):
         return (
             "it is from before an append to this dataset. To resume, mount the version that it "
-            f"began on, with --index-name index.{revision}.json"
+            f"began on, with {remedy}"
         )
     if other := "source_sizes" in saved and _other_step(saved, here, read):
         return other
@@ -194,12 +194,14 @@ def _other_data(saved: Description, here: Description) -> str | None:
     )
 
 
-def _earlier_revision(saved: Description, here: Description) -> int | None:
-    """Returns the revision that the state has read of a source that was appended to since."""
+def _earlier_revisions(saved: Description, here: Description) -> str:
+    """Says how to mount what the state has read of the sources that were appended to since."""
     now = here.get("source_revisions") or []
-    before = saved.get("source_revisions") or [1] * len(now)
-    pairs = zip(before, now, strict=False)
-    return next((old for old, new in pairs if old and new and old < new), None)
+    pairs = enumerate(zip(saved.get("source_revisions") or [1] * len(now), now, strict=False))
+    earlier = {n: f"index.{old}.json" for n, (old, new) in pairs if old and new and old < new}
+    if earlier and len(now) == 1:
+        return f"--index-name {earlier[0]}"
+    return " and ".join(f"/{name} after the folder of source {n}" for n, name in earlier.items())
 
 
 def _other_step(saved: Description, here: Description, read: int | None) -> str | None:

@@ -73,7 +73,10 @@ class ChatEncoder:
     def _turns(self, messages: list[Message], tools: Any, text: str) -> Iterator[tuple[int, int]]:
         """A turn is what the template adds for an answer, once it has prompted for one."""
         for n, message in enumerate(messages):
-            if message["role"] != "assistant":
+            # In OpenAI's format, a weight of 0 marks an answer that is not to be learnt.
+            if (weight := message.get("weight", 1)) not in (0, 1):
+                raise RecordError(f"a message has the weight {shown(weight)}: give it 0 or 1")
+            if message["role"] != "assistant" or not weight:
                 continue
             so_far = text if n + 1 == len(messages) else self._render(messages[: n + 1], tools)
             # A template cannot render no messages, which a first answer would need.

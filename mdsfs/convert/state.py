@@ -7,6 +7,7 @@ removes only files of its own, and only once the index has it.
 
 import json
 import logging
+import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from typing import IO, Any
@@ -16,6 +17,7 @@ import xxhash
 from msgspec.structs import asdict, replace
 
 from mdsfs.convert.inputs.model import Input, Member, digest
+from mdsfs.convert.inputs.stored_file import InputFile
 from mdsfs.convert.output_folder import NOTES, OutputFolder
 from mdsfs.convert.published import (
     Addition,
@@ -30,6 +32,7 @@ from mdsfs.convert.receipts import Receipts
 from mdsfs.errors import DeniedError, UsageError
 from mdsfs.formats.facts import TokenizerFacts
 from mdsfs.options import INDEX_NAME
+from mdsfs.plans.packing_defaults import LOSS_COLUMNS
 from mdsfs.scan import beside_index
 from mdsfs.scan.file_format import ScanFile
 
@@ -110,9 +113,14 @@ class State:
         known = self._recorded([member for source in inputs for member in source.members])
         for id, manifest in self._finished.items():
             if id not in self.dataset.conversions:
-                run = _run_with_digest(inputs, map_version, manifest.inputs)
+                run = _inputs_with_digest(inputs, map_version, manifest.inputs)
                 if id in self._same and not run:
                     raise self._changed_since()
+                if not run:
+                    log.warning(
+                        "the dataset has samples whose input files are not recorded, so a file "
+                        "that it has already would be added again"
+                    )
                 known |= {member.identity for source in run for member in source.members}
         return known
 
@@ -137,6 +145,11 @@ class State:
                     f"now has the column {name!r} as {theirs}, not {encodings[name]}",
                     "run this command again",
                 )
+        if added := (encodings.keys() - self.dataset.types.keys()) & set(LOSS_COLUMNS):
+            raise self._folder.refusal(
+                f"has no column {min(added)!r}, so it could not be packed with the new samples",
+                "convert into a new folder",
+            )
         finished = *self._finished.values(), *self.dataset.conversions.values()
         files = {manifest.tokenizer for manifest in (*finished, self.manifest)} - {""}
         stored = self.dataset.about.tokenizer
@@ -233,8 +246,16 @@ class State:
     def _recorded(self, members: Sequence[Member]) -> set[str]:
         known: set[str] = set()
         recorded = self.dataset.members()
+        versions = set(recorded.values())
+        names = {posixpath.basename(origin.url or "") for origin in self.dataset.about.inputs}
         for member in members if recorded else ():
             identity, version = hashes_of(member)
+            was_moved = version in versions and posixpath.basename(member.url) in names
+            if identity not in recorded and was_moved and isinstance(member, InputFile):
+                raise self._folder.refusal(
+                    f"has the samples of a file with the name, size and version of {member.url!r}",
+                    "leave it out if it has only moved, or else rename it",
+                )
             if recorded.get(identity, version) != version:
                 raise self._folder.refusal(
                     f"has the samples of {member.url!r} already, but that has changed since, or "
@@ -274,8 +295,11 @@ def inputs_digest(inputs: Sequence[Input], map_version: str) -> str:
     return digest([map_version, [(source.name, source.version) for source in inputs]])
 
 
-def _run_with_digest(inputs: Sequence[Input], map_version: str, wanted: str) -> Sequence[Input]:
-    """Finds the consecutive inputs that have this `inputs_digest`, all that version 1 recorded."""
+def _inputs_with_digest(inputs: Sequence[Input], map_version: str, wanted: str) -> Sequence[Input]:
+    """Finds the inputs that have this `inputs_digest`, which is all that version 1 recorded.
+
+    It tries each run of consecutive inputs, and then all but the newest few.
+    """
     pairs = [json.dumps((source.name, source.version)).encode() for source in inputs]
     for start in range(min(len(pairs), 1 + _MAX_SEARCH // len(pairs))):
         begun = xxhash.xxh3_64(json.dumps([map_version, []]).encode().removesuffix(b"]]"))
@@ -284,6 +308,12 @@ def _run_with_digest(inputs: Sequence[Input], map_version: str, wanted: str) -> 
             (whole := begun.copy()).update(b"]]")
             if whole.hexdigest() == wanted:
                 return inputs[start : stop + 1]
+    files = [m for source in inputs for m in source.members[:1] if isinstance(m, InputFile)]
+    times = {file.url: file.info.modified or 0 for file in files}
+    for newest in sorted(set(times.values()), reverse=True)[: _MAX_SEARCH // 10 // len(inputs)]:
+        older = [source for source in inputs if times.get(source.name, 0) < newest]
+        if inputs_digest(older, map_version) == wanted:
+            return older
     return []
 
 

@@ -67,7 +67,8 @@ def _end(key: str, given: Figures, tokenizers: Tokenizers) -> Figures:
         return given
     if key == "eos" and stored and None in by_id:
         id, url = next(iter(stored.items()))
-        remedy = f"give eos={id} to add it there" if len(stored) == 1 else _apart(by_id)
+        add = f"only if both have the same tokenizer, give eos={id} to add it there"
+        remedy = add if len(stored) == 1 else _apart(by_id)
         raise BadNameError(
             f"the documents of {url!r} are stored with the eos {id}, and those of "
             f"{by_id[None]!r} with none that is known: {remedy}"

@@ -26,7 +26,9 @@ def header_for(dataset: Dataset, parts: int = 1) -> Header:
     dtypes = {name: column.encoding.dtype for name, column in dataset.columns.items()}
     names = {name: None if dtype is None else dtype.name for name, dtype in dtypes.items()}
     for source in dataset.sources:
-        names |= {name: kind for name, kind in source.index.conversions.items() if kind == "json"}
+        # A "+" marks a column of Parquet whose text differs from that in earlier scans.
+        kinds = source.index.conversions.items()
+        names |= {name: kind for name, kind in kinds if kind == "json" or "+" in kind}
     return Header(dataset.fingerprint, dataset.num_shards, names, parts)
 
 

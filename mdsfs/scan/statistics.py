@@ -11,9 +11,9 @@ import numpy as np
 from mdsfs.dataset.joined import Dataset
 from mdsfs.dataset.source import Source
 from mdsfs.formats.encodings.optional import Optional
-from mdsfs.formats.model import MALFORMED, Ints
+from mdsfs.formats.model import MALFORMED, Ints, is_absent
 from mdsfs.scan.reader import Scan
-from mdsfs.scan.token_columns import token_dtypes
+from mdsfs.scan.token_columns import encoding_in, token_dtypes
 
 PERCENTILES = {"min": 0, "p10": 10, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _EXACT = 1 << 16
@@ -109,6 +109,9 @@ class _Column:
                 bins = np.bincount(np.minimum(lengths, _EXACT - 1 + lengths // _EXACT))
                 tally.add(_Tally(0, -len(lengths), int(lengths.sum()), bins))
             tally.samples = samples
+            if self._dataset.columns[self._name].encoding.is_nullable:
+                absent = sum(map(self._count_absent, self._holders(shards)))
+                tally.samples, tally.malformed = samples - absent, tally.malformed - absent
         if self._scan is not None and self._dtype is not None:
             for shard in self._holders(shards):
                 found = self._scan.notes(shard).tokens[self._name]
@@ -148,10 +151,18 @@ class _Column:
     def _lengths(self, shards: range) -> Iterator[Ints]:
         assert self._scan is not None
         for shard in self._holders(shards):
-            found = self._scan.sizes(shard, self._name)
-            assert found is not None
-            sizes = found.value_sizes
-            yield sizes[sizes != MALFORMED].astype(np.int64) // self._unit
+            if found := self._scan.sizes(shard, self._name):
+                sizes = found.value_sizes
+                yield sizes[sizes != MALFORMED].astype(np.int64) // self._unit
+            else:  # This shard's index fixes the size, though that of others does not.
+                encoding = encoding_in(self._dataset.schema(shard), self._name)
+                assert encoding and encoding.value_size is not None
+                yield np.full(self._samples[shard], encoding.value_size // self._unit)
+
+    def _count_absent(self, shard: int) -> int:
+        assert self._scan is not None
+        found = self._scan.sizes(shard, self._name)
+        return int(is_absent(found.value_sizes, found.file_sizes).sum()) if found else 0
 
     def _tokens_in_index(self, shards: range) -> int | None:
         """LitData's token datasets give each chunk's count."""

@@ -4,7 +4,7 @@ The checks take a folder's URL, and paths below it. A path that ends in a slash 
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from posixpath import splitext
 
@@ -55,6 +55,16 @@ def refuse_mixed_splits(url: str, paths: Iterable[str], argument: str) -> None:
             f"For one split, give {first!r}. To merge splits, give each as its own {argument}, "
             f"as in {first!r} {second!r}."
         )
+
+
+def refuse_same_paths(paths: Iterable[str], argument: str) -> None:
+    """A sample's `path` begins below its INPUT or SOURCE, so it could lose its class's folder."""
+    for path, count in Counter(paths).most_common(1):
+        if count > 1:
+            raise DatasetError(
+                f"{count} files would have the path {path!r}. Give the folder above them as one "
+                f"{argument}, or a pattern in quotes, so that the paths keep their folders"
+            )
 
 
 def splits_of(paths: Iterable[str]) -> dict[tuple[str, ...], list[str]]:

@@ -21,6 +21,7 @@ _SYNONYMS = {
 }
 # An access point's ARN stands for a bucket, and has slashes of its own.
 _ARN = re.compile(r"arn:[\w-]+:[\w-]+:[\w-]*:\d+:(?:outpost[/:][\w-]+[/:])?accesspoint[/:][\w.-]+")
+_INDEX = re.compile(r"index(\.\d+)?\.json")
 _WEB_PORTS = {"http": ":80", "https": ":443"}
 # In an object's key, "?" is an ordinary character unless "name=" follows it.
 _QUERY = re.compile(r"\?(?=[\w.-]+=)")
@@ -71,7 +72,13 @@ def public_name(source: str) -> str:
 def locate_source(source: str) -> Location:
     """The folder that a source means, even if it names the index in that folder."""
     location = locate(source)
-    return location.parent if location.parts[-1:] == ("index.json",) else location
+    return location.parent if location.parts and _INDEX.fullmatch(location.parts[-1]) else location
+
+
+def earlier_index(source: str) -> str | None:
+    """The index that a source names, if that is one which an append has replaced."""
+    found = _INDEX.fullmatch((locate(source).parts or ("",))[-1])
+    return found[0] if found and found[1] else None
 
 
 def locate(text: str) -> Location:

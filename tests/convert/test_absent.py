@@ -1,17 +1,20 @@
 """Any value may be absent, and a mount and convert give a Parquet file the same columns."""
 
 import datetime
+import io
 import json
+import os
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import safetensors.numpy
 
 from mdsfs.errors import DatasetError, UsageError
 from mdsfs.formats.arrow_columns import parquet_batches
 from tests.convert.datasets import BYTE_TOKENIZER, about, shards, write
-from tests.formats.mounted import content, row_of
+from tests.formats.mounted import content, members, row_of
 from tests.formats.oracle import read_folder
 
 COUNT = 90
@@ -72,6 +75,48 @@ def test_the_peers_and_the_loader_get_none_or_the_value(sometimes, out, mount, p
     assert peers.json(PEERS_READ, out, mount(out).path, *NAMES) == [expected] * 2
 
 
+@pytest.mark.parametrize("with_scan", [True, False])
+def test_every_view_shows_what_is_absent(sometimes, out, mount, mdsfs, with_scan):
+    if not with_scan:
+        (out / about(out)["scans"][0]).unlink()
+    top = mount(out)
+    columns = top.describe()["columns"]
+    if with_scan:
+        row = json.loads((top / "packed/length=6/rows/000000/0000000000.json").read_text())
+        assert row["input_ids"] == [256, 120, 256, 120, 120, 256]
+    assert [columns[name]["encoding"] for name in NAMES] == [
+        *("str", "int", "bytes", "ndarray:float16", "int")
+    ]
+    archives = (content(path) for path in sorted((top / "tar").iterdir()))
+    in_tar = {name: data for archive in archives for name, data in members(archive).items()}
+    table = pq.read_table(top / "parquet").to_pylist()
+    batch = safetensors.numpy.load(content(top / f"batches/{COUNT}/000000/0000000000.safetensors"))
+    for name in NAMES:
+        values = [row.get(name) for row in sometimes]
+        present = [value is not None for value in values]
+        assert batch[f"{name}.present"].tolist() == present
+        assert [row[name] is not None for row in table] == present
+        paths = [top / columns[name]["path"].format(bucket=0, index=n) for n in range(COUNT)]
+        assert [path.exists() for path in paths] == present
+        assert len(os.listdir(paths[0].parent)) == sum(present)
+        for n, (path, value) in enumerate(zip(paths, values, strict=True)):
+            member = in_tar.get(f"{n:010d}.{name}{path.suffix}")
+            assert (row_of(top, n).get(name) is None) == (member is None) == (value is None)
+            if value is not None:
+                parse = {".txt": bytes.decode, ".json": json.loads, ".bin": bytes}.get(path.suffix)
+                found = parse(member) if parse else np.load(io.BytesIO(member))
+                assert (plain(found), content(path)) == (plain(value), member)
+    for name in "title", "big":
+        assert [row[name] for row in table] == [row.get(name) for row in sometimes]
+    mdsfs("verify", out)
+    if not with_scan:
+        mdsfs("scan", out)
+    figures = json.loads(mdsfs("stats", out, json=True).stdout)["total"]["columns"]
+    for name in NAMES:
+        count = sum(row.get(name) is not None for row in sometimes)
+        assert (figures[name]["samples"], figures[name]["malformed"]) == (count, 0)
+
+
 def test_a_mount_with_absent_values_converts_to_the_same(sometimes, out, mount, convert, tmp_path):
     top = mount(out)
     convert(top.path, tmp_path / "again")
@@ -83,6 +128,35 @@ def test_a_mount_with_absent_values_converts_to_the_same(sometimes, out, mount, 
     for n, (folder, code) in enumerate([(top.path, uneven), (top / "shuffled/seed=1", None)]):
         convert(folder, tmp_path / str(n), code=code)
         assert about(tmp_path / str(n))["made_from"] is None
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "encoding"),
+    [
+        (1, [0.5], "float64"),
+        (1, [None, 0.5], "float64"),
+        (2**53 + 1, [0.5], "json"),
+        (None, ["a", 1], "json"),
+        (None, [2**70], "json"),
+        (None, [[1, 2], *[None] * 200, [], *[None] * 200, [{"a": 1}]], "json"),
+        (None, [None, *[1] * 200, None, *[1] * 200, 0.5], "float64"),
+    ],
+)
+def test_what_comes_after_the_first_records_is_kept_exactly(
+    tmp_path, convert, out, mount, first, later, encoding
+):
+    values = [first] * 1001 + later
+    rows = [{"ids": [n]} | ({} if x is None else {"x": x}) for n, x in enumerate(values)]
+    source = write(tmp_path / "in.jsonl", rows)
+    for part in 2, 1:
+        convert(source, out, shard_size=1024, part=part, parts=2)
+    assert rows_of(out) == rows
+    top = mount(out)
+    assert top.describe()["columns"]["x"]["encoding"] == encoding
+    assert (top / "tokens/ids/all.bin").stat().st_size == 8 * len(rows)
+    for n in range(999, len(rows), 50):
+        if values[n] is not None:
+            assert json.loads(content(top.sample("x", n, "json"))) == values[n]
 
 
 def test_append_takes_absent_values_but_not_other_data(tmp_path, convert, out):

@@ -346,7 +346,7 @@ def test_whole_files_are_neither_left_out_nor_merged(tmp_path, convert, out):
 def test_class_folders_are_mixed_as_by_a_uniform_shuffle(tmp_path, convert):
     names = [f"{label:02d}/{n:02d}" for label in range(100) for n in range(20)]
     for tree, name in itertools.product("ab", names):
-        write(tmp_path / tree / name, f"{name}{tree * 99}".encode())
+        write(tmp_path / tree / f"{name}-{name[:2]}", f"{name}{tree * 99}".encode())
     convert(tmp_path / "a", tmp_path / "a.mds", whole_files=True, shard_size=8192)
     convert(*sorted((tmp_path / "b").iterdir()), tmp_path / "b.mds", whole_files=True)
     order, other = ([row["data"][:5].decode() for row in read(tmp_path / f"{t}.mds")] for t in "ab")
@@ -365,3 +365,9 @@ def test_masks_are_arrays_and_nested_keys_keep_their_order(tmp_path, convert, ou
     assert encodings(out) == {"call": "json", "loss_mask": "ndarray:uint8"}
     assert read(out) == rows
     assert json.dumps(read(out)[0]["call"]) == json.dumps(call)
+
+
+def test_files_that_would_lose_their_folders_are_refused(tmp_path, convert, out):
+    classes = [write(tmp_path / name / "1.jpg", b"x").parent for name in ("cat", "dog")]
+    with pytest.raises(MdsfsError, match=r"2 files would have the path '1\.jpg'"):
+        convert(*classes, out, whole_files=True)

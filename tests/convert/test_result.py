@@ -185,3 +185,45 @@ def test_a_dataset_of_version_1_is_packed_and_appended_to(tmp_path, convert, mou
     assert packed_tokens(mount(out)) == flat(rows)
     convert(write(tmp_path / "in.jsonl", rows[:2]), out, tokenizer=BYTE_TOKENIZER, append=True)
     assert packed_tokens(mount(out)) == flat(rows + rows[:2])
+
+
+def test_padded_documents_are_not_packed_unasked(tmp_path, convert, mount):
+    for name, mask in ("plain", [1, 1]), ("padded", [1, 0]):
+        source = write(tmp_path / f"{name}.jsonl", [{"input_ids": [5, 0], "attention_mask": mask}])
+        convert(source, tmp_path / name)
+        top = mount(tmp_path / name)
+        assert (top / "packed/length=8").exists() == (name == "plain")
+    assert "attention_mask has zeros" in (top / "packed/.why").read_text()
+    assert (top / "packed/length=8,partial=true").exists()
+
+
+def test_a_mixture_resumes_on_the_version_before_an_append(tmp_path, convert, mount, peers):
+    def add(name, output, first):
+        rows = [{"n": n} for n in range(first, first + 20)]
+        convert(write(tmp_path / f"{name}.jsonl", rows), tmp_path / output, append=True)
+
+    add("a", "fixed", 0)
+    add("b", "growing", 100)
+    first = mount(tmp_path / "fixed", tmp_path / "growing")
+    first.describe()
+    add("c", "growing", 200)
+    later = mount(tmp_path / "fixed", tmp_path / "growing")
+    as_before = mount(tmp_path / "fixed", tmp_path / "growing/index.1.json")
+    code = """
+        import json, sys
+        from mdsfs_loader import Loader
+
+        first, later, as_before = (
+            Loader(f"{top}/shuffled/seed=1", 8, framework="numpy") for top in sys.argv[1:]
+        )
+        first.skip(2)
+        try:
+            later.load_state_dict(first.state_dict())
+        except ValueError as error:
+            as_before.load_state_dict(first.state_dict())
+            print(json.dumps([str(error), [n for b in as_before for n in b["n"].tolist()]]))
+    """
+    said, rest = peers.json(code, first.path, later.path, as_before.path)
+    assert "/index.1.json after the folder of source 1" in said
+    order = np.load(first / "shuffled/seed=1/order.npy")[16:]
+    assert rest == [n + 80 * (n >= 20) for n in order.tolist()]

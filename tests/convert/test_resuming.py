@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import xxhash
 
 from mdsfs.convert.output_folder import OutputFolder
 from mdsfs.errors import ChangedError, DatasetError, DeniedError, TryAgainError, UsageError
@@ -379,3 +380,25 @@ def test_what_version_2_stored_is_finished_and_known(convert, tmp_path, monkeypa
     assert read(tmp_path / "unfinished") == read(tmp_path / "finished")
     assert about(tmp_path / "unfinished")["tokenizer"] == about(tmp_path / "finished")["tokenizer"]
     assert convert(source, tmp_path / "finished", append=True, **settings).passed_over == 1
+
+
+def test_append_refuses_a_moved_file_and_labels_that_the_dataset_lacks(tmp_path, convert, out):
+    convert(write(tmp_path / "a/0.jsonl", [{"input_ids": [1]}]), out)
+    (tmp_path / "a").rename(tmp_path / "b")
+    with pytest.raises(UsageError, match="if it has only moved"):
+        convert(tmp_path / "b", out, append=True)
+    labelled = write(tmp_path / "1.jsonl", [{"input_ids": [1], "labels": [1]}])
+    with pytest.raises(UsageError, match="no column 'labels'"):
+        convert(labelled, out, append=True)
+
+
+def test_append_knows_the_inputs_of_version_1_around_a_newer_one(tmp_path, convert, out):
+    paths = [write(tmp_path / f"in/{name}.jsonl", [{"id": 1, "input_ids": [2]}]) for name in "abc"]
+    for path, seconds in zip(paths, (1, 9, 2), strict=True):
+        os.utime(path, (seconds, seconds))
+    shutil.copytree(STORED / "finished", out)
+    manifest = json.loads((out / ".mdsfs-convert/00000.json").read_text())
+    old = [(str(p), f"{p.stat().st_size}-{p.stat().st_mtime_ns}") for p in paths[::2]]
+    manifest["inputs"] = xxhash.xxh3_64_hexdigest(json.dumps(["", old]).encode())
+    write(out / ".mdsfs-convert/00000.json", [manifest])
+    assert convert(tmp_path / "in", out, append=True).passed_over == 2

@@ -54,6 +54,8 @@ WITH_TOOLS = {
             "tool_calls": [{"function": FUNCTION}],
         },
         {"role": "tool", "content": "3"},
+        {"role": "assistant", "content": "4", "weight": 0},
+        {"role": "user", "content": "No."},
         {"role": "assistant", "content": "3", "thought": "easy"},
     ],
 }

@@ -20,7 +20,7 @@ from mdsfs.options import INDEX_NAME, Options
 from mdsfs.plans.hashing import order_of_files
 from mdsfs.shards.blocking import Retries
 from mdsfs.stores.base import BaseStore, Listing
-from mdsfs.stores.file_names import refuse_mixed_splits, refuse_tables
+from mdsfs.stores.file_names import refuse_mixed_splits, refuse_same_paths, refuse_tables
 from mdsfs.stores.urls import Location, locate
 from mdsfs.watch.wording import counted
 
@@ -58,6 +58,8 @@ def find_inputs(
             repeats += len(repeated)
     if repeats:
         log.warning("reading once %s that several INPUTs name", counted(repeats, "file"))
+    if len(groups := [source for source in inputs if isinstance(source, WholeFiles)]) > 1:
+        refuse_same_paths((file.path for group in groups for file in group.files), "INPUT")
     _check_hints(hints, inputs)
     return inputs
 

@@ -40,7 +40,7 @@ from mdsfs.stores.file_names import is_json_lines
 from mdsfs.stores.model import FileInfo, Store
 from mdsfs.stores.settings import check_one_recipient
 from mdsfs.stores.sources import endpoints_of, open_source
-from mdsfs.stores.urls import locate, public_name
+from mdsfs.stores.urls import earlier_index, locate, public_name
 from mdsfs.watch.counters import Counters
 
 
@@ -81,18 +81,21 @@ class _Reader:
         self._counters = counters
         self._parsing = trio.Lock()
         """Indexes are parsed one at a time, since each may take much memory."""
+        self._index_name = options.index_name
+        """That of the SOURCE which is being read."""
         self._folders = 0
         self._shards = 0
         self.saved: list[SavedSource] = []
 
     async def read(self, source: str) -> list[Source]:
-        name, index_name = public_name(source), self._options.index_name
+        name = public_name(source)
+        self._index_name = index_name = earlier_index(source) or self._options.index_name
         saved_name = name if index_name == INDEX_NAME else f"{name}/{index_name}"
         if self._options.offline:
             # The saved index is filed under the endpoint, which only an opened store knows. A `*`
             # would need a listing, so it is replaced.
             probe = await in_thread(lambda: open_source(source.replace("*", "_"), self._options))
-            if probe[0].local_path(self._options.index_name) is None:
+            if probe[0].local_path(index_name) is None:
                 return self._read_saved(saved_name, probe[0].endpoint)
         try:
             stores = await retry_in_thread(
@@ -149,7 +152,7 @@ class _Reader:
     async def _read_parquet(self, source: str) -> Source | None:
         """Reads a SOURCE that has no index. Returns None if it has no Parquet files either."""
         options, name = self._options, public_name(source)
-        if options.index_name != INDEX_NAME:
+        if self._index_name != INDEX_NAME:
             return None
         found = await retry_in_thread(
             partial(find_parquet_files, source, options), options, self._counters
@@ -190,7 +193,7 @@ class _Reader:
 
     async def _read_one(self, store: Store) -> tuple[Source, SavedFolder]:
         data, info = await retry_in_thread(
-            partial(download_index, store, self._options.index_name), self._options, self._counters
+            partial(download_index, store, self._index_name), self._options, self._counters
         )
         settled = settling_time(info)
         version = await in_thread(partial(version_of, store, data, info))
@@ -213,7 +216,7 @@ class _Reader:
         self, store: Store, version: str, info: FileInfo, settled: float, data: bytes
     ) -> tuple[Source, SavedFolder]:
         index, modified = self._parse(store.url, data, can_probe=True), info.modified or 0
-        is_local = store.local_path(self._options.index_name) is not None
+        is_local = store.local_path(self._index_name) is not None
         in_place = is_local and not self._options.copy_local
         source = Source(
             store.url,

@@ -17,6 +17,7 @@ from mdsfs.options import INDEX_NAME, Options
 from mdsfs.shards.retry import in_thread
 from mdsfs.stores.model import Precondition, Store
 from mdsfs.stores.sources import open_source
+from mdsfs.stores.urls import earlier_index
 
 _MAX_REQUESTS = 16
 
@@ -40,17 +41,18 @@ def _check(sources: Sequence[str], dataset: Dataset, options: Options) -> bool:
     if isinstance(files := dataset.sources[0].store, FilesStore):
         return files.any_has_changed(_MAX_REQUESTS)
     # The stores are opened afresh, since some kinds stay with the version that they first saw.
-    stores, mounted = list[Store](), dict[str, Source]()
+    stores, mounted = list[tuple[Store, str]](), dict[str, Source]()
     for source, folders in zip(sources, dataset.given, strict=True):
         if folders[0].index.format != "parquet":
-            stores += open_source(source, options)
+            index_name = earlier_index(source) or options.index_name
+            stores += [(store, index_name) for store in open_source(source, options)]
             mounted |= {folder.url: folder for folder in folders}
         elif _parquet_differs(source, folders[0], options):
             return True
-    if mounted.keys() - {store.url for store in stores}:
+    if mounted.keys() - {store.url for store, _ in stores}:
         return True
     chosen = random.sample(stores, min(len(stores), _MAX_REQUESTS))
-    return any(_differs(store, mounted.get(store.url), options.index_name) for store in chosen)
+    return any(_differs(store, mounted.get(store.url), name) for store, name in chosen)
 
 
 def _parquet_differs(source: str, mounted: Source, options: Options) -> bool:

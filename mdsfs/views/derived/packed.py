@@ -20,7 +20,7 @@ from mdsfs.plans.packing_defaults import fill_in
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import DatasetView, Rows
 from mdsfs.views.derived.documents import Documents, RowCounter, Totals
-from mdsfs.views.derived.packed_columns import packed_columns
+from mdsfs.views.derived.packed_columns import check_no_padding, packed_columns
 from mdsfs.views.derived.step import Step, fingerprint_of, narrow_fingerprints
 from mdsfs.views.pieces import LENGTH, LITERAL, SOURCE, START, FilePieces, Pieces
 from mdsfs.views.summary import group_sizes
@@ -40,9 +40,12 @@ class Packer:
 
     async def open(self, above: Step, name: str) -> Step:
         """Raises `BadNameError`."""
-        documents, packing = await trio.to_thread.run_sync(_settle, above.view, parse_packing(name))
+        parsed = parse_packing(name)
+        documents, packing = await trio.to_thread.run_sync(_settle, above.view, parsed)
         dtypes = documents.dtypes
         counted = await self._counter.count(documents, packing)
+        if not parsed.partial and (scan := self._context.scans.now):
+            check_no_padding(above.view, dtypes, scan.tokens)
         keys, types = packing.describe(list(dtypes)), "+".join(d.name for d in dtypes.values())
         fingerprint = fingerprint_of(above.fingerprint, types, keys)
         view = PackedView(self._context, documents, packing, counted, fingerprint, self._cache)

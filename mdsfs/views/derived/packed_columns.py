@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mdsfs.errors import BadNameError
-from mdsfs.formats.facts import TOKEN_COLUMN
+from mdsfs.formats.facts import TOKEN_COLUMN, Tokens
 from mdsfs.formats.model import Column
 from mdsfs.plans.names import quote_names
 from mdsfs.plans.packing import PackingName
@@ -14,6 +14,7 @@ from mdsfs.plans.packing_defaults import LABELS, LOSS_COLUMNS, Dtypes
 from mdsfs.scan.token_columns import token_dtypes
 from mdsfs.views.dataset_view import DatasetView
 
+_ATTENTION_MASK = "attention_mask"
 _DECLARE = "for tokens that are bytes, JSON or arrays of no fixed dtype, mount with --column-dtype"
 
 
@@ -38,6 +39,18 @@ def packed_columns(view: DatasetView, name: PackingName) -> Dtypes:
         _check_none_left(names, [column for column in for_loss if column not in names], numbers)
     _check_sources(view, names, name.partial)
     return {column: numbers[column] for column in names}
+
+
+def check_no_padding(view: DatasetView, packed: Dtypes, scanned: Mapping[str, Tokens]) -> None:
+    """A tokenizer that pads marks the padding with 0 in `attention_mask`."""
+    if _ATTENTION_MASK in view.columns and _ATTENTION_MASK not in packed:
+        found = scanned.get(_ATTENTION_MASK)
+        if found and found.smallest == 0 and _has(view, _ATTENTION_MASK):
+            raise BadNameError(
+                f"{_ATTENTION_MASK} has zeros, so the documents are padded, and the padding would "
+                "be packed too: tokenize without padding, or remove it with `mdsfs convert --map`. "
+                "To pack it all the same, add partial=true"
+            )
 
 
 def _array_dtype(column: Column) -> np.dtype[Any] | None:

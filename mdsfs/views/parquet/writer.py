@@ -70,9 +70,10 @@ def _arrow_type(column: ParquetColumn) -> pa.DataType:
 def _row_groups(job: Job) -> Iterator[slice]:
     sizes = np.full(len(job.samples), _VALUE_OVERHEAD * (1 + len(job.columns)), np.int64)
     for name, stored in job.stored.items():
-        if (bad := stored.table.value_sizes == MALFORMED).any():
+        own = _sizes(stored, slice(None))
+        if (bad := own == MALFORMED).any():
             raise _error(job, name, int(bad.argmax()), "it does not follow its encoding")
-        sizes += stored.table.value_sizes
+        sizes += own
     if sizes.max(initial=0) > _MAX_GROUP_BYTES:
         sample = job.samples[int(sizes.argmax())]
         raise MalformedError(f"sample {sample} is larger than the 1 GiB that parquet/ takes")
@@ -87,22 +88,32 @@ def _row_group(job: Job, read: Read, rows: slice, schema: pa.Schema) -> pa.Table
     spans = {}
     for name, stored in job.stored.items():
         starts = stored.table.starts[rows].astype(np.int64)
-        spans[name] = np.stack((starts, starts + stored.table.value_sizes[rows]), axis=1).ravel()
+        spans[name] = np.stack((starts, starts + _sizes(stored, rows)), axis=1).ravel()
     first = min((int(span[0]) for span in spans.values()), default=0)
     last = max((int(span[-1]) for span in spans.values()), default=0)
     block = pa.py_buffer(read(first, last - first))
     samples = job.samples[rows]
     arrays = [pa.array(np.arange(samples.start, samples.stop))]
     for column in job.columns:
-        if column.source not in spans:
+        if column.source not in spans or job.stored[column.source].table.absent(rows).all():
             arrays.append(pa.nulls(len(samples), _arrow_type(column)))
             continue
-        values = _gather(block, spans[column.source] - first)
+        stored = job.stored[column.source]
+        absent = stored.table.absent(rows)
+        present = np.flatnonzero(~absent)
+        values = _gather(block, spans[column.source].reshape(-1, 2)[present].ravel() - first)
         try:
-            arrays.append(_convert(column, job.stored[column.source], rows, values))
+            array = _convert(column, stored, rows.start + present, values)
         except _BadValueError as bad:
-            raise _error(job, column.source, rows.start + bad.row, bad.problem) from None
+            raise _error(job, column.source, rows.start + present[bad.row], bad.problem) from None
+        if absent.any():
+            array = array.take(pa.array(np.cumsum(~absent) - 1, mask=absent))
+        arrays.append(array)
     return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def _sizes(stored: StoredColumn, rows: slice) -> Ints:
+    return np.where(stored.table.absent(rows), 0, stored.table.value_sizes[rows]).astype(np.int64)
 
 
 def _gather(block: pa.Buffer, bounds: Ints) -> pa.BinaryArray:
@@ -113,7 +124,7 @@ def _gather(block: pa.Buffer, bounds: Ints) -> pa.BinaryArray:
 
 
 def _convert(
-    column: ParquetColumn, stored: StoredColumn, rows: slice, values: pa.BinaryArray
+    column: ParquetColumn, stored: StoredColumn, rows: Ints, values: pa.BinaryArray
 ) -> pa.Array:
     if column.kind == "binary":
         return values
