@@ -5,7 +5,7 @@ import subprocess
 
 import numpy as np
 
-from tests.cli.test_show import TOKENIZER
+from tests.cli.word_tokenizer import TOKENIZER
 from tests.rig.command import MDSFS
 from tests.rig.docs import code_blocks
 from tests.rig.environment import environment_with

@@ -9,8 +9,8 @@ import pytest
 from mdsfs.cache.space import footprint
 from tests.rig.docs import code_blocks
 from tests.rig.mds import read_index
-from tests.views.test_derived import batches_of, split
-from tests.views.test_facts import SOURCES, write_with_facts
+from tests.views.derived import batches_of, split
+from tests.views.facts import SOURCES, write_with_facts
 
 SHARDS, TOKENS = (40, 10), (4, 8)
 """Each source's shards of 6 documents, and the tokens in each of its documents."""

@@ -13,23 +13,15 @@ import pytest
 
 from mdsfs.errors import MdsfsError
 from mdsfs.mounting.lock import MountLock, runtime_file
+from tests.cli.life_cycle import SAMPLE, has_ended
 from tests.rig.command import MDSFS, arguments
 from tests.rig.corpus import Corpus
 from tests.rig.environment import SECRET_KEY, wait_until
 from tests.rig.mounts import is_mounted, mount_points
 
-SAMPLE = "values/input_ids/000000/0000000030.bin"
-
 
 def status(point):
     return json.loads((point / "status.json").read_bytes())
-
-
-def has_ended(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
-    except (FileNotFoundError, ProcessLookupError):
-        return True
 
 
 def relay_of(command):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from mdsfs.cli.job import JOB_SIGNALS
-from tests.cli.test_life_cycle import SAMPLE, has_ended
+from tests.cli.life_cycle import SAMPLE, has_ended
 from tests.rig.command import MDSFS
 from tests.rig.environment import environment_with, wait_until
 from tests.rig.mounts import is_mounted, mount_points

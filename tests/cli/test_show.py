@@ -14,26 +14,13 @@ from mdsfs.cli.sample import Value
 from mdsfs.dataset.tokenizer import load_decoder
 from mdsfs.errors import MdsfsError
 from mdsfs.formats.index import parse_index
+from tests.cli.word_tokenizer import TOKENIZER, WORDS
 from tests.formats.specimens import LITDATA_VALUES, MDS_VALUES, write_specimens
 from tests.rig.environment import ROOT
 from tests.rig.mds import write_mds
-from tests.views.test_facts import write_with_facts
+from tests.views.facts import write_with_facts
 
 HOSTILE = "one\x1b[2J\r\x07\x9b\x7f\u202e\nsample  9"
-WORDS = ["<eos>", "the", "cat", "sat", "\x1b]0;title\x07"]
-TOKENIZER = {
-    "version": "1.0",
-    "added_tokens": [
-        {"id": 0, "content": "<eos>", "special": True}
-        | dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    ],
-    "pre_tokenizer": {"type": "Whitespace"},
-    "model": {
-        "type": "WordLevel",
-        "vocab": {w: n for n, w in enumerate(WORDS)},
-        "unk_token": "the",
-    },
-}
 
 
 @pytest.fixture(scope="module")

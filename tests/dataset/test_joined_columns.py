@@ -14,7 +14,7 @@ from mdsfs.options import Options
 from mdsfs.shards.versions.choice import read_dataset
 from mdsfs.shards.versions.updates import has_newer_version
 from tests.formats.mounted import assert_eio, row_of
-from tests.formats.test_encryption import KEY_FILE, PASSWORD, RELEASE
+from tests.formats.stored_datasets import KEY_FILE, PASSWORD, RELEASE
 from tests.rig.mds import read_index, write_index, write_mds, write_shard
 
 FIRST = {"caption": "str", "id": "int", "input_ids": "ndarray:uint16"}

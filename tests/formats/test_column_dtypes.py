@@ -10,10 +10,10 @@ import safetensors.numpy
 
 from mdsfs.errors import UsageError
 from mdsfs.formats.index import parse_index
+from tests.formats.indexes import shard, text_of
 from tests.formats.mounted import assert_eio, assert_npy, assert_views_agree, content, row_of
 from tests.formats.oracle import read_folder
 from tests.formats.specimens import chunk, pytree, u32, write_litdata
-from tests.formats.test_index import shard, text_of
 from tests.rig.mds import write_index, write_mds, write_shard
 
 IDS = [[1, 65535, 3], [4, 5, 6]]

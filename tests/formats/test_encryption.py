@@ -15,11 +15,9 @@ from tests.formats.mounted import assert_eio, row_of
 from tests.formats.oracle import SECRETS, read_folder
 from tests.formats.releases import samples
 from tests.formats.specimens import chunk, encrypt, pytree, write_litdata
-from tests.formats.test_releases import PASSWORD, STORED
+from tests.formats.stored_datasets import KEY_FILE, PASSWORD, RELEASE
 from tests.rig.environment import wait_until
 
-RELEASE = STORED / "litdata-0.2.78"
-KEY_FILE = RELEASE / "key.json"
 VARIABLE = "MDSFS_DECRYPTION_PASSWORD"
 
 

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 import zstandard
 
+from tests.formats.indexes import repeated, shard, text_of
 from tests.formats.mounted import assert_eio, assert_npy, content, row_of
-from tests.formats.test_index import shard, text_of
-from tests.formats.test_limits import repeated
 from tests.rig.environment import ROOT
 from tests.rig.mds import write_index, write_mds, write_shard
 

@@ -9,30 +9,12 @@ import pytest
 from mdsfs.errors import DatasetError, UsageError
 from mdsfs.formats.index import parse_index
 from mdsfs.formats.model import StoredFile
-
-
-def shard(basename="shard.00000.mds", columns=(("id", "int", 8),), size=1000, **changes):
-    names, encodings, sizes = map(list, zip(*columns, strict=True))
-    return {
-        "column_names": names,
-        "column_encodings": encodings,
-        "column_sizes": sizes,
-        "compression": None,
-        "format": "mds",
-        "version": 2,
-        "samples": 3,
-        "raw_data": {"basename": basename, "bytes": size, "hashes": {}},
-        "zip_data": None,
-    } | changes
+from tests.formats.indexes import shard, text_of
 
 
 def zipped(basename, **changes):
     zip_data = {"basename": basename + ".zstd", "bytes": 77, "hashes": {"md5": "ab"}}
     return shard(basename, compression="zstd:7", zip_data=zip_data) | changes
-
-
-def text_of(*shards, **top) -> bytes:
-    return json.dumps({"version": 2, "shards": shards} | top).encode()
 
 
 def refusal(data: bytes) -> str:

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from mdsfs.formats.index import parse_index
+from tests.formats.indexes import repeated, shard, text_of
 from tests.formats.specimens import litdata_index
-from tests.formats.test_index import shard, text_of
 
 _CAPPED = """
 import os, resource, sys
@@ -24,12 +24,6 @@ try:
 except DatasetError as error:
     print(error)
 """
-
-
-def repeated(entry: dict, count: int, key="shards") -> bytes:
-    text = json.dumps(entry, separators=(",", ":")).encode()
-    entries = (text.replace(b"#", b"%d" % number) for number in range(count))
-    return b'{"version":2,"%b":[%b]}' % (key.encode(), b",".join(entries))
 
 
 def many_columns(count: int, first=0) -> list:

@@ -24,7 +24,7 @@ from tests.formats.specimens import (
     write_litdata,
     write_old_litdata,
 )
-from tests.formats.test_releases import STORED
+from tests.formats.stored_datasets import STORED
 
 
 def parsed(*args, **config):

@@ -25,10 +25,9 @@ from tests.formats.mounted import (
     sample_path,
 )
 from tests.formats.releases import samples
+from tests.formats.stored_datasets import PASSWORD, STORED
 
-STORED = Path(__file__).parent / "releases/stored"
 ROOT = Path(os.environ.get("RIG_RELEASES") or STORED)
-PASSWORD = {"MDSFS_DECRYPTION_PASSWORD": samples.PASSWORD}
 
 
 def groups():

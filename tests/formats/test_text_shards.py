@@ -10,7 +10,7 @@ from tests.formats.mounted import assert_views_agree, row_of
 from tests.formats.oracle import read_folder
 from tests.formats.releases import samples
 from tests.formats.specimens import write_text_shard
-from tests.formats.test_releases import STORED
+from tests.formats.stored_datasets import STORED
 from tests.rig.mds import write_mds
 
 RELEASE = STORED / "mosaicml-streaming-0.13.0"

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from tests.plans.epochs import epoch_of, shards_of
-from tests.prefetch.test_lanes import Node
+from tests.prefetch.node import Node
 
 LARGE, SMALL = [200] * 24, [100] * 16
 

@@ -12,23 +12,11 @@ from mdsfs.scan.file_format import ScanError, ScanFile, Summary
 from mdsfs.scan.finding import outline_of
 from mdsfs.scan.reader import Scan
 from mdsfs.scan.stored import OwnFile
-from tests.rig.mds import write_index, write_shard
+from tests.scan.specimens import write_specimen
 from tests.views.flat import scan, with_opened
 
 FIXTURE = Path(__file__).parent / "fixture" / "version-1.scan"
 BAD = 0xFFFF_FFFF
-
-
-def write_specimen(folder):
-    columns = {"ids": "ndarray:int32", "n": "int", "text": "str"}
-    first = [{"ids": [5, -2, 70_000], "n": 0, "text": "één"}, {"ids": [], "n": 1, "text": ""}]
-    entries = [
-        write_shard(folder, "0.mds", columns, first),
-        write_shard(folder, "1.mds", columns, []),
-        write_shard(folder, "2.mds", {"text": "str"}, [{"text": "alone"}]),
-        write_shard(folder, "3.mds", columns, [{"ids": b"\x04\x09", "n": 3, "text": "bad"}]),
-    ]
-    return write_index(folder, entries)
 
 
 def parse_as_the_manual_says(data):

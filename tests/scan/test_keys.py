@@ -23,7 +23,7 @@ from mdsfs.scan.key_sort import Duplicates, entries_of, sorted_frames
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.mds import write_index, write_mds, write_shard
-from tests.scan.test_file_format import write_specimen
+from tests.scan.specimens import write_specimen
 from tests.views.flat import scan, with_tree
 
 FIXTURE = Path(__file__).parent / "fixture" / "version-1.scan.keys"

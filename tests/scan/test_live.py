@@ -9,7 +9,7 @@ import trio
 from mdsfs.errors import ChangedError
 from tests.rig.corpus import Corpus
 from tests.rig.mds import write_mds
-from tests.scan.test_scanner import flat
+from tests.scan.specimens import flat
 from tests.views.flat import scan, with_tree
 
 CORPUS = Corpus(shards=3, per_shard=10)

@@ -13,7 +13,7 @@ from mdsfs.scan.file_format import MAGIC, ScanFile
 from mdsfs.scan.writer import ScanWriter
 from tests.rig.corpus import Corpus
 from tests.rig.mds import read_index, write_index, write_mds, write_shard
-from tests.scan.test_scanner import all_bin, flat
+from tests.scan.specimens import all_bin, flat
 from tests.views.flat import scan, with_tree
 
 COLUMNS = {"id": "str", "input_ids": "ndarray:uint32"}

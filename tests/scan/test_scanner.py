@@ -13,18 +13,10 @@ from tests.rig.command import MDSFS, arguments
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.mds import write_mds
+from tests.scan.specimens import all_bin, flat
 from tests.views.flat import scan, with_tree
 
 CORPUS = Corpus(shards=8, per_shard=30)
-ALL_BIN = "tokens/input_ids/all.bin"
-
-
-def flat(corpus, samples=None):
-    return b"".join(corpus.tokens(i).tobytes() for i in samples or range(len(corpus)))
-
-
-async def all_bin(tree):
-    return await tree.read(ALL_BIN)
 
 
 async def refusal(tree):

@@ -1,6 +1,5 @@
 """Selections, packings and their plans, through real mounts."""
 
-import errno
 import json
 import os
 import shutil
@@ -19,7 +18,8 @@ from tests.formats.specimens import chunk, litdata_index
 from tests.plans import reference
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
-from tests.rig.mds import read_index, write_index, write_mds, write_shard
+from tests.rig.mds import write_index, write_mds, write_shard
+from tests.views.derived import at, batches_of, entries_of, facts_of, packed_rows, refusal, split
 from tests.views.flat import with_context
 
 SOURCES = [[13, 0, 21, 1, 9], [6, 17], [4]]
@@ -32,48 +32,6 @@ WIDE = Corpus(shards=32, per_shard=96, mean_tokens=500)
 def tokens_of(i):
     """The last source lacks the column."""
     return [100 * i + n for n in range(i * 7 % 23)] if i < 67 else None
-
-
-def at(folder, tree, index, extension):
-    return folder / f"{tree}/{index // 10_000:06d}/{index:010d}.{extension}"
-
-
-def facts_of(folder):
-    return json.loads((folder / "dataset.json").read_bytes())
-
-
-def batches_of(folder, size):
-    files = sorted((folder / f"batches/{size}").glob("*/*"))
-    return [load(file.read_bytes()) for file in files]
-
-
-def split(batch, name):
-    return [batch[name][a:b].tolist() for a, b in pairwise(batch[f"{name}.offsets"])]
-
-
-def packed_rows(batch, column):
-    return [
-        *zip(
-            batch[column].tolist(), split(batch, "lengths"), split(batch, "documents"), strict=True
-        )
-    ]
-
-
-def refusal(mounted, path):
-    with pytest.raises(OSError) as caught:
-        os.stat(mounted / path)
-    assert caught.value.errno == errno.ENOENT
-    wrong = mounted / path
-    while not wrong.parent.exists():
-        wrong = wrong.parent
-    return json.loads(wrong.with_name(".why").read_bytes())[wrong.name]
-
-
-def entries_of(folder):
-    return [
-        (place, entry["samples"], entry["raw_data"]["bytes"], entry["raw_data"]["basename"])
-        for place, entry in enumerate(read_index(folder))
-    ]
 
 
 def by_shard(numbers, firsts=FIRSTS):

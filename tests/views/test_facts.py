@@ -1,6 +1,5 @@
 """What a mount makes of the facts in an index, and of labels and masks."""
 
-import json
 import os
 import shutil
 
@@ -9,30 +8,10 @@ import pytest
 
 from tests.plans import reference
 from tests.rig.mds import write_mds
-from tests.views.test_derived import batches_of, facts_of, packed_rows, refusal
+from tests.views.derived import batches_of, facts_of, packed_rows, refusal
+from tests.views.facts import BASE, SOURCES, write_with_facts
 
-BASE = {
-    "name": "base", "size": 1000, "special": {"<s>": 998, "</s>": 999}, "vocabulary": "a",
-    "bos": None, "eos": None,
-}  # fmt: skip
-SOURCES = {
-    "ends": BASE | {"bos": 998, "eos": 999},
-    "eos": BASE | {"eos": 999},
-    "bare": BASE,
-    "unknown": None,
-    "chat": BASE | {"name": "chat", "size": 1001, "special": {"<end>": 1000}, "eos": 1000},
-    "other": BASE | {"name": "other", "vocabulary": "b", "eos": 999},
-}
 DOCUMENTS = [[10 * i + n for n in range(1 + i * 5 % 9)] for i in range(12)]
-
-
-def write_with_facts(folder, columns, samples, tokenizer, **facts):
-    write_mds(folder, columns, samples, per_shard=6, hashes=["xxh3_64"])
-    if tokenizer or facts:
-        index = json.loads((folder / "index.json").read_text())
-        index["mdsfs"] = {"version": 1, "tokenizer": tokenizer, **facts}
-        (folder / "index.json").write_text(json.dumps(index))
-    return folder
 
 
 def stored(tokens, facts):

@@ -20,7 +20,7 @@ from mdsfs.views.nodes import CURRENT_LOOKUP
 from mdsfs.watch.counters import Counters
 from tests.rig.mds import write_mds
 from tests.rig.needs import need
-from tests.views.test_derived import at, facts_of, refusal
+from tests.views.derived import at, facts_of, refusal
 
 SECRET = "7391"
 DATASETS = {"a" * 32: 600, "b" * 32: 1000}

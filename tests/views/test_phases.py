@@ -17,7 +17,7 @@ from tests.relay.probes import WATCHED_DAEMON, read_afresh, served_by_the_relay
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.mds import read_index, write_mds
-from tests.views.test_derived import at, batches_of, facts_of, packed_rows, refusal
+from tests.views.derived import at, batches_of, facts_of, packed_rows, refusal
 
 SOURCES = [[13, 0, 21, 1, 9], [6, 17], [0], [4]]
 COLUMNS = {"ids": "ndarray:uint16", "n": "int"}

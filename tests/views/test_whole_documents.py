@@ -23,8 +23,8 @@ from tests.formats.specimens import chunk, write_litdata
 from tests.plans import reference
 from tests.rig.environment import wait_until
 from tests.rig.mds import write_mds
+from tests.views.derived import at, batches_of, entries_of, facts_of, packed_rows, refusal
 from tests.views.flat import scan, with_context
-from tests.views.test_derived import at, batches_of, entries_of, facts_of, packed_rows, refusal
 
 STORED = Path(__file__).parents[1] / "cache/stored/best-fit-counts-1"
 DTYPES = {"ids": "uint16", "labels": "int64", "weights": "float32"}
