@@ -4,9 +4,11 @@ import itertools
 import multiprocessing
 import shutil
 import signal
+from functools import partial
 
 import pytest
 
+from tests.cache import crashing
 from tests.cache.crashing import read_and_die
 from tests.rig.corpus import Corpus
 from tests.rig.mounts import is_mounted
@@ -68,9 +70,8 @@ def test_a_new_daemon_or_mount_takes_over_the_cache_of_a_killed_one(
 
     steps = [("truncate", 2), ("unlink", 1), ("posix_fallocate", 1), ("pwrite", 4), ("rename", 1)]
     for call, count in steps:
-        arguments = call, count, str(switch)
-        code = f"from tests.cache import crashing; crashing.die_once_armed{arguments}"
-        mounted = mount(store, patch=code, **options)
+        patch = partial(crashing.die_once_armed, call, count, str(switch))
+        mounted = mount(store, patch=patch, **options)
         check(mounted, [1, 2, 0])
         switch.touch()
         check(mounted, [1], [1])

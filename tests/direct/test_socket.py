@@ -12,6 +12,8 @@ import textwrap
 
 import pytest
 
+from mdsfs.cache import folder as cache_folder
+from mdsfs.direct import server
 from mdsfs.direct.protocol import MAX_REQUEST_BYTES
 from mdsfs.direct.server import MAX_CONNECTIONS_PER_USER
 from tests.direct import client
@@ -20,6 +22,7 @@ from tests.rig.corpus import Corpus
 from tests.rig.environment import ROOT, wait_until
 from tests.rig.mds import read_index
 from tests.rig.needs import need
+from tests.rig.patching import constant
 
 CORPUS = Corpus(shards=6, per_shard=20, mean_tokens=2000)
 GUEST = 61002
@@ -174,7 +177,7 @@ def test_one_users_idle_connections_leave_room_for_another(served):
 
 
 def test_a_silent_handshake_is_ended(data, mount):
-    patch = "from mdsfs.direct import server; server.HANDSHAKE_SECONDS = 0.1"
+    patch = constant(server, "HANDSHAKE_SECONDS", 0.1)
     with client.connect(client.grant(mount(data, patch=patch) / "batches/4")["socket"]) as silent:
         assert silent.recv(1) == b""
 
@@ -182,7 +185,7 @@ def test_a_silent_handshake_is_ended(data, mount):
 @pytest.mark.parametrize("lock", [fcntl.LOCK_SH, fcntl.LOCK_EX])
 def test_a_clients_lock_neither_keeps_a_shard_nor_hides_it(data, faulty, mount, lock):
     store, size = faulty(data), max(entry["raw_data"]["bytes"] for entry in read_index(data))
-    patch = "from mdsfs.cache import folder; folder._PIN_SECONDS = 0"
+    patch = constant(cache_folder, "_PIN_SECONDS", 0)
     mounted = mount(store, cache_size=size + 40_000, patch=patch)
     fd = client.first_shard(warm(mounted))
     fcntl.flock(fd, lock)
@@ -196,7 +199,7 @@ def test_a_clients_lock_neither_keeps_a_shard_nor_hides_it(data, faulty, mount, 
 
 def test_a_client_that_locks_every_shard_holds_up_no_prefetch(data, faulty, mount):
     store, size = faulty(data), max(entry["raw_data"]["bytes"] for entry in read_index(data))
-    patch = "from mdsfs.cache import folder; folder._PIN_SECONDS = 0"
+    patch = constant(cache_folder, "_PIN_SECONDS", 0)
     mounted = mount(store, cache_size=2 * size + 50_000, patch=patch)
     descriptors = []
     for index in 100, 80:

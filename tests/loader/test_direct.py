@@ -6,9 +6,13 @@ import shutil
 import numpy as np
 import pytest
 
+from mdsfs.views.batches import access
+from mdsfs.views.derived import lists
+from tests.rig import patches
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.mds import read_index, write_mds
+from tests.rig.patching import constant
 
 CORPUS = Corpus(shards=12, per_shard=120, mean_tokens=2000)
 PLAN = "shuffled/seed=3,lanes=2,window=2"
@@ -78,19 +82,10 @@ def test_the_variable_forces_files(data, mount, with_torch, spelling):
 @pytest.mark.parametrize(
     "patch",
     [
-        "from mdsfs.views.batches import access; access.PROTOCOL += 1",
-        "from mdsfs.direct import server; server.DirectServer.serve = lambda _: __import__('trio').sleep(0)",  # noqa: E501
-        "from mdsfs.direct import server; server.open_for = lambda *_: None",
-        """
-        from mdsfs.direct import replies, tables
-
-        def past_the_end(*given):
-            table = tables.make_table(*given)
-            table.pieces[:, 1] += 1 << 30
-            return table
-
-        replies.make_table = past_the_end
-        """,
+        constant(access, "PROTOCOL", access.PROTOCOL + 1),
+        patches.serve_no_socket,
+        patches.lend_no_files,
+        patches.put_pieces_past_the_end,
     ],
     ids=["another protocol", "no socket", "nothing is lent", "a faulty table"],
 )
@@ -156,11 +151,7 @@ def test_a_failed_download_is_reported_at_its_batch(data, tmp_path, mount, with_
 
 
 def test_it_does_not_trust_a_socket_that_lacks_the_secret(data, mount, with_torch):
-    patch = """
-        from mdsfs.views.batches.access import DirectAccess
-        redeem = DirectAccess.redeem
-        DirectAccess.redeem = lambda *given: (redeem(*given)[0], b"0" * 32)
-    """
+    patch = patches.answer_with_a_wrong_secret
     found, direct, files = with_torch(read, mount(data, patch=patch) / PLAN)
     assert_whole(found)
     assert (direct, files) == (False, BATCHES)
@@ -245,7 +236,7 @@ def test_a_list_that_is_read_directly_counts_as_used(data, mount, with_torch, tm
 
     for name in "read", "idle", "new":
         (tmp_path / f"{name}.txt").write_text("\n".join(map(str, range(100))))
-    patch = "from mdsfs.views.derived import lists; lists.MAX_LISTS = 2"
+    patch = constant(lists, "MAX_LISTS", 2)
     mounted = mount(data, lists_dir=tmp_path, patch=patch)
     mounted.value("id", 0).read_bytes()
     assert with_torch(run, mounted / "", tmp_path) == [True, False]

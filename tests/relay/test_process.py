@@ -13,12 +13,12 @@ from safetensors.numpy import load
 
 from mdsfs.relay.protocol import STACKS_SIGNAL
 from tests.relay.probes import (
-    WATCHED_DAEMON,
     fillers_of,
     patched_relay,
     read_afresh,
     served_by_the_relay,
 )
+from tests.rig import patches
 from tests.rig.corpus import Corpus
 from tests.rig.environment import free_port, wait_until
 from tests.rig.mds import write_mds
@@ -42,7 +42,7 @@ def check_batch(m, number, read=Path.read_bytes, size=50):
 
 @pytest.fixture(scope="module")
 def serving(module_mount, data):
-    m = module_mount(data, patch=WATCHED_DAEMON)
+    m = module_mount(data, patch=patches.count_requests)
     served_by_the_relay(m, lambda: check_batch(m, 0))
     for number in range(100):
         m.value("input_ids", number).read_bytes()
@@ -138,7 +138,7 @@ def test_the_time_of_the_threads_that_copy_is_counted(mount, data, tmp_path):
     """
     address = f"127.0.0.1:{free_port()}"
     program = patched_relay(tmp_path, spinning)
-    m = mount(data, program=program, patch=WATCHED_DAEMON, metrics_addr=address)
+    m = mount(data, program=program, patch=patches.count_requests, metrics_addr=address)
     served_by_the_relay(m, lambda: check_batch(m, 0, read_afresh))
 
     def copying_seconds():

@@ -19,13 +19,17 @@ import numpy as np
 import pytest
 from safetensors.numpy import load
 
+import mdsfs as package
+from mdsfs.daemon import reporting
+from mdsfs.relay import protocol
 from tests.relay.probes import read_afresh
+from tests.rig import patches
 from tests.rig.corpus import Corpus
 from tests.rig.environment import free_port, wait_until
+from tests.rig.patching import constant
 
 CORPUS = Corpus(shards=6, per_shard=120, mean_tokens=300)
 PLAN = "shuffled/seed=3,lanes=2"
-CANNOT_IMPORT = "import sys; sys.modules['trio'] = None"
 
 
 @pytest.fixture
@@ -137,14 +141,7 @@ def test_a_stopped_daemon_is_replaced_and_one_that_waits_for_the_store_is_not(mo
 
 
 def test_a_request_that_crashes_daemons_gets_eio_and_no_other_does(mount, store):
-    poison = """
-        import os
-        from mdsfs.fuse.operations import Operations
-        def lookup(self, parent, name, context, real=Operations.lookup):
-            return os._exit(70) if name == b"poison" else real(self, parent, name, context)
-        Operations.lookup = lookup
-    """
-    m = mount(store, patch=poison)
+    m = mount(store, patch=patches.crash_on_poison)
     with ThreadPoolExecutor(2) as pool:
         with store.hold():
             cold = pool.submit(m.value("input_ids", 0).read_bytes)
@@ -166,11 +163,11 @@ def test_restart_replaces_a_suspended_daemon_once(mount, mdsfs, store):
 
 
 def test_restart_moves_to_new_code_or_leaves_the_old_daemon_serving(mount, mdsfs, store):
-    m = mount(store, patch="", fetch_timeout=2)
+    m = mount(store, patch=[], fetch_timeout=2)
     first = m.daemon_pid
-    too_new = "from mdsfs.relay import protocol; protocol.VERSION = 99"
-    for code, cause in [(CANNOT_IMPORT, "trio"), (too_new, "and mount again")]:
-        m.patch_daemons(code)
+    too_new = constant(protocol, "VERSION", 99)
+    for patch, cause in [(patches.lack_trio, "trio"), (too_new, "and mount again")]:
+        m.patch_daemons(patch)
         refused = mdsfs("restart", m, check=False)
         assert refused.returncode == 1
         assert "old one goes on serving" in refused.stderr and cause in refused.stderr
@@ -178,18 +175,18 @@ def test_restart_moves_to_new_code_or_leaves_the_old_daemon_serving(mount, mdsfs
 
     with m.value("input_ids", 5).open("rb") as held:
         os.posix_fadvise(held.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        m.patch_daemons("import mdsfs; mdsfs.__version__ = '99.0'")
+        m.patch_daemons(constant(package, "__version__", "99.0"))
         assert mdsfs("restart", m).stderr == ""
         assert held.read() == tokens(5)
     assert (m.status()["version"], m.status()["restarts"]) == ("99.0", 1)
 
-    m.patch_daemons(CANNOT_IMPORT)
+    m.patch_daemons(patches.lack_trio)
     m.kill_daemon()
     with pytest.raises(OSError, match="Input/output"):
         m.value("input_ids", 500).read_bytes()
     assert re.search("no daemon can start.*trio", m.log)
     assert "no daemon can start" in mdsfs("status", m, check=False).stderr
-    m.patch_daemons("")
+    m.patch_daemons([])
     wait_until(lambda: m.log.count("A new daemon serves") == 2)
     assert m.value("input_ids", 500).read_bytes() == tokens(500)
 
@@ -217,7 +214,7 @@ def test_the_daemon_ends_with_its_relay(mount, store):
 
 
 def test_the_status_says_when_the_store_has_a_newer_version(mount, store):
-    m = mount(store, patch="from mdsfs.daemon import reporting as r; r.VERSION_CHECK_SECONDS = 0.1")
+    m = mount(store, patch=constant(reporting, "VERSION_CHECK_SECONDS", 0.1))
     asked = len(store.heads("index.json"))
     wait_until(lambda: len(store.heads("index.json")) > asked + 1)
     assert m.status()["advice"] == []

@@ -10,18 +10,15 @@ from pathlib import Path
 import pytest
 
 from tests.relay.probes import (
-    WATCHED_DAEMON,
     daemon_requests,
     read_afresh,
     served_by_the_relay,
 )
+from tests.rig import patches
 from tests.rig.corpus import Corpus
 
 CORPUS = Corpus(shards=6, per_shard=200, mean_tokens=600)
 PLAN = "shuffled/seed=5,lanes=2,window=2"
-NO_PIECE_MAPS = "from mdsfs.fuse.publishing import Publisher; Publisher._start = lambda *_: False"
-NEVER_BUSY = "from mdsfs.watch.status import Totals; Totals.busy = 0"
-"""Otherwise the verdict would depend on what else the machine is doing."""
 
 
 def numbered(folder, suffix, count):
@@ -60,13 +57,13 @@ def scan(mdsfs, data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(module_mount, data, scan):
-    with module_mount(data, scan_file=scan, patch=NO_PIECE_MAPS) as m:
+    with module_mount(data, scan_file=scan, patch=patches.send_no_piece_maps) as m:
         return {name: (m / name).read_bytes() for names in VIEWS.values() for name in names}
 
 
 @pytest.fixture(scope="module")
 def warm(module_mount, mdsfs, data, scan):
-    m = module_mount(data, scan_file=scan, patch=WATCHED_DAEMON + NEVER_BUSY)
+    m = module_mount(data, scan_file=scan, patch=[patches.count_requests, patches.never_be_busy])
     mdsfs("warm", data, cache_dir=m.cache_dir)
     return m
 
@@ -127,7 +124,7 @@ def test_right_bytes_while_shards_are_evicted_altered_and_deleted_and_daemons_ki
 
 def test_a_local_shard_that_is_replaced_is_never_served(mount, tmp_path):
     data = CORPUS.write(tmp_path / "data", compression=None)
-    m = mount(data, patch=WATCHED_DAEMON)
+    m = mount(data, patch=patches.count_requests)
     served_by_the_relay(m, lambda: read_afresh(m.value("input_ids", 1)))
     other = Corpus(shards=1, per_shard=200, mean_tokens=600, seed=4)
     newer = other.write(tmp_path / "new", compression=None) / "shard.00000.mds"

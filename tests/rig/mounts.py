@@ -6,17 +6,18 @@ import os
 import re
 import signal
 import subprocess
-import textwrap
 import threading
 from pathlib import Path
 
+from tests.rig import patching
 from tests.rig.command import MDSFS, arguments
 from tests.rig.environment import ROOT, environment_with, wait_until
 from tests.rig.usage import family
 
 _RUN_PATCH = """import os, sys
 if "mdsfs.daemon.main" in "".join(sys.orig_argv):
-    exec(open(os.path.join(os.path.dirname(__file__), "daemon_patch.py")).read(), {})
+    from tests.rig.patching import apply
+    apply(os.path.join(os.path.dirname(__file__), "daemon.pickle"))
 """
 
 
@@ -43,7 +44,7 @@ class Mount:
 
     `args` and `options` are as for `command.arguments`. `folder` takes the log and, unless they
     are given, the mount point and a fresh cache. `mount / "dataset.json"` is a path inside.
-    `patch` is Python code that each of its daemons runs first. `pid` is the relay's.
+    `patch` is what each of its daemons runs first: see `patching.py`. `pid` is the relay's.
 
     A reader that waits on FUSE ignores signals, pytest's timeout among them, so a watchdog kills
     the relay after `timeout` seconds.
@@ -61,7 +62,7 @@ class Mount:
         **options,
     ):
         folder.mkdir(parents=True, exist_ok=True)
-        self._patch = folder / "patch" / "daemon_patch.py"
+        self._patch = folder / "patch" / "daemon.pickle"
         if patch is not None:
             self._patch.parent.mkdir()
             self._patch.with_name("sitecustomize.py").write_text(_RUN_PATCH)
@@ -133,9 +134,9 @@ class Mount:
     def value(self, column: str, index: int) -> Path:
         return self / f"values/{column}/{index // 10_000:06d}/{index:010d}.bin"
 
-    def patch_daemons(self, code: str) -> None:
+    def patch_daemons(self, patch) -> None:
         """For those that start from now on, on a mount that was given `patch`."""
-        self._patch.write_text(textwrap.dedent(code))
+        patching.save(self._patch, patch)
 
     @property
     def pids(self) -> list[int]:

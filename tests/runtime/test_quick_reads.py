@@ -3,12 +3,14 @@
 import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 from mdsfs.runtime import quick_reads
 from mdsfs.runtime.quick_reads import QuickReads
+from tests.rig import patches
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 
@@ -61,28 +63,7 @@ def test_without_the_flag_a_slow_read_of_the_disk_stops_reads_for_a_while(
 )
 def test_a_shard_on_a_stalled_disk_holds_up_no_other(mount, tmp_path, slow_file):
     corpus, stalled, waiting = Corpus(shards=2, per_shard=20), tmp_path / "on", tmp_path / "waiting"
-    patch = f'''
-        import os, pathlib, time
-        from mdsfs.fuse.publishing import Publisher
-
-        def is_stalled(fd):
-            name = os.readlink(f"/proc/self/fd/{{fd}}")
-            return name.endswith("-000001.shard") and os.path.exists("{stalled}")
-
-        def pread(fd, *args, pread=os.pread):
-            while is_stalled(fd):
-                pathlib.Path("{waiting}").touch()
-                time.sleep(0.01)
-            return pread(fd, *args)
-
-        def preadv(fd, *args, preadv=os.preadv):
-            if is_stalled(fd):
-                raise BlockingIOError
-            return preadv(fd, *args)
-
-        os.pread, os.preadv = pread, preadv
-        Publisher._missed = lambda *args: None  # With no tables, the daemon does every read.
-    '''
+    patch = partial(patches.stall_shard_1, stalled, waiting)
     m = mount(corpus.write(tmp_path / "data"), patch=patch)
     for warming in 0, 20:
         (m / f"batches/1/000000/{warming:010d}.safetensors").read_bytes()

@@ -72,7 +72,7 @@ class Site:
     escape: Callable[[str], str] = str
     wrong_secret: dict | None = None
     """Changes to this site that get it refused."""
-    patch: str | None = None
+    patch: Callable[[], None] | None = None
 
     def url(self, folder):
         return self.source.format(self.escape(folder))
@@ -231,8 +231,9 @@ def hdfs(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STAND_IN_HDFS", str(folder))
         patch.setattr(hadoop.fs, "HadoopFileSystem", hadoop.stand_in)
-        code = "from tests.stores import hadoop; hadoop.install()"
-        yield Site("hdfs://me@name-node:8020/{}", functools.partial(_put_in, folder), patch=code)
+        yield Site(
+            "hdfs://me@name-node:8020/{}", functools.partial(_put_in, folder), patch=hadoop.install
+        )
 
 
 _MANNERS = ("plain", "bare", "no-etag", "moved", "gzip", "password", "signed")

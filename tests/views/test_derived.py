@@ -6,6 +6,7 @@ import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from itertools import accumulate, chain, pairwise
 
 import numpy as np
@@ -16,6 +17,7 @@ from mdsfs.views.derived.packed import Packer
 from mdsfs.views.derived.selected import Selector
 from tests.formats.specimens import chunk, litdata_index
 from tests.plans import reference
+from tests.rig import patches
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.mds import write_index, write_mds, write_shard
@@ -331,18 +333,7 @@ def test_a_packing_waits_for_a_scan_and_outlives_the_daemon(mount, mdsfs, folder
 
 def test_other_folders_open_while_a_list_is_being_read(mount, folders, tmp_path):
     (tmp_path / "slow.txt").write_text("5")
-    patch = f'''
-        import pathlib, time
-        from mdsfs.views.derived import lists
-
-        def load(*args, load=lists.load_list, gate=pathlib.Path("{tmp_path}/gate")):
-            gate.touch()
-            while gate.exists():
-                time.sleep(0.01)
-            return load(*args)
-
-        lists.load_list = load
-    '''
+    patch = partial(patches.hold_lists, tmp_path / "gate")
     mounted = mount(folders[0], lists_dir=tmp_path, patch=patch)
     with ThreadPoolExecutor(1) as pool:
         opening = pool.submit(np.load, mounted / "select/list=slow/order.npy")

@@ -20,6 +20,7 @@ from mdsfs.views.nodes import CURRENT_LOOKUP
 from mdsfs.watch.counters import Counters
 from tests.rig.mds import write_mds
 from tests.rig.needs import need
+from tests.rig.patching import constant
 from tests.views.derived import at, facts_of, refusal
 
 SECRET = "7391"
@@ -388,7 +389,7 @@ def test_the_deleted_list_that_was_used_longest_ago_makes_room_and_its_name_stay
 ):
     for number, name in enumerate("abcde"):
         (tmp_path / f"{name}.txt").write_text(str(number))
-    patch = "from mdsfs.views.derived import lists; lists.MAX_LISTS = 3"
+    patch = constant(lists, "MAX_LISTS", 3)
     mounted = mount(sources[0], lists_dir=tmp_path, patch=patch)
 
     def samples(name):

@@ -17,6 +17,7 @@ import trio
 
 from mdsfs.errors import CacheError, MalformedError, MdsfsError
 from tests.formats.specimens import chunk, pytree, write_litdata, write_specimens
+from tests.rig import patches
 from tests.rig.corpus import Corpus
 from tests.rig.docs import code_blocks
 from tests.rig.environment import wait_until
@@ -260,16 +261,8 @@ def test_a_cached_file_serves_the_next_mount_unless_it_or_its_shard_changed(tmp_
     assert paths[0].stat().st_mtime_ns == kept
 
 
-UPGRADE = """
-from dataclasses import replace
-from mdsfs.views.parquet import maker
-usual = maker.parquet_columns
-maker.parquet_columns = lambda columns: [replace(c, name=c.name + "2") for c in usual(columns)]
-"""
-
-
 def test_a_file_that_comes_out_differently_is_eio_only_for_those_who_have_it_open(tmp_path, mount):
-    m = mount(CORPUS.write(tmp_path / "data"), patch="")
+    m = mount(CORPUS.write(tmp_path / "data"), patch=[])
     path, closed = m / "parquet/000001.parquet", m / "parquet/000002.parquet"
     before = path.read_bytes()
     assert_corpus(closed.read_bytes(), 2)
@@ -277,7 +270,7 @@ def test_a_file_that_comes_out_differently_is_eio_only_for_those_who_have_it_ope
         m.kill_daemon()
         os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         assert opened.read() == before
-        m.patch_daemons(UPGRADE)
+        m.patch_daemons(patches.rename_parquet_columns)
         m.kill_daemon()
         os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         with pytest.raises(OSError) as raised:

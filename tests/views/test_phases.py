@@ -13,7 +13,8 @@ from safetensors.numpy import load
 from mdsfs.cache.space import footprint
 from tests.formats.specimens import chunk, litdata_index
 from tests.plans import reference, reference_phases
-from tests.relay.probes import WATCHED_DAEMON, read_afresh, served_by_the_relay
+from tests.relay.probes import read_afresh, served_by_the_relay
+from tests.rig import patches
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.mds import read_index, write_mds
@@ -95,12 +96,7 @@ def test_a_source_that_is_added_for_a_later_phase_leaves_the_past_alone(joined, 
 
 def test_released_source_fingerprints_never_change(mount, mdsfs, folders, tmp_path):
     """Checkpoints hold them. A source's version has its path and its time, so it is replaced."""
-    patch = """
-        from mdsfs.dataset import joined
-        joined._digest = lambda words, digest=joined._digest: digest(
-            words if len(words[0]) == 32 else [words[0], "a version"]
-        )
-    """
+    patch = patches.give_all_sources_one_version
     (tmp_path / "some.txt").write_text("3\n50\n")
     mounted = mount(*folders[:2], lists_dir=tmp_path, patch=patch)
     mdsfs("scan", *folders[:2], cache_dir=mounted.cache_dir)
@@ -157,7 +153,7 @@ def test_the_relay_alone_serves_phases_of_litdata(mount, tmp_path):
             }
             index["chunks"].append(entry | {"filename": f"chunk-0-{k}.bin"})
         (tmp_path / name / "index.json").write_text(json.dumps(index))
-    mounted = mount(tmp_path / "a", tmp_path / "b", patch=WATCHED_DAEMON)
+    mounted = mount(tmp_path / "a", tmp_path / "b", patch=patches.count_requests)
     folder = mounted / "shuffled/seed=3,share=1,until=41/then/share=1+2,until=160"
     truth = reference_phases.order([[13, 21, 1, 9], [6, 17]], 3, [([1], 41), ([1, 2], 160)])
     paths = [at(folder, "batches/4", number, "safetensors") for number in range(40)]
@@ -183,19 +179,6 @@ def test_32_phases_with_long_names_outlive_the_daemon(mount, folders):
     assert caught.value.errno == errno.ENOENT and "at most 32 phases" in mounted.log
 
 
-NOTES_POSITIONS = """
-from pathlib import Path
-from mdsfs.prefetch.lanes import LanePrefetcher
-
-def reading(self, plan, positions, real=LanePrefetcher.reading, folder=Path.cwd()):
-    real(self, plan, positions)
-    for position in positions:
-        (folder / f"heard-{position}").touch()
-
-LanePrefetcher.reading = reading
-"""
-
-
 def test_two_windows_fetch_each_shard_once_a_pass_and_none_waits_at_a_phase(
     mount, faulty, tmp_path
 ):
@@ -206,7 +189,9 @@ def test_two_windows_fetch_each_shard_once_a_pass_and_none_waits_at_a_phase(
         faulty(tmp_path / "data"),
     )
     largest = max(footprint(shard["raw_data"]["bytes"]) for shard in read_index(folders[0]))
-    mounted = mount(store / "0", store / "1", cache_size=2 * 2 * 2 * largest, patch=NOTES_POSITIONS)
+    mounted = mount(
+        store / "0", store / "1", cache_size=2 * 2 * 2 * largest, patch=patches.note_positions
+    )
     folder = mounted / "shuffled/seed=5,window=2,share=3+1,until=512/then/share=5+7,until=2048"
     order = np.load(folder / "order.npy")
 

@@ -7,6 +7,7 @@ import signal
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from mdsfs.views.derived.packed import Packer
 from mdsfs.views.derived.selected import Selector
 from tests.formats.specimens import chunk, write_litdata
 from tests.plans import reference
+from tests.rig import patches
 from tests.rig.environment import wait_until
 from tests.rig.mds import write_mds
 from tests.views.derived import at, batches_of, entries_of, facts_of, packed_rows, refusal
@@ -280,19 +282,7 @@ def test_best_fit_is_refused_past_its_limits(fixed, tmp_path, monkeypatch, limit
 
 
 def test_rows_are_counted_once_while_other_reads_go_on(mount, fixed, tmp_path):
-    patch = f'''
-        import pathlib, time
-        from mdsfs.views.derived import documents
-
-        def count_rows(*args, count=documents.count_rows, folder=pathlib.Path("{tmp_path}")):
-            with open(folder / "counted", "a") as file:
-                file.write("once")
-            while not (folder / "go").exists():
-                time.sleep(0.01)
-            return count(*args)
-
-        documents.count_rows = count_rows
-    '''
+    patch = partial(patches.hold_row_counts, tmp_path / "counted", tmp_path / "go")
     mounted = mount(fixed, patch=patch)
     folders = [mounted / f"packed/length=9,column=y,fit=best,seed={seed}" for seed in range(3)]
     with ThreadPoolExecutor(3) as pool:

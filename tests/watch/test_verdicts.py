@@ -10,23 +10,12 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.rig import patches
 from tests.rig.corpus import Corpus
 from tests.rig.environment import ROOT, free_port, wait_until
 from tests.rig.mds import write_mds
 
 CORPUS = Corpus(shards=12, per_shard=100, mean_tokens=500)
-
-SPIN = """
-import trio
-from mdsfs.fuse.operations import Operations
-
-async def lookup(self, parent, name, context, lookup=Operations.lookup):
-    while name == b"spin":
-        await trio.lowlevel.checkpoint()
-    return await lookup(self, parent, name, context)
-
-Operations.lookup = lookup
-"""
 
 
 def metrics_of(port):
@@ -105,7 +94,7 @@ def test_thrashing_is_judged_by_the_size_of_shards_once_decompressed(mount, faul
 
 def test_limited_by_the_daemons_core(mount, tmp_path):
     """One endless request keeps the daemon busy, however little CPU the readers get."""
-    mounted = mount(CORPUS.write(tmp_path / "data", compression=None), patch=SPIN)
+    mounted = mount(CORPUS.write(tmp_path / "data", compression=None), patch=patches.spin_on_spin)
     with subprocess.Popen(["stat", mounted / "rows/spin"]) as reader:
         try:
             wait_until(lambda: mounted.status()["verdict"] == "limited by the daemon's core")

@@ -11,13 +11,10 @@ from mdsfs.stores.checksums import checked
 from mdsfs.stores.model import Precondition
 from mdsfs.stores.sources import open_source
 from scripts.benchmark.sheet import time_ratios
+from tests.rig import patches
 from tests.rig.s3 import minio_server
 
 UNCHECKED = "limit: no check"
-CHECK_NOTHING = """
-from mdsfs.stores import checksums
-checksums.stated_checksum = lambda *_, **__: None
-"""
 UPLOADS = {
     "CRC32": {"ChecksumAlgorithm": "CRC32"},
     "SHA-256": {"ChecksumAlgorithm": "SHA256"},
@@ -40,7 +37,7 @@ def _checking_seconds(source, endpoint, algorithm):
 
 
 def measure(bench, sheet):
-    def epoch(source, endpoint, patch=""):
+    def epoch(source, endpoint, patch=None):
         with bench.mount(source, endpoint_url=endpoint, patch=patch) as mount:
             return bench.batches(mount)
 
@@ -53,7 +50,7 @@ def measure(bench, sheet):
             for path in bench.data.mds_zstd(8).iterdir():
                 client.put_object(Bucket=bucket, Key=path.name, Body=path.read_bytes(), **settings)
             contenders[f"mdsfs, {name}"] = run = partial(epoch, f"s3://{bucket}", server.endpoint)
-            contenders.setdefault(UNCHECKED, partial(run, CHECK_NOTHING))
+            contenders.setdefault(UNCHECKED, partial(run, patches.check_no_checksums))
             algorithm = name.lower().replace("-", "")
             checking[name] = _checking_seconds(f"s3://{bucket}", server.endpoint, algorithm)
         runs = bench.alternate(contenders)
