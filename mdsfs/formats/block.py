@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from mdsfs.formats.model import Ints, Read
 
 # Above this mean sample size, a few small reads for each cost less than reading them whole.
-_LARGE_SAMPLE = 128 << 10
+_LARGE_SAMPLE = 64 << 10
 
 
 class Block:

@@ -19,16 +19,17 @@ def read_chunks(read: Callable[[int], bytes]) -> Iterator[bytes]:
 
     TLS delivers 16 KiB at a time, and such small chunks are slow to process, so we join those that
     arrive in quick succession. Waiting for a full chunk would hide the progress of a slow link.
+    Python holds no GIL while it joins a megabyte or more, so a quick link's chunks are that large.
     """
     while True:
         pieces: list[bytes] = []
         size = 0
         due = time.monotonic() + _GATHER_SECONDS
         try:
-            while piece := read(CHUNK_BYTES - size):
+            while piece := read(2 * CHUNK_BYTES - size):
                 pieces.append(piece)
                 size += len(piece)
-                if size >= CHUNK_BYTES // 2 or time.monotonic() >= due:
+                if size >= CHUNK_BYTES or time.monotonic() >= due:
                     break
         except StoreError:
             if pieces:

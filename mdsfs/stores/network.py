@@ -1,7 +1,10 @@
 """Timeouts, connection pool sizes and error messages that all the remote stores share."""
 
+import fcntl
 import logging
 import ssl
+import sys
+import termios
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +19,8 @@ from mdsfs.stores.chunks import read_chunks
 from mdsfs.stores.model import changed_error
 
 T = TypeVar("T")
+
+_TLS_RECORD_BYTES = 16 << 10
 
 _shared: dict[int, dict[str, Any]] = {}
 _sharing = threading.RLock()
@@ -64,6 +69,11 @@ def stream_body(
 
     def read(size: int) -> bytes:
         try:
+            # Under TLS, `read1` gives one record, and urllib3 takes longer than decrypting that.
+            if not decode and (arrived := _arrived(response)) > 2 * _TLS_RECORD_BYTES:
+                # The margin is for the records' own bytes, and for a last one that is incomplete.
+                sure = arrived - arrived // 32 - _TLS_RECORD_BYTES
+                return response.read(min(sure, size), decode_content=False)
             return response.read1(size, decode_content=decode)
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise connection_error(error, url) from None
@@ -73,6 +83,14 @@ def stream_body(
     finally:
         response.close()
         response.release_conn()
+
+
+def _arrived(response: urllib3.BaseHTTPResponse) -> int:
+    """Returns how many bytes wait in the socket, if that is under TLS and the body goes on."""
+    socket = getattr(response.connection, "sock", None)
+    if not response.length_remaining or not isinstance(socket, ssl.SSLSocket):
+        return 0
+    return int.from_bytes(fcntl.ioctl(socket, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def status_error(status: int, url: str, remedy: str) -> StoreError:

@@ -1,15 +1,21 @@
 """Web servers that do what nginx will not."""
 
 import gzip
+import random
+import socket
 import ssl
 import subprocess
+import threading
 import time
 from email.utils import formatdate
 
 import pytest
+import urllib3
 
 from mdsfs.errors import ChangedError, DeniedError, TryAgainError
+from mdsfs.stores import network
 from mdsfs.stores.model import Precondition
+from tests.rig.environment import wait_until
 from tests.rig.needs import need
 from tests.stores.sites import one_store, read
 
@@ -104,7 +110,8 @@ def test_the_proxy_in_the_environment_is_used(serve, monkeypatch):
     assert read(one_store(server.url), "file") == b"direct"
 
 
-def test_a_certificate_must_be_trusted(serve, tmp_path, monkeypatch):
+@pytest.fixture
+def tls(tmp_path):
     need("openssl")
     command = (
         "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 "
@@ -113,6 +120,36 @@ def test_a_certificate_must_be_trusted(serve, tmp_path, monkeypatch):
     subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "certificate", tmp_path / "key")
+    return tls
+
+
+def test_under_tls_what_has_arrived_is_read_at_once_and_nothing_waits_for_more(
+    tls, tmp_path, monkeypatch
+):
+    def answer():
+        with tls.wrap_socket(listener.accept()[0], server_side=True) as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.recv(4096)
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 9999999\r\n\r\n" + data)
+            done.wait(60)
+
+    monkeypatch.setattr(network, "read_chunks", lambda read: iter(lambda: read(1 << 20), b""))
+    data, done = random.Random(0).randbytes(60_000), threading.Event()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer, daemon=True).start()
+        url = f"https://127.0.0.1:{listener.getsockname()[1]}/"
+        client = urllib3.PoolManager(ca_certs=str(tmp_path / "certificate"), timeout=30)
+        response, pieces = client.request("GET", url, preload_content=False), []
+        wait_until(lambda: network._arrived(response) > 40_000, "the body to arrive")
+        with network.stream_body(response, url) as body:
+            while sum(map(len, pieces)) < len(data):
+                pieces.append(next(body))
+        done.set()
+    assert b"".join(pieces) == data
+    assert max(map(len, pieces)) > 16 << 10
+
+
+def test_a_certificate_must_be_trusted(serve, tls, tmp_path, monkeypatch):
     data = DATA * 3000
     server = serve(lambda request: (200, {}, data), tls)
     for source, variable in ((server.url, "SSL_CERT_FILE"), ("s3://bucket", "AWS_CA_BUNDLE")):

@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+import xxhash
+
 from mdsfs.cache.files import identity_of
 from mdsfs.cache.folder import DISK_FULL, cache_failure
 from mdsfs.cache.partial import PartialFile, partial_name, progress_of, start_partial
@@ -28,9 +30,12 @@ from mdsfs.shards.fetch.stream import stream_file
 from mdsfs.shards.fetch.wanted import WantedShard
 from mdsfs.shards.shard import FileShard, StaleError
 from mdsfs.shards.versions.restart import ServedVersion
+from mdsfs.stores.chunks import CHUNK_BYTES
 from mdsfs.watch.counters import Transfer
 
 T = TypeVar("T")
+
+_REPORT_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,14 +170,19 @@ class Download:
         transfer.url, transfer.size, transfer.received = wanted.url(form), stored.size, 0
         raw_digests = Digests(wanted.entry.raw_hashes)
         stored_digests = Digests(stored.hashes if stored.compression else {})
+        kept_digest = xxhash.xxh3_128()
 
         def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
+            report_at = 0.0
             for chunk in chunks:
                 if self._cancelled.is_set():
                     raise TryAgainError("the download was cancelled")
                 transfer.received += len(chunk)
-                wanted.deadline.reached(transfer.received)
-                partial.show_progress(transfer.received)
+                # A report wakes the serving loop, which costs more than a full chunk's own work.
+                if len(chunk) < CHUNK_BYTES or time.monotonic() > report_at:
+                    report_at = time.monotonic() + _REPORT_SECONDS
+                    wanted.deadline.reached(transfer.received)
+                    partial.show_progress(transfer.received)
                 stored_digests.update(chunk)
                 yield chunk
 
@@ -185,6 +195,7 @@ class Download:
             with wanted.trace.span("decompress", "cache", shard=wanted.number):
                 for block in self._decompressed(partial, form, incoming):
                     raw_digests.update(block)
+                    kept_digest.update(block)
                     partial.write(block, offset)
                     offset += len(block)
             for _ in incoming:  # The store's checksum is compared only past the last chunk.
@@ -192,8 +203,8 @@ class Download:
         wanted.check_size(form, transfer.received)
         stored_digests.check()
         raw_digests.check()
-        table, xxh3 = wanted.check_file(wanted.open(partial.file, info.tag, cached=True))
-        return Fetched(form, info.tag, xxh3, table, info.modified or 0)
+        table = wanted.check_structure(wanted.open(partial.file, info.tag, cached=True))
+        return Fetched(form, info.tag, kept_digest.hexdigest(), table, info.modified or 0)
 
     def _note_progress(self) -> None:
         if self._cancelled.is_set():

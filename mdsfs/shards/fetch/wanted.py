@@ -218,8 +218,8 @@ class WantedShard:
 
         def read(offset: int, size: int) -> bytes:
             nonlocal hashed
-            while hashed < offset:
-                read(hashed, min(BLOCK, offset - hashed))
+            while hashed < offset:  # A whole block, since large samples are read in many bits.
+                read(hashed, min(BLOCK, max(self.entry.raw_size, offset) - hashed))
             data = shard.read(offset, size)
             if offset + size > hashed:
                 digest.update(memoryview(data)[hashed - offset :])
@@ -227,13 +227,32 @@ class WantedShard:
                 hashed = offset + size
             return data
 
+        with self._checking():
+            table = self.entry.schema.table(read, self.entry)
+            read(self.entry.raw_size, 0)
+        return table, digest.hexdigest()
+
+    def check_structure(self, shard: FileShard) -> ShardTable:
+        """For a file that was hashed as it was written. It reads little of large samples."""
+        furthest = 0
+
+        def read(offset: int, size: int) -> bytes:
+            nonlocal furthest
+            if offset + size > furthest:
+                self.note_checked(furthest, offset + size)
+                furthest = offset + size
+            return shard.read(offset, size)
+
+        with self._checking():
+            return self.entry.schema.table(read, self.entry)
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
         with (
             _turn_to_check(self.ticket.urgent),
             self.trace.span("check", "cache", shard=self.number),
         ):
-            table = self.entry.schema.table(read, self.entry)
-            read(self.entry.raw_size, 0)
-        return table, digest.hexdigest()
+            yield
 
     def note_checked(self, start: int, stop: int) -> None:
         """Checking a large file counts as progress, once for every 32 MiB."""
