@@ -36,6 +36,8 @@ SECTIONS = (
     "convert_memory",
     "inspecting",
     "formats",
+    "in_place",
+    "joins",
     "watching",
 )
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import xxhash
 import zstandard
 from PIL import Image
 
@@ -297,6 +298,35 @@ class Datasets:
         samples = ({"image": path.read_bytes(), "label": index} for index, path in paths)
         columns = {"image": "bytes", "label": "int"}
         write_mds(folder, columns, samples, per_shard=self.images_per_shard)
+
+    @kept
+    def image_files(self, folder, count):
+        """`images` has 100 class folders. Past the distinct images, they are repeated."""
+        originals, checksums = sorted(self.image_truth().glob("*.jpg")), []
+        for index in range(count):
+            path = folder / f"images/{index % 100:03d}/{index:06d}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            os.link(originals[index % len(originals)], path)
+            checksums.append(xxhash.xxh3_64_intdigest(path.read_bytes()) % 2**32)
+        np.save(folder / "checksums.npy", np.array(checksums, np.uint64))
+
+    @kept
+    def empty_files(self, folder, count):
+        """A thousand to a folder, with names like ImageNet's. They are links, to spare inodes."""
+        for index in range(count):
+            below = f"{folder}/n{index // 1000:08d}"
+            if not index % 1000:
+                os.mkdir(below)
+                Path(first := f"{below}/first.JPEG").touch()
+            else:
+                os.link(first, f"{below}/n{index // 1000:08d}_{index * 7919 % 99991}.JPEG")
+
+    @kept
+    def scores(self, folder):
+        """A number for each of the corpus's samples, in shards that do not line up with its own."""
+        samples = ({"id": self.corpus.name(i), "score": i} for i in range(len(self.corpus)))
+        columns, per_shard = {"id": "str", "score": "float32"}, 7 * self.corpus.per_shard // 2
+        write_mds(folder, columns, samples, per_shard=per_shard, compression="zstd")
 
     @kept
     def images_litdata(self, folder):

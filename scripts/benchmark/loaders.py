@@ -15,6 +15,7 @@ import numpy as np
 import streaming
 import torch
 import xxhash
+from litdata.raw.indexer import FileIndexer, FileMetadata
 from mdsfs_loader import Loader
 from PIL import Image
 
@@ -86,7 +87,15 @@ class Jpegs(Images):
         return np.frombuffer(digests, np.uint32)
 
 
-WORK = {kind.__name__: kind() for kind in (Documents, PackedRows, Images, Jpegs)}
+class Files(Work):
+    def collate(self, samples):
+        return {"data": samples}
+
+    def checksums(self, batch):
+        return _digests(batch["data"], np.uint64(0))
+
+
+WORK = {kind.__name__: kind() for kind in (Files, Documents, PackedRows, Images, Jpegs)}
 
 
 def _epochs(work: Work, epochs):
@@ -125,6 +134,22 @@ def litdata_loader(rank, world, work, size, epochs, source, workers, options=(),
         **dict(options),
     )
     return _epochs(WORK[work], itertools.repeat(loader, epochs))
+
+
+def litdata_raw_loader(rank, world, source, copy, cache_dir, endpoint, size, workers):
+    """`copy` has the same files. Its own listing would need s3fs, and would write to the bucket."""
+
+    class Listed(FileIndexer):
+        def build_or_load_index(self, *_):
+            paths = Path(copy).glob("*/*")
+            return [
+                FileMetadata(f"{source}/{p.relative_to(copy)}", p.stat().st_size) for p in paths
+            ]
+
+    dataset = litdata.StreamingRawDataset(source, cache_dir, Listed(), {"endpoint_url": endpoint})
+    work = WORK["Files"]
+    settings = {"shuffle": True, "num_workers": workers, "collate_fn": work.collate}
+    return _epochs(work, [torch.utils.data.DataLoader(dataset, size, **settings)])
 
 
 def streaming_loader(rank, world, work, size, epochs, workers, port, endpoint="", **where):
