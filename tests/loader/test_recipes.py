@@ -3,15 +3,17 @@
 import io
 import json
 import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from tests.rig.command import MDSFS
 from tests.rig.corpus import Corpus
 from tests.rig.docs import code_blocks
-from tests.rig.environment import ROOT
+from tests.rig.environment import ROOT, environment_with
 from tests.rig.mds import write_mds
 
 PAGE = "docs/training.md"
@@ -55,7 +57,7 @@ def test_every_block_of_the_guide_is_under_a_heading_that_a_test_runs():
     headings = ["The loader", "A torchrun loop", "A validation loss for each source"]
     headings += ["When the loss spikes", "Hugging Face's Trainer", "Lightning", "JAX"]
     headings += [
-        "Images, with latents from a second mount",
+        "Images with latents",
         "Batching by length",
         "Without the loader",
     ]
@@ -72,23 +74,25 @@ def test_the_loader_reads_every_path_of_the_table_to_its_end(corpus, load):
         assert sorted(given) == sorted(np.load(folder / "order.npy")) != [], folder
 
 
-def test_each_image_comes_once_with_its_caption_and_latents(tmp_path, mount, with_torch):
+def test_each_image_comes_once_with_its_caption_and_latents(tmp_path, point, with_torch):
     def jpeg(i):
         Image.new("RGB", (8 + i % 3, 8), (i, 255 - i, 0)).save(
             file := io.BytesIO(), "JPEG", quality=98
         )
         return file.getvalue()
 
-    def latent(i):
-        return np.full((4, 6, 10) if i % 2 else (4, 10, 6), i, np.float16)
-
     count = 129
-    rows = ({"image": jpeg(i), "caption": f"n°{i}", "latent": latent(i)} for i in range(count))
-    rows = list(rows)
-    images = mount(write_mds(tmp_path / "images", {"image": "jpeg", "caption": "str"}, rows))
-    latents = mount(write_mds(tmp_path / "latents", {"latent": "ndarray:float16"}, rows))
-    (code,) = code_blocks(PAGE, "python", "Images, with latents from a second mount")
-    ranks = with_torch(on_two_ranks, scaled_down(code, images=images, latents=latents))
+    rows = ({"image": jpeg(i), "caption": f"n°{i}"} for i in range(count))
+    write_mds(tmp_path / "images", {"image": "jpeg", "caption": "str"}, rows)
+    encode, code = code_blocks(PAGE, "python", "Images with latents")
+    (tmp_path / "encode.py").write_text(encode)
+    model = "import numpy as np\nvae = lambda image: np.asarray(image, np.float16)[:2]\n"
+    (tmp_path / "my_model.py").write_text(model)
+    (commands,) = code_blocks(PAGE, "sh", "Images with latents")
+    commands = scaled_down(commands, images=point).replace("s3://bucket/", "")
+    environment = environment_with({"PATH": f"{MDSFS.parent}:/usr/bin:/bin"})
+    subprocess.run(["sh", "-ec", commands], cwd=tmp_path, env=environment, check=True, timeout=100)
+    ranks = with_torch(on_two_ranks, scaled_down(code, images=point))
     assert list(map(len, ranks)) == [3, 3]
     samples = [row for lists in ranks[0] + ranks[1] for row in zip(*lists, strict=True)]
     assert sorted(int(caption[2:]) for _, caption, _ in samples) == list(range(count))
@@ -96,7 +100,8 @@ def test_each_image_comes_once_with_its_caption_and_latents(tmp_path, mount, wit
         i = int(caption[2:])
         assert image.shape == (3, 8, 8 + i % 3)
         np.testing.assert_allclose(image[:, 0, 0].astype(int), (i, 255 - i, 0), atol=3)
-        np.testing.assert_array_equal(found, latent(i), strict=True)
+        latent = np.asarray(Image.open(io.BytesIO(jpeg(i))), np.float16)[:2]
+        np.testing.assert_array_equal(found, latent, strict=True)
 
 
 def test_batching_by_length_repeats_no_document_and_pads_little(corpus, with_torch):
