@@ -1,5 +1,6 @@
 """Shows plain files as a store of MDS shards, for --files."""
 
+import gc
 import json
 import os
 import random
@@ -8,6 +9,9 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from operator import attrgetter
+
+import numpy as np
 
 from mdsfs.dataset.finding import Finder, Found, Retry, identities
 from mdsfs.dataset.source import version_of
@@ -19,6 +23,7 @@ from mdsfs.options import FILES_PER_DOWNLOAD, Options
 from mdsfs.plans.hashing import order_of_files
 from mdsfs.stores.checksums import checked
 from mdsfs.stores.chunks import clamp
+from mdsfs.stores.file_names import refuse_same_paths
 from mdsfs.stores.model import Download, FileInfo, Precondition, Store
 from mdsfs.stores.sources import reopen_source
 from mdsfs.stores.urls import locate
@@ -145,6 +150,19 @@ class _ShardFiles:
             ) from None
 
 
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """The collector would go through millions of new objects again and again, and free none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_gc()
 def list_files(
     sources: Sequence[str], options: Options, retry: Retry
 ) -> tuple[FilesStore, bytes, FileInfo, str]:
@@ -168,6 +186,8 @@ def list_files(
             seen.update(names)
         files += found
         root_numbers += [number] * len(found)
+    if len(sources) > 1:
+        refuse_same_paths((file.path for file in files), "SOURCE")
     is_local = [root.local_path("") is not None for root in roots]
     listing = file_listing.write_listing(shards := list(_shards(files, root_numbers, is_local)))
     if len(listing) > MAX_INDEX_BYTES:
@@ -176,32 +196,37 @@ def list_files(
             f"{MAX_INDEX_BYTES >> 30} GiB. Make a dataset of them with `mdsfs convert --files`."
         )
     store = FilesStore(roots, listing)
-    first = min((file.info for file in files), key=lambda info: info.now)
-    info = replace(first, tag="", modified=max(file.info.modified or 0 for file in files))
+    infos = [file.info for file in files]
+    modified = max(filter(None, map(attrgetter("modified"), infos)), default=0)
+    info = replace(min(infos, key=attrgetter("now")), tag="", modified=modified)
     # A file that is uploaded again with the same bytes keeps its tag, so the time does not count.
     described = json.dumps([[root.url for root in roots], [shard.tag for shard in shards]])
     return store, listing, info, version_of(store, described.encode(), replace(info, modified=0))
 
 
 def _shards(files: list[Found], roots: list[int], is_local: list[bool]) -> Iterator[ListedShard]:
-    for file in files:
-        if file.info.size is None or file.info.size > MAX_FILE_BYTES:
-            raise DatasetError(
-                f"{file.store.url}/{file.name} is over the limit of 1 GiB for one sample, or its "
-                "store does not tell its size"
-            )
-    order, sizes = order_of_files(len(files)), [file.info.size or 0 for file in files]
-    sizes = [sizes[number] for number in order]
-    for span in file_listing.shard_spans(sizes):
-        run, run_roots = [files[n] for n in order[span]], [roots[n] for n in order[span]]
-        paths = os.fsencode("\0".join([file.path for file in run]))
-        # A local file's tag has its inode number, on which the nodes of a cluster can differ.
-        versions = [
-            str(file.info.modified) if is_local[root] or not file.info.tag else file.info.tag
-            for file, root in zip(run, run_roots, strict=True)
-        ]
-        tags = [file.info.tag for file in run]
-        yield file_listing.listed_shard(Files(run_roots, paths, sizes[span], tags), versions)
+    # Each field is first taken in order, since visiting a million objects at random is slow.
+    infos = [file.info for file in files]
+    sizes = np.array([-1 if info.size is None else info.size for info in infos], np.int64)
+    for number in np.flatnonzero((sizes < 0) | (sizes > MAX_FILE_BYTES))[:1].tolist():
+        raise DatasetError(
+            f"{files[number].store.url}/{files[number].name} is over the limit of 1 GiB for one "
+            "sample, or its store does not tell its size"
+        )
+    times, root_numbers = np.array([info.modified or 0 for info in infos]), np.array(roots)
+    paths, tags = (
+        np.array([f.path for f in files], object),
+        np.array([i.tag for i in infos], object),
+    )
+    # A local file's tag has its inode number, on which the nodes of a cluster can differ.
+    by_time = np.array(is_local)[root_numbers] | (tags == "")
+    order = np.array(order_of_files(len(files)))
+    for span in file_listing.shard_spans(sizes[order]):
+        run = order[span]
+        joined, run_tags = os.fsencode("\0".join(paths[run].tolist())), tags[run]
+        listed = Files(root_numbers[run].tolist(), joined, sizes[run].tolist(), run_tags.tolist())
+        versions = np.where(by_time[run], times[run], run_tags).tolist()
+        yield file_listing.listed_shard(listed, versions)
 
 
 def reopen_files(

@@ -19,6 +19,7 @@ from mdsfs.errors import DeniedError, MissingError, UsageError
 from mdsfs.options import Options
 from mdsfs.stores.base import BaseStore, Listing
 from mdsfs.stores.file_names import refuse_mixed_splits
+from mdsfs.stores.local import LocalStore
 from mdsfs.stores.model import FileInfo, Precondition
 from mdsfs.stores.sources import open_file, open_folder
 from mdsfs.stores.urls import Location
@@ -185,7 +186,9 @@ class Finder:
         def describe(name: str) -> FileInfo:
             return listing.files[name] or self._retry(partial(store.stat, name, Precondition()))
 
-        if store.location.scheme == "file" or all(listing.files.values()):
+        if names and isinstance(store, LocalStore):
+            return self._retry(partial(store.stat_many, names))
+        if all(listing.files.values()):
             return list(map(describe, names))
         batches = (names[n : n + _STATS_QUEUED] for n in range(0, len(names), _STATS_QUEUED))
         return [info for batch in batches for info in stats.map(describe, batch)]

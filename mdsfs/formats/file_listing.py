@@ -28,7 +28,7 @@ MAX_FILE_BYTES = 1 << 30
 # Plans depend on where shards end, so these two may never change. The shards are small because a
 # reader waits for every file of one, and each file is a request.
 SHARD_BYTES = 16 << 20
-_SHARD_FILES = 512
+SHARD_FILES = 512
 
 _SIZES = struct.Struct("<II")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -79,17 +79,17 @@ class Listing(msgspec.Struct):
     shards: list[ListedShard]
 
 
-def shard_spans(sizes: Sequence[int]) -> Iterator[slice]:
+def shard_spans(sizes: Ints) -> Iterator[slice]:
     """Cuts files of these sizes into shards. A file that is larger than a shard gets its own."""
-    bounds, start = bounds_of(np.array(sizes, np.int64)), 0
+    bounds, start = bounds_of(sizes), 0
     while start < len(sizes):
         fitting = int(bounds.searchsorted(bounds[start] + SHARD_BYTES, "right")) - 1
-        stop = max(start + 1, min(fitting, start + _SHARD_FILES))
+        stop = max(start + 1, min(fitting, start + SHARD_FILES))
         yield slice(start, stop)
         start = stop
 
 
-def listed_shard(files: Files, versions: Sequence[str]) -> ListedShard:
+def listed_shard(files: Files, versions: Sequence[str | int]) -> ListedShard:
     described = msgspec.msgpack.encode([files.roots, files.joined_paths, files.sizes, versions])
     tag, encoded = xxhash.xxh3_128_hexdigest(described), msgspec.msgpack.encode(files)
     return ListedShard(len(files.sizes), int(files.offsets()[-1]), tag, msgspec.Raw(encoded))

@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -56,6 +56,26 @@ class LocalStore(BaseStore):
             yield Download(info, chunks, ranged=True)
         finally:
             os.close(fd)
+
+    def stat_many(self, names: Iterable[str]) -> list[FileInfo]:
+        """Like `stat` for each, and several times as fast."""
+        now = time.time_ns()
+
+        def describe(name: str) -> FileInfo:
+            try:
+                status = os.stat(name, dir_fd=folder)
+            except OSError:
+                return self.stat(name, Precondition())
+            if not stat.S_ISREG(status.st_mode):
+                return self.stat(name, Precondition())
+            return FileInfo(file_tag(status), status.st_size, status.st_mtime_ns, now, _TICK)
+
+        with _store_errors(self._folder):
+            folder = os.open(self._folder, os.O_PATH | os.O_DIRECTORY)
+        try:
+            return list(map(describe, names))
+        finally:
+            os.close(folder)
 
     def pinned(self) -> Mapping[str, str]:
         return {**super().pinned(), "inode": str(self._first_inodes.get(self.url, ""))}

@@ -12,7 +12,8 @@ from mdsfs.stores.checksums import Checksum
 SECOND = 10**9
 
 
-@dataclass(frozen=True, slots=True)
+# It is not frozen, which would add a second to each million files that are listed.
+@dataclass(unsafe_hash=True, slots=True)
 class FileInfo:
     """What a store reports about one version of a file. Times are in nanoseconds since 1970."""
 

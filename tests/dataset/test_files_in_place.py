@@ -4,9 +4,11 @@ import json
 import os
 import random
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import trio
 
@@ -16,6 +18,7 @@ from mdsfs.options import Options
 from mdsfs.shards.versions.choice import read_dataset
 from mdsfs.shards.versions.updates import has_newer_version
 from mdsfs.stores.model import Precondition
+from mdsfs.stores.s3.small_files import SmallFiles
 from tests.formats.mounted import assert_eio
 
 STORED = Path(__file__).parents[1] / "cache/stored/file-listing-1"
@@ -112,6 +115,29 @@ def test_a_changed_file_is_an_error_and_then_another_version(change, tmp_path, m
         assert opened(url, endpoint_url=endpoint).fingerprint != served.describe()["fingerprint"]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="obstore needs Python 3.11")
+def test_s3_gives_small_files_without_boto3_but_checked_as_with_it(tmp_path, minio, monkeypatch):
+    files = write_files(tmp_path / "data", 60)
+    remote, bodies = minio.upload(tmp_path / "data"), []
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"{minio.endpoint}/elsewhere")
+    store = opened(remote.url, endpoint_url=minio.endpoint).sources[0].store
+
+    def shard():
+        with store.get("files.000000.mds", Precondition()) as download:
+            return b"".join(download.chunks)
+
+    first, quick = shard(), SmallFiles.get
+
+    def damaged_once(*arguments):
+        info, body = quick(*arguments)
+        bodies.append(body)
+        return info, body[::-1] if bodies.count(body) == 1 else body
+
+    monkeypatch.setattr(SmallFiles, "get", damaged_once)
+    assert shard() == first and all(data in first for data in files.values())
+    assert sorted(bodies) == sorted([data for data in files.values() if data] * 2)
+
+
 def test_the_version_depends_on_the_listing_alone(tmp_path):
     write_files(tmp_path / "data", 1)
     first, options = opened(tmp_path / "data"), Options(files=True)
@@ -163,9 +189,16 @@ def test_refusals(paths, cause, tmp_path):
         opened(tmp_path)
 
 
+def test_two_sources_may_not_give_two_files_one_path(tmp_path):
+    for name in "cat", "dog":
+        write_files(tmp_path / name, 1)
+    with pytest.raises(MdsfsError, match="2 files would have the path"):
+        opened(tmp_path / "cat", tmp_path / "dog")
+
+
 def test_shards_end_where_they_always_have():
     sizes = [1] * 600 + [10 << 20, 6 << 20, 20 << 20, 0]
-    ends = [span.stop for span in file_listing.shard_spans(sizes)]
+    ends = [span.stop for span in file_listing.shard_spans(np.array(sizes))]
     assert ends == [512, 601, 602, 603, 604]
 
 

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 from collections.abc import Container, Sequence
-from functools import cache
 from pathlib import Path
 
 from mdsfs.convert.inputs.delimited import Delimited
@@ -14,7 +13,7 @@ from mdsfs.convert.inputs.mounted import DESCRIPTION, Mounted
 from mdsfs.convert.inputs.stored_file import Access, InputFile
 from mdsfs.convert.inputs.tokens import FlatTokens, Tokens
 from mdsfs.convert.inputs.whole_files import WholeFiles
-from mdsfs.dataset.finding import Finder
+from mdsfs.dataset.finding import Finder, identities
 from mdsfs.errors import UsageError
 from mdsfs.options import INDEX_NAME, Options
 from mdsfs.plans.hashing import order_of_files
@@ -108,12 +107,10 @@ def _inputs_of(
     retries = Retries(options.fetch_timeout)
     finder = (Finder if whole_files else _RecordFinder)(options, retries, "INPUT", output)
     location, found = finder.find(location)
-    # A link to a folder leads to the same files. A link to a file is a file of its own.
-    real = cache(lambda url: os.path.realpath(url) if url.startswith("/") else url)
     files, access = [], Access(found[0].store.location, options, retries)
-    for path, store, name, info in found:
+    for (path, store, name, info), identity in zip(found, identities(found), strict=True):
         stem = name if whole_files else stem_of(name)
-        files.append(InputFile(store, name, path, info, access, f"{real(store.url)}/{stem}"))
+        files.append(InputFile(store, name, path, info, access, identity.removesuffix(name) + stem))
     return kinds.inputs(files) if kinds else [WholeFiles(location.url, files)]
 
 

@@ -20,6 +20,7 @@ from botocore.loaders import Loader, create_loader
 from mdsfs.errors import DeniedError, MdsfsError, TryAgainError, UsageError
 from mdsfs.options import Options
 from mdsfs.stores.checksums import Checksum, Guesses, stated_checksum
+from mdsfs.stores.model import Download
 from mdsfs.stores.network import (
     connection_error,
     pool_size,
@@ -29,6 +30,7 @@ from mdsfs.stores.network import (
     status_error,
 )
 from mdsfs.stores.rate_limits import RateLimits
+from mdsfs.stores.s3.small_files import SmallFiles
 from mdsfs.stores.urls import Location, locate_endpoint
 
 if TYPE_CHECKING:
@@ -114,9 +116,30 @@ class Session:
         self._renewals = 0
         self._limits = RateLimits()
         self._endpoint_url = _endpoint_url(options)
+        self._over_tls = not (self._endpoint_url or "").startswith("http:")
         # All of AWS's regional endpoints lead to the same buckets, so they count as one.
         is_aws = re.search(r"\.amazonaws\.com$", self._endpoint_url or ".amazonaws.com")
         self.endpoint = "" if is_aws else self._endpoint_url or ""
+        self._small_files: SmallFiles | None = None
+        self._sent = threading.local()
+
+    def get_small(self, file: Location, tag: str) -> Download | None:
+        """Tries the quick way to a whole file. After None, ask boto3, and then call `fetched`."""
+        self._limits.check(file.host, file.url)
+        # It shows no checksum but the ETag. Without that or TLS, nothing would guard the bytes.
+        checksum = self.checksum({"etag": tag}, None)
+        if not (self._small_files and self._client and (checksum or self._over_tls)):
+            return None
+        try:
+            keys = self._credentials.get_frozen_credentials() if self._credentials else None
+        except Exception:  # boto3 meets the same failure, and reports it.
+            return None
+        found = self._small_files.get(file, tag, keys)
+        return found and Download(found[0], iter([found[1]]), checksum=checksum)
+
+    def fetched(self, file: Location) -> None:
+        if self._small_files and (request := getattr(self._sent, "request", None)):
+            self._small_files.learn(file, request)
 
     def payer(self, file: Location) -> dict[str, Any]:
         """The argument by which a request agrees to pay, if the user has agreed."""
@@ -124,8 +147,7 @@ class Session:
         return {"RequestPayer": "requester"} if pays else {}
 
     def checksum(self, headers: Mapping[str, str], size: int | None) -> Checksum | None:
-        over_tls = not (self._endpoint_url or "").startswith("http:")
-        return stated_checksum(headers, size, self._guesses, over_tls=over_tls)
+        return stated_checksum(headers, size, self._guesses, over_tls=self._over_tls)
 
     @contextmanager
     def request(self, file: Location) -> Iterator["S3Client"]:
@@ -158,7 +180,16 @@ class Session:
                 )
                 if not self._options.no_sign_request:
                     self._credentials = core.get_credentials()
+                if self._options.files:
+                    self._client.meta.events.register("before-send.s3.GetObject", self._note_sent)
+                    bundle = core.get_config_variable("ca_bundle") or os.getenv(
+                        "REQUESTS_CA_BUNDLE"
+                    )
+                    self._small_files = SmallFiles(stall_seconds(self._options), bundle)
             return self._client
+
+    def _note_sent(self, request: Any, **_: Any) -> None:
+        self._sent.request = request
 
     def _drop_client(self, client: "S3Client | None") -> None:
         """boto3 reads a credentials file only once, so new keys need a new client."""

@@ -69,9 +69,14 @@ class S3Store(BaseStore):
 
     @contextmanager
     def get(self, name: str, wanted: Precondition, span: range | None = None) -> Iterator[Download]:
+        file = self.location.below(name)
+        if span is None and wanted.tag and (small := self.session.get_small(file, wanted.tag)):
+            yield small
+            return
         if span is None or span:
             try:
-                with self._get(self.location.below(name), wanted, span) as download:
+                with self._get(file, wanted, span) as download:
+                    self.session.fetched(file)
                     yield download
                 return
             except PastTheEndError:
