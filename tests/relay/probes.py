@@ -4,32 +4,15 @@ import contextlib
 import os
 import re
 import sys
-import textwrap
 from pathlib import Path
 
+from tests.rig import patching
 from tests.rig.command import MDSFS
-from tests.rig.environment import wait_until
-
-WATCHED_DAEMON = """
-import os
-from mdsfs.fuse.operations import Operations
-
-def counted(real, fd=os.open("requests", os.O_WRONLY | os.O_APPEND | os.O_CREAT)):
-    return lambda *arguments: os.write(fd, b".") and real(*arguments)
-
-for name in "lookup", "getattr", "read":
-    setattr(Operations, name, counted(getattr(Operations, name)))
-"""
-"""A daemon that counts its requests."""
-
-SYNCHRONOUS = """from mdsfs.relay.kernel import handshake
-handshake.holds_inodes_while_reading = lambda release: False
-"""
-"""A relay that takes the kernel for an older one."""
+from tests.rig.environment import ROOT, wait_until
 
 
 def daemon_requests(mount) -> int:
-    """For a mount with the patch WATCHED_DAEMON."""
+    """For a mount with the patch `count_requests`."""
     return (mount.path.parent / "requests").stat().st_size
 
 
@@ -64,9 +47,12 @@ def requests_to_the_relay(mount) -> int:
     return int(re.search(r"syscw: (\d+)", Path(f"/proc/{mount.pid}/io").read_text())[1])
 
 
-def patched_relay(folder: Path, code: str) -> Path:
-    """Gives a `program` for a mount, whose relay runs `code` first."""
-    program = folder / "mdsfs"
-    program.write_text(f"#!{sys.executable}\n{textwrap.dedent(code)}\n{MDSFS.read_text()}")
+def patched_relay(folder: Path, *patches) -> Path:
+    """Gives a `program` for a mount, whose relay runs the patches first."""
+    program, saved = folder / "mdsfs", folder / "relay.pickle"
+    patching.save(saved, list(patches))
+    start = f"sys.path.append({str(ROOT)!r}); from tests.rig.patching import apply"
+    lines = f"#!{sys.executable}", f"import sys; {start}; apply({str(saved)!r})", MDSFS.read_text()
+    program.write_text("\n".join(lines))
     program.chmod(0o755)
     return program

@@ -13,24 +13,29 @@ import sys
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load
 
-from mdsfs.relay.fill import filler
-from tests.relay.probes import SYNCHRONOUS, fillers_of, patched_relay, requests_to_the_relay
+from mdsfs.relay import router
+from mdsfs.relay.fill import filler, fills
+from mdsfs.relay.process import fillers as fillers_module
+from tests.relay.probes import fillers_of, patched_relay, requests_to_the_relay
+from tests.rig import patches
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
+from tests.rig.patching import constant
 
 CORPUS = Corpus(shards=6, per_shard=2000, mean_tokens=300)
 PLAIN = range(len(CORPUS))
 RACING_READER = Path(__file__).with_name("racing_reader.py")
 KILLS = int(os.environ.get("RIG_KILLS", 9))
-PATIENT = "from mdsfs.relay.fill import fills; fills._PATIENCE_SECONDS = 20\n"
+PATIENT = constant(fills, "_PATIENCE_SECONDS", 20)
 """On a loaded machine, readers would otherwise not wait for the fillers."""
-FILLERS = "from mdsfs.relay.process import fillers; fillers.most_fillers = lambda: {}\n"
+ONE_FILLER = partial(patches.limit_fillers, 1)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +58,7 @@ def check(folder, numbers, order=PLAIN):
         assert read(value(folder, number)) == CORPUS.tokens(order[number]).tobytes(), number
 
 
-def stopping_filler(gate: Path, *places: str) -> str:
+def stopping_filler(gate: Path, *places: str):
     """A patch for the relay. At each place its filler makes `gate`, and waits for it to go."""
     stop = f"""def stop():
     import os, time
@@ -65,18 +70,22 @@ def stopping_filler(gate: Path, *places: str) -> str:
     for place in places:
         assert program.count(place) == 1
         program = program.replace(place, f"stop(); {place}")
-    return FILLERS.format(1) + f"fillers._PROGRAM = {program.encode()!r}"
+    return constant(fillers_module, "_PROGRAM", program.encode())
 
 
 @pytest.mark.parametrize(
     ("plan", "workers", "patch"),
-    [("", 1, ""), ("seed=1,window=2", 4, ""), ("seed=2,lanes=4,window=1", 1, SYNCHRONOUS)],
+    [
+        ("", 1, []),
+        ("seed=1,window=2", 4, []),
+        ("seed=2,lanes=4,window=1", 1, [patches.read_synchronously]),
+    ],
     ids=["in order", "workers", "lanes, with synchronous reads"],
 )
 def test_readers_in_order_are_hardly_heard_and_not_at_all_the_second_time(
     mount, data, tmp_path, plan, workers, patch
 ):
-    m = mount(data, program=patched_relay(tmp_path, PATIENT + patch))
+    m = mount(data, program=patched_relay(tmp_path, PATIENT, *patch))
     folder = m / "shuffled" / plan if plan else m.path
     order = np.load(folder / "order.npy").tolist() if plan else PLAIN
 
@@ -111,8 +120,8 @@ def test_a_filled_file_looks_like_any_other_and_a_listing_leaves_it_alone(mount,
 
 
 def test_batch_files_are_filled_and_dropped_behind_their_reader(mount, data, tmp_path):
-    small = "from mdsfs.relay import router; router.MAX_BYTES_AHEAD = 2 << 20"
-    m = mount(data, program=patched_relay(tmp_path, PATIENT + small))
+    small = constant(router, "MAX_BYTES_AHEAD", 2 << 20)
+    m = mount(data, program=patched_relay(tmp_path, PATIENT, small))
     paths = sorted((m / "shuffled/seed=1/batches/100/000000").iterdir())
 
     def cached_files(paths):
@@ -147,7 +156,7 @@ def test_a_shard_that_changes_during_a_fill_gives_no_wrong_byte(mount, tmp_path,
     source = Corpus(shards=1, per_shard=2000, mean_tokens=300)
     m = mount(
         source.write(tmp_path / "data"),
-        program=patched_relay(tmp_path, patch),
+        program=patched_relay(tmp_path, ONE_FILLER, patch),
     )
 
     def check_source(numbers):
@@ -170,8 +179,8 @@ def test_a_shard_that_changes_during_a_fill_gives_no_wrong_byte(mount, tmp_path,
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("victim", ["pusher", "lister"])
 def test_a_filler_that_dies_or_hangs_is_replaced(mount, data, tmp_path, victim, signum):
-    patch = FILLERS.format(1) + "fillers._HUNG_SECONDS = 2"
-    m = mount(data, program=patched_relay(tmp_path, patch))
+    patch = constant(fillers_module, "_HUNG_SECONDS", 2)
+    m = mount(data, program=patched_relay(tmp_path, ONE_FILLER, patch))
     check(m, range(300))
     pusher, lister = first = wait_until(lambda: len(found := fillers_of(m)) == 2 and found)
     assert "/dev/fuse" in map(os.readlink, Path(f"/proc/{pusher}/fd").iterdir())
@@ -203,8 +212,8 @@ def test_no_kill_leaves_a_reader_or_a_process_of_ours_hanging(mount, data, tmp_p
         return True
 
     while kills < KILLS:
-        patch = FILLERS.format(2)
-        m = mount(data, program=patched_relay(tmp_path, patch + rng.choice(["", SYNCHRONOUS])))
+        patch = [partial(patches.limit_fillers, 2), *rng.choice([[], [patches.read_synchronously]])]
+        m = mount(data, program=patched_relay(tmp_path, *patch))
         command = [sys.executable, "-S", RACING_READER, m / "values/input_ids", sums]
         readers = [
             subprocess.Popen([*command, str(kills + n)], stdout=subprocess.DEVNULL)

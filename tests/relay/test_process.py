@@ -6,6 +6,7 @@ import re
 import signal
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -79,15 +80,7 @@ def test_only_the_relay_may_mount(serving):
 
 
 def test_a_lasting_error_of_the_device_ends_the_relay_as_a_crash_does(mount, data, tmp_path):
-    breaking = f"""
-        import os
-        from mdsfs.relay.kernel import wire
-        def read(self, real=wire.Device.read):
-            if os.path.exists("{tmp_path}/broken"):
-                self.fd = os.open("/", os.O_RDONLY)
-            return real(self)
-        wire.Device.read, wire._READ_ATTEMPTS = read, 3
-    """
+    breaking = partial(patches.break_the_device, tmp_path / "broken")
     m = mount(data, program=patched_relay(tmp_path, breaking))
     (tmp_path / "broken").touch()
     with pytest.raises(OSError) as failure:
@@ -102,7 +95,7 @@ def test_readers_of_large_batches_take_little_of_the_relays_memory(mount, tmp_pa
         return bytes([index % 251]) * 120_000
 
     rows = ({"x": value(index)} for index in range(64 * 8))
-    program = patched_relay(tmp_path, "import os; os.sched_getaffinity = lambda _: range(16)")
+    program = patched_relay(tmp_path, partial(patches.see_cores, 16))
     m = mount(write_mds(tmp_path / "data", {"x": "bytes"}, rows, per_shard=128), program=program)
     at_rest = peak = resources(m.pid)["memory"]
 
@@ -125,19 +118,8 @@ def test_readers_of_large_batches_take_little_of_the_relays_memory(mount, tmp_pa
 
 
 def test_the_time_of_the_threads_that_copy_is_counted(mount, data, tmp_path):
-    spinning = """
-        import os, time
-        from mdsfs.relay.warm.answers import WarmReads
-        def send(self, *arguments, real=WarmReads._send_from_worker):
-            until = time.monotonic() + 0.2
-            while time.monotonic() < until:
-                os.urandom(1 << 20)  # Like a copy, this holds no GIL.
-            return real(self, *arguments)
-        WarmReads._send_from_worker = send
-        os.sched_getaffinity = lambda _: {0}
-    """
     address = f"127.0.0.1:{free_port()}"
-    program = patched_relay(tmp_path, spinning)
+    program = patched_relay(tmp_path, patches.copy_slowly, partial(patches.see_cores, 1))
     m = mount(data, program=program, patch=patches.count_requests, metrics_addr=address)
     served_by_the_relay(m, lambda: check_batch(m, 0, read_afresh))
 

@@ -11,9 +11,11 @@ from pathlib import Path
 import pytest
 
 from mdsfs.relay.kernel import handshake
-from tests.relay.probes import SYNCHRONOUS, patched_relay
+from tests.relay.probes import patched_relay
+from tests.rig import patches
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
+from tests.rig.patching import constant
 
 CORPUS = Corpus(shards=4, per_shard=100)
 WAITS = {
@@ -30,16 +32,21 @@ print(flush=True); input()
 """
 
 
+either_way = pytest.mark.parametrize(
+    "patch", [[], [patches.read_synchronously]], ids=["as it comes", "synchronous reads"]
+)
+
+
 def state_of(process):
     return Path(f"/proc/{process.pid}/stat").read_text().rpartition(") ")[2][0]
 
 
-@pytest.mark.parametrize("patch", ["", SYNCHRONOUS], ids=["as it comes", "synchronous reads"])
+@either_way
 def test_in_any_call_a_handled_signal_ends_no_wait_and_a_fatal_one_does(
     mount, mdsfs, faulty, tmp_path, patch
 ):
     store = faulty(CORPUS.write(tmp_path / "data"))
-    m = mount(store, prefetch_shards=0, program=patched_relay(tmp_path, patch))
+    m = mount(store, prefetch_shards=0, program=patched_relay(tmp_path, *patch))
     cases = [(call, end) for call in WAITS.values() for end in (signal.SIGKILL, signal.SIGTERM, 0)]
     readers = [
         subprocess.Popen(
@@ -78,11 +85,11 @@ def test_in_any_call_a_handled_signal_ends_no_wait_and_a_fatal_one_does(
     assert [reader.wait(20) for reader in readers] == [-end for _, end in cases]
 
 
-@pytest.mark.parametrize("patch", ["", SYNCHRONOUS], ids=["as it comes", "synchronous reads"])
+@either_way
 def test_a_reader_that_is_killed_in_its_first_read_stops_waiting(mount, faulty, tmp_path, patch):
     """A shard's size is in the index, so nothing waits before the read."""
     store = faulty(CORPUS.write(tmp_path / "data"))
-    m = mount(store, prefetch_shards=0, program=patched_relay(tmp_path, patch))
+    m = mount(store, prefetch_shards=0, program=patched_relay(tmp_path, *patch))
     with store.hold():
         reader = subprocess.Popen(["cat", m / "mds/shard.000001.mds"], stdout=subprocess.DEVNULL)
         wait_until(lambda: m.status()["waiting_readers"])
@@ -119,7 +126,7 @@ print(total)
 )
 def test_it_serves_without_a_feature_that_the_kernel_may_lack(mount, tmp_path, feature):
     bit = getattr(handshake, feature)
-    switch_off = f"from mdsfs.relay.kernel import handshake; handshake._WANTED &= ~{bit}"
+    switch_off = constant(handshake, "_WANTED", handshake._WANTED & ~bit)
     data = CORPUS.write(tmp_path / "data", compression=None)
     m = mount(data, program=patched_relay(tmp_path, switch_off))
     assert len(os.listdir(m / "rows/000000")) == len(CORPUS)

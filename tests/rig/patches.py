@@ -183,3 +183,47 @@ def answer_with_a_wrong_secret():
 
     real = DirectAccess.redeem
     DirectAccess.redeem = lambda *given: (real(*given)[0], b"0" * 32)
+
+
+def read_synchronously():
+    """The relay takes the kernel for an older one."""
+    from mdsfs.relay.kernel import handshake
+
+    handshake.holds_inodes_while_reading = lambda release: False
+
+
+def limit_fillers(count: int):
+    from mdsfs.relay.process import fillers
+
+    fillers.most_fillers = lambda: count
+
+
+def see_cores(count: int):
+    os.sched_getaffinity = lambda _: set(range(count))
+
+
+def break_the_device(switch: Path):
+    from mdsfs.relay.kernel import wire
+
+    real = wire.Device.read
+
+    def read(self):
+        if switch.exists():
+            self.fd = os.open("/", os.O_RDONLY)
+        return real(self)
+
+    wire.Device.read, wire._READ_ATTEMPTS = read, 3
+
+
+def copy_slowly():
+    from mdsfs.relay.warm.answers import WarmReads
+
+    real = WarmReads._send_from_worker
+
+    def send(self, *arguments):
+        until = time.monotonic() + 0.2
+        while time.monotonic() < until:
+            os.urandom(1 << 20)  # Like a copy, this holds no GIL.
+        return real(self, *arguments)
+
+    WarmReads._send_from_worker = send
