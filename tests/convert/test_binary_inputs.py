@@ -177,6 +177,16 @@ def test_tokens_are_encoded_a_block_at_a_time_to_the_same_bytes(tmp_path, conver
     assert stored(tmp_path / "at once") == stored(tmp_path / "singly")
 
 
+def test_a_converted_tar_mounts_and_its_own_tar_converts(tmp_path, convert, mount, out):
+    convert(write(tmp_path / "a.tar", TAR), out)
+    top = mount(out)
+    assert json.loads((top / "rows/000000/0000000007.json").read_text()) == SAMPLES[7]
+    convert(top / "tar/*.tar", tmp_path / "again")
+    assert [(row["txt.txt"], row["cls.json"]) for row in read(tmp_path / "again")] == [
+        (str(n), n) for n in range(50)
+    ]
+
+
 def test_a_missing_member_is_absent(tmp_path, convert, out):
     members = ("a.txt", b"x"), ("b.txt", b"y"), ("b.cls", b"7"), ("._c.cls", b"?"), ("c.cls", b"8")
     convert(write(tmp_path / "a.tar", tar(*members)), out)

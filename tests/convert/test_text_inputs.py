@@ -92,6 +92,7 @@ def test_an_array_is_read_wherever_its_chunks_end():
         ("a.csv", b"Report\na;b\nx;y\n", "first row must name"),
         ("a.csv", b"Report,\na,b\nx,y\n", "first row must name"),
         ("a.csv", b"a,a\n1,2\n", "two columns named 'a'"),
+        ("a.tsv", b"a cat\thttps://example.com/1\n", "no header"),
         ("a.csv", b"x,1\ny,2\n", "no header"),
         ("a.csv", b"a;b\nx;0,5\ny;1,5\n", "row 2: its 'b' is '0,5'.*--as-text b"),
         ("a.csv", b"a;b\nx;1.234\ny;12\n", "thousands"),

@@ -34,6 +34,7 @@ Row = list[str]
 _TYPED_BY_ROWS, _TYPED_BY_BYTES = 100_000, 16 << 20
 _DELIMITERS, _DELIMITER_LINES = ",;\t|", 100
 _HEADER = "The first row must name each column"
+_is_link = re.compile(r"://|\.(jpe?g|png|wav|flac|mp[34])$", re.IGNORECASE).search
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
@@ -96,9 +97,10 @@ class Delimited(OneFile):
                 )
             # pandas numbers the columns that have no names.
             is_numbered = header == list(map(str, range(len(header)))) and len(header) > 1
-            if parsers[name] is parse_number and is_number(name) and not is_numbered:
+            is_value = parsers[name] is parse_number and is_number(name) and not is_numbered
+            if is_value or (_is_link(name) and name not in self._hints.as_text):
                 raise DatasetError(
-                    f"{self.name} seems to have no header, as it begins with the number {name}. "
+                    f"{self.name} seems to have no header, as its first row has {name!r:.100}. "
                     f"{_HEADER}. If that is a name, give --as-text {quote(name)}"
                 )
         return parsers
