@@ -35,7 +35,7 @@ def common_type(encodings: Collection[str], has_large_ints: bool) -> str:
 
 
 def rebuilt(
-    raw: bytearray, encodings: Mapping[str, str]
+    raw: memoryview, encodings: Mapping[str, str]
 ) -> tuple[dict[str, str], dict[str, str], list[bytes]] | None:
     """Returns the true and the stored encodings and the samples, or None if all are regular."""
     columns: dict[str, dict[int, Value]] = defaultdict(dict)
@@ -58,9 +58,9 @@ def rebuilt(
 
 
 def _samples(
-    raw: bytearray, encodings: Mapping[str, str]
+    raw: memoryview, encodings: Mapping[str, str]
 ) -> Iterator[tuple[dict[str, Value], dict[str, Value]]]:
-    fixed, view = list(map(fixed_size, encodings.values())), memoryview(raw)
+    fixed = list(map(fixed_size, encodings.values()))
     head = struct.Struct(f"<{fixed.count(None)}I")
     offsets = np.frombuffer(raw, "<u4", int.from_bytes(raw[:4], "little") + 1, 4).tolist()
     for start, stop in pairwise(offsets):
@@ -69,10 +69,10 @@ def _samples(
             accumulate((size or next(stated) for size in fixed), initial=start + head.size)
         )
         values: dict[str, Value] = {
-            name: (encoding, bytes(view[a:b]))
+            name: (encoding, bytes(raw[a:b]))
             for (name, encoding), (a, b) in zip(encodings.items(), pairwise(edges), strict=True)
         }
-        yield values, _unpack_differences(view[edges[-1] : stop]) if edges[-1] < stop else {}
+        yield values, _unpack_differences(raw[edges[-1] : stop]) if edges[-1] < stop else {}
 
 
 def _column(values: list[Value], usual: str | None) -> tuple[str, str, list[bytes]]:

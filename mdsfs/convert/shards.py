@@ -41,7 +41,7 @@ class Counts(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class FullShard:
-    raw: bytearray
+    raw: memoryview
     samples: int
     following: Position | None
     """Where the next shard begins, or None if this is the section's last."""
@@ -70,7 +70,7 @@ class ShardFormat:
         self.preamble = json.dumps(self._facts(encodings)).encode()
 
     def finish(self, shard: FullShard) -> Stored:
-        def described(content: bytes | bytearray) -> dict[str, Any]:
+        def described(content: bytes | memoryview) -> dict[str, Any]:
             return {"bytes": len(content), "hashes": {HASH: xxhash.xxh3_64_hexdigest(content)}}
 
         raw, types, facts = shard.raw, dict(self.encodings), self._facts(self.encodings)
@@ -78,9 +78,9 @@ class ShardFormat:
             types, encodings, samples = found
             facts = self._facts(encodings)
             ends = np.cumsum(list(map(len, samples)))
-            raw = bytearray().join([_head(ends, json.dumps(facts).encode()), *samples])
+            raw = memoryview(b"".join([_head(ends, json.dumps(facts).encode()), *samples]))
         entry = {**facts, "samples": shard.samples, "raw_data": described(raw), "zip_data": None}
-        content: bytes | memoryview = memoryview(raw)
+        content: bytes | memoryview = raw
         record = scan_record(content, entry, types)
         if self.compression:
             # zstd gives the same bytes for any number of threads from 1 up, but others for 0.
@@ -135,7 +135,10 @@ class ShardFiller:
 
     def __init__(self, shard_format: ShardFormat, start: Position) -> None:
         self._format, self._start = shard_format, start
-        self._body = bytearray()
+        # The head's size is known last, so the samples go after room for the largest head. Unused
+        # pages cost nothing, and numpy asks for huge ones, which fill much faster.
+        self._head_room = shard_format.size + header_size(1) + len(shard_format.preamble)
+        self._buffer, self._size = np.empty(self._head_room, np.uint8).data, 0
         self._ends: list[Ints] = []
         self._count, self._is_regular = 0, True
         self._by_span = Counter[int]()
@@ -150,11 +153,11 @@ class ShardFiller:
         first = int(np.count_nonzero(is_stored))
         with_offsets = bounds + 4 * np.arange(len(bounds))
         while first < len(records):
-            room = self._format.size - self._head_size() - len(self._body)
+            room = self._format.size - self._head_size() - self._size
             stop = int(with_offsets.searchsorted(with_offsets[first] + room, "right")) - 1
             stop = max(stop, first + (not self._count))
-            self._ends.append(bounds[first + 1 : stop + 1] - bounds[first] + len(self._body))
-            self._body += memoryview(samples.data)[bounds[first] : bounds[stop]]
+            self._ends.append(bounds[first + 1 : stop + 1] - bounds[first] + self._size)
+            self._append(memoryview(samples.data)[bounds[first] : bounds[stop]])
             self._count += stop - first
             self._is_regular &= samples.is_regular
             self._by_span[span] += stop - first
@@ -165,13 +168,22 @@ class ShardFiller:
     def last(self) -> FullShard:
         return self._take(None)
 
+    def _append(self, data: memoryview) -> None:
+        if not self._count:
+            size = self._head_room + max(self._format.size, len(data))
+            self._buffer = np.empty(size, np.uint8).data
+        start = self._head_room + self._size
+        self._buffer[start : start + len(data)] = data
+        self._size += len(data)
+
     def _head_size(self) -> int:
         return header_size(self._count) + len(self._format.preamble)
 
     def _take(self, following: Position | None) -> FullShard:
         ends = np.concatenate([np.zeros(0, np.int64), *self._ends])
-        # This moves the samples in place, where joining the parts would hold them twice.
-        self._body[:0] = _head(ends, self._format.preamble)
+        head = _head(ends, self._format.preamble)
+        raw = self._buffer[self._head_room - len(head) : self._head_room + self._size]
+        raw[: len(head)] = head
         records = {}
         for kind, pieces in self._noted.items():
             # The record that the next shard begins with counts there, as it does after a resume.
@@ -181,7 +193,7 @@ class ShardFiller:
             ]
             records[kind] = len(numbers) - len(later)
         counts = Counts(dict(+self._by_span), dict(+Counter(records)))
-        shard = FullShard(self._body, self._count, following, counts, self._is_regular)
+        shard = FullShard(raw, self._count, following, counts, self._is_regular)
         self._is_regular = True
-        self._body, self._ends, self._count, self._by_span = bytearray(), [], 0, Counter()
+        self._size, self._ends, self._count, self._by_span = 0, [], 0, Counter()
         return shard
