@@ -138,7 +138,7 @@ class ShardFiller:
         # The head's size is known last, so the samples go after room for the largest head. Unused
         # pages cost nothing, and numpy asks for huge ones, which fill much faster.
         self._head_room = shard_format.size + header_size(1) + len(shard_format.preamble)
-        self._buffer, self._size = np.empty(self._head_room, np.uint8).data, 0
+        self._buffer, self._size = np.empty(self._head_room, np.uint8), 0
         self._ends: list[Ints] = []
         self._count, self._is_regular = 0, True
         self._by_span = Counter[int]()
@@ -171,9 +171,10 @@ class ShardFiller:
     def _append(self, data: memoryview) -> None:
         if not self._count:
             size = self._head_room + max(self._format.size, len(data))
-            self._buffer = np.empty(size, np.uint8).data
+            self._buffer = np.empty(size, np.uint8)
         start = self._head_room + self._size
-        self._buffer[start : start + len(data)] = data
+        # numpy copies without the GIL, so the sections' threads fill their shards at once.
+        self._buffer[start : start + len(data)] = np.frombuffer(data, np.uint8)
         self._size += len(data)
 
     def _head_size(self) -> int:
@@ -182,7 +183,7 @@ class ShardFiller:
     def _take(self, following: Position | None) -> FullShard:
         ends = np.concatenate([np.zeros(0, np.int64), *self._ends])
         head = _head(ends, self._format.preamble)
-        raw = self._buffer[self._head_room - len(head) : self._head_room + self._size]
+        raw = self._buffer[self._head_room - len(head) : self._head_room + self._size].data
         raw[: len(head)] = head
         records = {}
         for kind, pieces in self._noted.items():
