@@ -33,6 +33,7 @@ SECTIONS = (
     "scan",
     "frontier",
     "convert",
+    "convert_inputs",
     "convert_memory",
     "inspecting",
     "formats",
