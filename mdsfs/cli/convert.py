@@ -178,6 +178,8 @@ def convert(
         return say(f"{wrote} {outcome.url} is incomplete, and waits for {waits}")
     if (records := facts["records_in"]) is not None:
         say(f"{counted(records, 'record')} in, {counted(facts['samples_out'], 'sample')} out")
+    if lacking := facts["records_with_absent_values"]:
+        say(f"{counted(lacking, 'record')} lacked a field that the first records have")
     if spelt := facts["records_with_special_tokens"]:
         assert outcome.finished
         is_parsed = outcome.finished.settings.special_tokens == "parse"
@@ -254,21 +256,20 @@ def _facts(outcome: "Outcome", options: Options) -> dict[str, Any]:
     }
     if outcome.dataset is None:
         return facts
-    from mdsfs.convert.recipe import MENDED, READ, SPELT
+    from mdsfs.convert.recipe import LACKING, MENDED, READ, SPELT
 
     shards, finished = outcome.dataset.shards, outcome.finished
     records = finished.records if finished else {}
     return facts | {
         "records_in": records.get(READ),
         "samples_out": finished.samples if finished else 0,
+        "records_with_absent_values": records.get(LACKING, 0),
         "records_with_special_tokens": records.get(SPELT, 0),
         "records_mended": records.get(MENDED, 0),
         "num_samples": sum(shard["samples"] for shard in shards),
         "num_shards": len(shards),
         "stored_bytes": sum((s.get("zip_data") or s["raw_data"])["bytes"] for s in shards),
-        "columns": dict(
-            zip(shards[-1]["column_names"], shards[-1]["column_encodings"], strict=True)
-        ),
+        "columns": outcome.dataset.types,
         "mount_command": _mount_command(outcome.url, options),
     }
 

@@ -265,3 +265,9 @@ def test_repeated_large_values_are_read_in_small_batches(tmp_path):
     batches = list(parquet_batches(lambda: pq.ParquetFile(path), None, None, (4096, 1 << 20)))
     assert sum(map(len, batches)) == 200
     assert max(batch.nbytes for batch in batches) < 2 << 20
+
+
+def test_the_last_lines_give_the_true_types_and_count_absent_values(tmp_path, mdsfs, out):
+    said = mdsfs("convert", write(tmp_path / "in.jsonl", [{"a": "x"}, {"a": None}]), out).stdout
+    assert "columns: a (str)" in said
+    assert "1 record lacked a field" in said
