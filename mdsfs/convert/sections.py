@@ -5,13 +5,16 @@ Sections depend only on the inputs' sizes and on --shard-size, so the shards' by
 however the work is shared. How they are cut is part of the format of an unfinished conversion.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
-from mdsfs.convert.inputs.model import Advance, Block, Input, Reading, RecordError, digest
+from mdsfs.convert.inputs.model import Advance, Block, Input, Reading, Record, RecordError, digest
+from mdsfs.convert.inputs.stored_file import InputFile
 from mdsfs.errors import DatasetError
+from mdsfs.formats.arrow_columns import partition_values
 
 SHARDS_PER_SECTION = 8
 """A section's last shard is short. More shards would hide that, and fewer would suit more parts."""
@@ -65,14 +68,30 @@ class Section:
     ) -> Iterator[PlacedBlock]:
         position = 0
         for number, (source, span) in enumerate(self.spans):
-            in_span = 0
+            in_span, partitions = 0, _partitions(source)
             try:
                 for block in source.blocks(span, reading, advance):
+                    if partitions:
+                        block.records = partial(_with_fields, partitions, block.records)
                     yield PlacedBlock(block, position + in_span, source, span, number, in_span)
                     in_span += block.count
             except RecordError as error:
                 raise DatasetError(f"{source.place(span, in_span)}: {error}.") from None
             position += in_span
+
+
+def _partitions(source: Input) -> Record:
+    """The fields that the folders of a file of records name, as in `label=en/0.jsonl`."""
+    file = source.members[0]
+    if isinstance(file, InputFile) and file.url == source.name:
+        return partition_values(file.path)
+    return {}
+
+
+def _with_fields(
+    fields: Record, records: Callable[[], Iterator[Record | None]]
+) -> Iterator[Record | None]:
+    return (None if record is None else fields | record for record in records())
 
 
 def cut_sections(inputs: Sequence[Input], shard_size: int) -> list[Section]:

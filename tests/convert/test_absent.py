@@ -271,3 +271,10 @@ def test_the_last_lines_give_the_true_types_and_count_absent_values(tmp_path, md
     said = mdsfs("convert", write(tmp_path / "in.jsonl", [{"a": "x"}, {"a": None}]), out).stdout
     assert "columns: a (str)" in said
     assert "1 record lacked a field" in said
+
+
+def test_partitions_are_columns_of_any_input(tmp_path, convert, out):
+    write(tmp_path / "in/label=en/0.jsonl", [{"text": "cat"}])
+    write(tmp_path / "in/label=fr/0.csv", b"text\nchat\n")
+    convert(tmp_path / "in", out)
+    assert rows_of(out) == [{"label": "en", "text": "cat"}, {"label": "fr", "text": "chat"}]

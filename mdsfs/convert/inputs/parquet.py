@@ -1,7 +1,7 @@
 """A Parquet file."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,6 @@ from mdsfs.formats.arrow_columns import (
     is_pandas_index,
     leaves,
     parquet_batches,
-    partition_values,
     python_values,
 )
 
@@ -32,7 +31,6 @@ class Parquet(OneFile):
         file = self._open()
         names = file.schema_arrow.names
         wanted = wanted_columns(self.name, names, reading)
-        partitions = {k: v for k, v in partition_values(self._file.path).items() if k not in names}
         groups = self._row_groups(file, span)
         total = sum(file.metadata.row_group(group).num_rows for group in groups)
         limits = _MAX_BLOCK_ROWS, reading.block_bytes
@@ -41,7 +39,7 @@ class Parquet(OneFile):
                 partial(self._open, file.metadata), groups, wanted, limits
             ):
                 advance(len(span) * len(batch) // total)
-                yield block_of(batch, reading, partitions)
+                yield block_of(batch, reading)
         except (pa.ArrowException, OSError) as error:
             raise RecordError(f"{error}. Get an undamaged copy of the file") from None
 
@@ -98,19 +96,19 @@ def wanted_columns(url: str, names: list[str], reading: Reading) -> list[str]:
     return [name for name in names if name in asked] or names
 
 
-def block_of(batch: Any, reading: Reading, constants: Mapping[str, Any] | None = None) -> Block:
-    """Takes an Arrow record batch. Each record also gets the fields of `constants`."""
+def block_of(batch: Any, reading: Reading) -> Block:
+    """Takes an Arrow record batch."""
     encodings, structs = {}, set[tuple[str, ...]]()
     for leaf in leaves(batch.slice(0, 0)):
         structs.update(leaf.path[:depth] for depth in range(1, len(leaf.path)))
         if match := LIST.fullmatch(leaf.kind):
             encodings[leaf.name] = "ndarray:" + match[1].replace("bool", "uint8")
-    records = partial(_records, batch, reading.for_map, constants or {})
+    records = partial(_records, batch, reading.for_map)
     return Block(len(batch), records, encodings, structs)
 
 
-def _records(batch: Any, for_map: bool, constants: Mapping[str, Any]) -> Iterator[Record]:
-    records = [dict(constants) for _ in range(len(batch))]
+def _records(batch: Any, for_map: bool) -> Iterator[Record]:
+    records: list[Record] = [{} for _ in range(len(batch))]
     try:
         for leaf in leaves(batch):
             # --map gets a flat list as Python's, and may change an array.
