@@ -12,13 +12,12 @@ from mdsfs.dataset.joined import Dataset
 from mdsfs.dataset.source import Source
 from mdsfs.errors import DatasetError, UsageError
 from mdsfs.formats.columns import check_column_count
-from mdsfs.formats.conversion import converted, read_whole
-from mdsfs.formats.encodings.arrays import reader_of
+from mdsfs.formats.conversion import converted
 from mdsfs.formats.encodings.optional import Optional
 from mdsfs.formats.encodings.plain import RawBytes
 from mdsfs.formats.facts import TOKEN_COLUMN, Facts, TokenizerFacts, common_facts
 from mdsfs.formats.framing import SizedFraming
-from mdsfs.formats.joining import TOO_LARGE, Part, Rows, first_difference, join_rows
+from mdsfs.formats.joining import TOO_LARGE, Part, Rows, first_difference, join_rows, stream_rows
 from mdsfs.formats.limits import MAX_SHARD_BYTES
 from mdsfs.formats.model import Column, Incoming, Ints, Schema, ShardEntry, Unpacked
 
@@ -189,10 +188,7 @@ class _Joiner:
         self, schema: Schema, samples: range, own: ShardEntry, incoming: Incoming
     ) -> Unpacked:
         assert incoming.joined_rows
-        raw = read_whole(own, incoming)
-        bounds = own.schema.offsets(reader_of(raw), replace(own, raw_size=len(raw)))
-        ours = Rows.of(own.schema, raw, bounds)
-        parts = [Part([ours], [c for c in schema.columns if c.name not in self._taken])]
+        parts = []
         for number, join in enumerate(self._joins):
             theirs: list[Rows] = []
             for shard, rows in join.shards_of(samples):
@@ -200,14 +196,29 @@ class _Joiner:
                 theirs.append(Rows.of(join.other.schema(shard), content, bounds))
                 if sum(len(each.content) for each in theirs) > MAX_SHARD_BYTES:
                     raise DatasetError(TOO_LARGE)
-            if join.key is not None and (found := first_difference(ours, theirs, join.key)):
-                raise DatasetError(
-                    f"--join-on: sample {samples[found[0]]} has {found[1]:.100} in {join.key!r}, "
-                    f"but {found[2]:.100} in {join.other.sources[0].url!r}. Both datasets need "
-                    "the same samples in the same order"
-                )
             parts.append(Part(theirs, [c for c in schema.columns if c.name in join.names]))
-        return join_rows(parts, incoming.progress)
+        sizes, blocks = stream_rows(own, incoming)
+        kept = [column for column in schema.columns if column.name not in self._taken]
+        return join_rows(sizes, self._compared(blocks, parts, samples), kept, parts)
+
+    def _compared(
+        self, blocks: Iterator[Rows], parts: Sequence[Part], samples: range
+    ) -> Iterator[Rows]:
+        start = 0
+        for rows in blocks:
+            for join, part in zip(self._joins, parts, strict=True):
+                if join.key is not None and (
+                    found := first_difference(rows, start, part.rows, join.key)
+                ):
+                    for _ in blocks:  # If the shard is damaged, that is the true cause.
+                        pass
+                    raise DatasetError(
+                        f"--join-on: sample {samples[found[0]]} has {found[1]:.100} in "
+                        f"{join.key!r}, but {found[2]:.100} in {join.other.sources[0].url!r}. "
+                        "Both datasets need the same samples in the same order"
+                    )
+            yield rows
+            start += len(rows)
 
 
 def _one_encoding(name: str, each: Sequence[object]) -> RawBytes:

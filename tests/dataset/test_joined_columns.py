@@ -14,6 +14,7 @@ from mdsfs.options import Options
 from mdsfs.shards.versions.choice import read_dataset
 from mdsfs.shards.versions.updates import has_newer_version
 from tests.formats.mounted import assert_eio, row_of
+from tests.formats.specimens import chunk, pytree, write_litdata
 from tests.formats.stored_datasets import KEY_FILE, PASSWORD, RELEASE
 from tests.rig.mds import read_index, write_index, write_mds, write_shard
 
@@ -82,6 +83,24 @@ def test_a_column_that_some_shards_lack_is_null_for_their_samples(tmp_path, moun
         expected = dict.fromkeys(OTHER) if 15 <= n < 45 else other_row(n)
         assert dict.fromkeys(OTHER) | row == first_row(n) | expected | {"id": n}
     assert np.load(served.sample("latent", 14)).tolist() == [14, -14]
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_large_shards_and_malformed_samples_keep_their_places(replaces, tmp_path, mount):
+    def text(n):
+        return f"{n}:" * (n * 7919 % 90_000)
+
+    samples = [pytree(f"{n}".encode(), text(n).encode()) for n in range(COUNT)]
+    samples[41] = pytree(b"41")
+    first = write_litdata(tmp_path / "a", [0, 0], ["str", "str"], chunk(*samples), COUNT)
+    key, name = opened(first).columns
+    added = name if replaces else "more"
+    rows = [{key: str(n), added: text(n + 1)} for n in range(COUNT)]
+    other = write_mds(tmp_path / "b", dict.fromkeys(rows[0], "str"), rows, per_shard=23)
+    served = mount(first, join=other, join_on=key)
+    assert_eio(served.sample(added, 41, "txt"))
+    for n in set(range(COUNT)) - {41}:
+        assert row_of(served, n) == {name: text(n)} | rows[n]
 
 
 def test_a_sample_out_of_place_is_an_error_for_its_shard(tmp_path, mount, mdsfs):
