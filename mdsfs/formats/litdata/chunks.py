@@ -35,21 +35,25 @@ class ByteStream:
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
-        self._held = bytearray()
+        self._held = memoryview(b"")
 
-    def _fill(self, size: int) -> None:
+    def _pieces(self, size: int) -> list[memoryview]:
+        """Removes up to `size` bytes, and copies none."""
+        pieces = []
         while len(self._held) < size and (chunk := next(self._chunks, None)) is not None:
-            self._held += chunk
+            pieces.append(self._held)
+            size, self._held = size - len(self._held), memoryview(chunk)
+        last, self._held = self._held[:size], self._held[size:]
+        return [*pieces, last]
 
     def peek(self, size: int) -> bytes:
-        self._fill(size)
-        return bytes(memoryview(self._held)[:size])
+        start = b"".join(self._pieces(size))
+        self._held = memoryview(start + self._held)
+        return start
 
     def take(self, size: int) -> bytes:
-        taken = self.peek(size)
-        if len(taken) < size:
+        if len(taken := b"".join(self._pieces(size))) < size:
             raise DamagedError("it is cut short")
-        del self._held[:size]
         return taken
 
     def rest(self) -> Iterator[bytes]:
