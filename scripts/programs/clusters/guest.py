@@ -22,8 +22,9 @@ from tests.rig.corpus import Corpus
 from tests.rig.faulty import FaultyStore
 from tests.rig.usage import family
 
-FILL_MEMORY = """held = []
-while "oom_kill 0" in open("memory.events").read().splitlines():
+FILL_MEMORY = """import sys
+held = []
+while int(open(f"/proc/{sys.argv[1]}/statm").read().split()[1]):
     held.append(b"x" * (256 << 10))
 """
 MANY = Corpus(shards=2, per_shard=1500, mean_tokens=600)
@@ -47,10 +48,10 @@ class GuestCheck(Check):
         return f"Linux {os.uname().release}"
 
     def a_reader_outlives_the_units_out_of_memory_kill(self) -> None:
-        """Another process fills the unit's memory, and the kernel must choose the daemon.
+        """Another process takes the unit's memory. The kernel must kill fillers, then the daemon.
 
-        Linux 6.1 may kill again before the daemon's memory is free. The filler's score makes it
-        the second choice, ahead of the relay.
+        Linux 6.1 may kill again before the daemon's memory is free. The other process's score makes
+        it the next choice, ahead of the relay.
         """
         cgroup = f"/sys/fs/cgroup{self.unit('ControlGroup')}"
         limit = f"systemctl set-property --runtime {UNIT} MemorySwapMax=0 MemoryMax="
@@ -59,7 +60,8 @@ class GuestCheck(Check):
         with self.under_a_reader():
             before = self.status()
             self.run(f"{limit}{int(self.unit('MemoryCurrent')) + (8 << 20)}")
-            self.run(f"cd {cgroup}; {enter}; exec python3 /srv/fill.py", check=False)
+            take = f"exec python3 /srv/fill.py {before['daemon_pid']}"
+            self.run(f"cd {cgroup}; {enter}; {take}", check=False)
             self.run(f"{limit}infinity")
             after = self.status()
         assert (after["pid"], after["restarts"]) == (before["pid"], before["restarts"] + 1)
@@ -132,11 +134,11 @@ if __name__ == "__main__":
     run_steps(
         [
             check.the_service_serves_samples,
+            check.a_users_files_are_filled_ahead_and_no_kill_leaves_a_hang,
             check.a_reader_outlives_kill_9_of_the_daemon,
             check.a_reader_outlives_the_units_out_of_memory_kill,
             check.an_automount_mounts_at_the_first_read,
             check.an_idle_timeout_clears_an_automount_whose_relay_was_killed,
-            check.a_users_files_are_filled_ahead_and_no_kill_leaves_a_hang,
             check.the_loader_reads_directly_and_by_batch_files_and_outlives_a_daemon,
         ]
     )
