@@ -63,7 +63,7 @@ def explain_missing_index(
             )
     return MissingError(
         f"There is no {index_name} in {store.url}. Give the folder that holds it, "
-        "or --index-name if it has another name."
+        "or --index-name if it has another name. To make each file a sample, add --files."
     )
 
 
