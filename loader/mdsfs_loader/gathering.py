@@ -58,8 +58,9 @@ class Gathering:
 
         # A value's vectors lie together in its shard's table, so the kernel can collect those too.
         addresses = np.array([shard.vectors_address for shard in shards]).take(places)
-        where = np.stack([values[FIRST], values[COUNT]], axis=2) * VECTOR_BYTES
-        where[..., 0] += addresses
+        where = np.empty((len(types), count, 2), np.int64)
+        where[..., 0] = addresses + values[FIRST] * VECTOR_BYTES
+        where[..., 1] = values[COUNT] * VECTOR_BYTES
         total = int(values[COUNT].sum())
         found = gather(where.ctypes.data, values[COUNT].size, total * VECTOR_BYTES)
         self._vectors = found.view(np.int64).reshape(total, 2)

@@ -5,7 +5,7 @@ A worker pickles a whole batch into one anonymous file in memory, and passes the
 mapping would save the copy, but one kept label would then keep its whole batch, and that mapping.
 
 Workers take the steps in turn, and each stays `_AHEAD` batches ahead: the loop sends it a byte for
-each batch that it takes.
+each batch that it has read. That file is then written again, which is much quicker than a new one.
 """
 
 import ctypes
@@ -74,10 +74,10 @@ def _receive(process: BaseProcess, connection: socket.socket, step: int) -> Any:
         )
     if not files:
         raise OSError(f"cannot receive batch {step}, since this process has too many open files")
-    with suppress(BrokenPipeError):
-        connection.send(b".", socket.MSG_NOSIGNAL)
     with open(files[0], "rb") as file:
         batch, failure = pickle.load(file)
+    with suppress(BrokenPipeError):
+        connection.send(b".", socket.MSG_NOSIGNAL)
     if failure:
         raise batch from RuntimeError(f"in the loader's worker, making batch {step}:\n{failure}")
     return batch
@@ -99,7 +99,6 @@ def _work(
     with suppress(BrokenPipeError, ConnectionResetError):  # The loop has gone.
         for sent, file in enumerate(_files(produce, steps), 1):
             socket.send_fds(connection, [b"."], [file], socket.MSG_NOSIGNAL)
-            os.close(file)
             if sent >= _AHEAD and not connection.recv(1):
                 return
         # Closing a socket that has unread bytes would reset it, before the loop has every batch.
@@ -124,22 +123,25 @@ def _die_with_parent() -> None:
 
 def _files(produce: Produce, steps: range) -> Iterator[int]:
     """Yields a descriptor for each batch, or in the end for an error."""
+    files, written = [_memory_file() for _ in range(_AHEAD)], 0
     try:
         for batch in produce(steps):
-            yield _write((batch, None))
+            yield _write(files[written % _AHEAD], (batch, None))
+            written += 1
     except Exception as error:
         try:
             portable = pickle.loads(pickle.dumps(error))
         except Exception:
             portable = RuntimeError(repr(error))
-        yield _write((portable, traceback.format_exc()))
+        yield _write(files[written % _AHEAD], (portable, traceback.format_exc()))
 
 
-def _write(message: object) -> int:
-    with open(_memory_file(), "wb", closefd=False) as file:
+def _write(fd: int, message: object) -> int:
+    with open(fd, "wb", closefd=False) as file:
+        file.seek(0)
         _Pickler(file).dump(message)
         file.seek(0)
-        return file.fileno()
+    return fd
 
 
 def _memory_file() -> int:

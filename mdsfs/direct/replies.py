@@ -10,7 +10,7 @@ import trio
 
 from mdsfs.direct.protocol import ENDS, Request, positions_of, spans_in
 from mdsfs.direct.rows import Located
-from mdsfs.direct.tables import make_table
+from mdsfs.direct.tables import make_table, whole_table
 from mdsfs.formats.model import ShardTable
 from mdsfs.views.batches.access import BatchSource
 from mdsfs.views.context import Context
@@ -104,11 +104,12 @@ def _write(
     places, rows, lent = located.places[:count], located.rows[:count], {}
     for shard, table in tables.items():
         if shard in whole:
-            own = np.arange(source.view.firsts[shard + 1] - source.view.firsts[shard])
+            made = whole_table(source, shard, table)
         else:
             steps = np.flatnonzero(places == located.shards.index(shard))
-            own, rows[steps] = rows[steps], np.arange(len(steps))
-        lent[shard] = shard in whole, list(map(put, make_table(source, shard, table, own)))
+            made = make_table(source, shard, table, rows[steps])
+            rows[steps] = np.arange(len(steps))
+        lent[shard] = shard in whole, list(map(put, made))
     arrays = [put(places.astype(np.uint16)), put(rows.astype(np.uint32))]
     file.flush()
     shards = located.shards_for(batches)

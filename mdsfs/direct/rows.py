@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mdsfs.direct.protocol import COUNT, LANE, STEP, batch_stops, positions_of, spans_in
+from mdsfs.direct.protocol import COUNT, ENDS, LANE, STEP, batch_stops, positions_of, spans_in
 from mdsfs.formats.model import Ints, bounds_of
 from mdsfs.views.batches.access import BatchSource
 from mdsfs.views.order import Order
@@ -79,6 +79,8 @@ def _samples(order: Order, spans: Ints) -> Ints | None:
 
 def joined_spans(spans: Ints, longest: int) -> list[list[int]]:
     """Joins each lane's consecutive spans, up to about `longest` steps, and keeps their order."""
+    if len(spans) == 1:  # A loop that trains reports each batch alone.
+        return [spans[0, :ENDS].tolist()]
     by_lane = spans[:, LANE].argsort(kind="stable")
     lanes, steps, counts, _ = spans[by_lane].T
     follows = (lanes[1:] == lanes[:-1]) & (steps[1:] == (steps + counts)[:-1])

@@ -20,7 +20,14 @@ from typing import BinaryIO
 import trio
 
 from mdsfs.direct.lending import Peer, ReadOnlyMount, open_for
-from mdsfs.direct.protocol import COUNT, MAX_REQUEST_BYTES, parse_request, positions_of, spans_in
+from mdsfs.direct.protocol import (
+    COUNT,
+    MAX_REQUEST_BYTES,
+    Request,
+    parse_request,
+    positions_of,
+    spans_in,
+)
 from mdsfs.direct.replies import Reply, describe, fetch_first_batch
 from mdsfs.direct.rows import joined_spans
 from mdsfs.errors import MdsfsError
@@ -146,16 +153,30 @@ class DirectServer:
             if _has_unread(connection) or spans > _MAX_UNREACHED_SPANS:
                 raise ValueError("it asks for more, and has not read what it was given")
             user.unread[connection] = 0
-            if request.waits:  # This takes no turn, since it would hold up the user's other ranks.
+            reply = await self._lend(connection, peer, user, source, request)
+            if reply is None and request.waits:
+                # This takes no turn, since it would hold up the user's other ranks.
                 await fetch_first_batch(self._context, source, request)
-            async with user.turns:
-                with BufferedWriter(memory_file("tables")) as file:
-                    reply = await describe(self._context, source, request, file)
-                    if not (reply and self._send(connection, peer, user, reply, file)):
-                        connection.send(b'{"batches": 0}', socket.MSG_NOSIGNAL)
-                    elif count := reply.batches:
-                        given = request.spans[: spans_in(request.spans, count)].copy()
-                        unreached.append(_Unreached(given, count, reply.shards, reply.row_bytes))
+                reply = await self._lend(connection, peer, user, source, request)
+            if reply is None:
+                connection.send(b'{"batches": 0}', socket.MSG_NOSIGNAL)
+            elif count := reply.batches:
+                given = request.spans[: spans_in(request.spans, count)].copy()
+                unreached.append(_Unreached(given, count, reply.shards, reply.row_bytes))
+
+    async def _lend(
+        self,
+        connection: socket.socket,
+        peer: Peer,
+        user: _User,
+        source: BatchSource,
+        request: Request,
+    ) -> Reply | None:
+        """Returns the reply that it has sent, if it had one."""
+        async with user.turns:
+            with BufferedWriter(memory_file("tables")) as file:
+                reply = await describe(self._context, source, request, file)
+                return reply if reply and self._send(connection, peer, user, reply, file) else None
 
     async def _follow(self, source: BatchSource, unreached: deque[_Unreached], count: int) -> None:
         """Does for prefetch, eviction and the counters what reading so many batch files would."""

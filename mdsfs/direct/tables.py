@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdsfs.formats.model import Ints, ShardTable
+from mdsfs.runtime.memory import MemoryCache
 from mdsfs.views.batches.access import BatchSource
+from mdsfs.views.dataset_view import DatasetView
 
 _FIRST, _COUNT, _SIZE, _PRESENT, _DTYPE = range(5)
 
@@ -26,6 +28,21 @@ class Table(NamedTuple):
     pieces: NDArray[np.uint32]
     """`[pieces, 3]`: the source, start and length. The source is this shard, or else `literal`."""
     literal: NDArray[np.uint8]
+
+
+_recent = MemoryCache[tuple[DatasetView, bool, int], Table](
+    32 << 20, lambda table: 1024 + sum(array.nbytes for array in table), idle_seconds=60
+)
+"""Each of a loader's workers needs the same tables, and so do neighbouring lanes."""
+
+
+def whole_table(source: BatchSource, shard: int, stored: ShardTable) -> Table:
+    view = source.view
+    key = view, any(column.has_shapes for column in source.columns), shard
+    if (table := _recent.get(key)) is None:
+        rows = np.arange(view.firsts[shard + 1] - view.firsts[shard])
+        _recent.put(key, table := make_table(source, shard, stored, rows))
+    return table
 
 
 def make_table(source: BatchSource, shard: int, stored: ShardTable, rows: Ints) -> Table:

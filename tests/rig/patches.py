@@ -168,14 +168,16 @@ def lend_no_files():
 
 
 def put_pieces_past_the_end():
-    from mdsfs.direct import replies, tables
+    from mdsfs.direct import tables
+
+    real = tables.make_table
 
     def make_table(*given):
-        table = tables.make_table(*given)
+        table = real(*given)
         table.pieces[:, 1] += 1 << 30
         return table
 
-    replies.make_table = make_table
+    tables.make_table = make_table
 
 
 def answer_with_a_wrong_secret():
