@@ -1,6 +1,6 @@
 """What scripts/demo shows: text converted into S3, mounted, and read with numpy and the loader.
 
-Its arguments are a folder for the reader to try things in, and a Python that has torch.
+Its argument is a folder for the reader to try things in.
 """
 
 import json
@@ -24,7 +24,8 @@ TEXT = ROOT / "docs/*.md"
 TOKENIZER = ROOT / "scripts/byte-tokenizer.json"
 TRAINING = """\
 from mdsfs_loader import Loader, causal_lm
-loader = Loader("mount/packed/length=512/shuffled/seed=7", 8, transform=causal_lm)
+rows = "mount/packed/length=512/shuffled/seed=7"
+loader = Loader(rows, 8, transform=causal_lm, framework="numpy")  # The default is torch.
 batches = [batch["input_ids"] for batch in loader]
 print(len(batches), "batches of", batches[0].shape, "such as", batches[0], sep="\\n")
 """
@@ -71,10 +72,12 @@ def read(mount: Path, server_log: Path) -> None:
         show_fetches(server_log)
 
 
-def train(python: str, mount: Path) -> None:
+def train(mount: Path) -> None:
     print(f"\n$ python\n{TRAINING}")
     environment = environment_with({"PYTHONPATH": ROOT / "loader"})
-    if subprocess.run([python, "-c", TRAINING], cwd=mount.parent, env=environment).returncode:
+    if subprocess.run(
+        [sys.executable, "-c", TRAINING], cwd=mount.parent, env=environment
+    ).returncode:
         sys.exit("The loader failed.")
 
 
@@ -85,7 +88,7 @@ def invite(folder: Path) -> None:
     print(TO_PASTE.format_map({name: shlex.quote(str(path)) for name, path in paths.items()}))
 
 
-def main(kept: Path, python: str) -> None:
+def main(kept: Path) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory(prefix="mdsfs-demo-") as name:
@@ -101,7 +104,7 @@ def main(kept: Path, python: str) -> None:
             try:
                 mdsfs("mount", corpus, mount)
                 read(mount, folder / "moto.log")
-                train(python, mount)
+                train(mount)
                 mdsfs("status", mount)
                 mdsfs("unmount", mount)
             finally:
@@ -115,4 +118,4 @@ def main(kept: Path, python: str) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve(), sys.argv[2])
+    main(Path(sys.argv[1]).resolve())

@@ -23,11 +23,11 @@ def kept(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def output(tmp_path_factory, kept, peers):
+def output(tmp_path_factory, kept):
     need("fuse")
     temporary = tmp_path_factory.mktemp("temporary")
     done = subprocess.run(
-        [sys.executable, "-m", "scripts.programs.demo", kept, peers.python],
+        [sys.executable, "-m", "scripts.programs.demo", kept],
         cwd=ROOT,
         env=environment_with({"TMPDIR": temporary}),
         capture_output=True,
@@ -41,7 +41,7 @@ def output(tmp_path_factory, kept, peers):
 def test_the_demo_shows_that_only_what_is_read_is_fetched(output):
     fetches = [line for line in output.splitlines() if line.startswith("Shards fetched so far")]
     assert [line.count(".mds.zstd") for line in fetches] == [0, 1, 2]
-    assert "torch.Size([8, 512])" in output
+    assert "(8, 512)" in output
 
 
 def test_its_last_lines_print_a_packed_batch_when_pasted(output, kept):
