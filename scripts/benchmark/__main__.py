@@ -16,6 +16,7 @@ from tests.rig.environment import ROOT, TOOLS
 
 SECTIONS = (
     "loader",
+    "gpu",
     "batches",
     "order",
     "files",

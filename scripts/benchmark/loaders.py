@@ -16,7 +16,7 @@ import streaming
 import torch
 import xxhash
 from litdata.raw.indexer import FileIndexer, FileMetadata
-from mdsfs_loader import Loader
+from mdsfs_loader import Loader, causal_lm
 from PIL import Image
 
 from scripts.benchmark.readers import avoid_ranged_downloads
@@ -60,6 +60,20 @@ class PackedRows(Work):
         return np.add.reduce(batch["input_ids"].numpy(), axis=1, dtype=np.uint32)
 
 
+class CausalRows(PackedRows):
+    def transform(self, batch):
+        return causal_lm(batch)
+
+
+class Untouched(PackedRows):
+    """For `on_device`, which does the rest."""
+
+    transform = None
+
+    def checksums(self, batch):
+        return batch
+
+
 def _digests(images, labels) -> np.ndarray:
     return (np.array(list(map(xxhash.xxh3_64_intdigest, images)), np.uint64) + labels).astype("u4")
 
@@ -95,22 +109,36 @@ class Files(Work):
         return _digests(batch["data"], np.uint64(0))
 
 
-WORK = {kind.__name__: kind() for kind in (Files, Documents, PackedRows, Images, Jpegs)}
+class JoinedImages(Images):
+    """A batch's images in one tensor, as they go to a GPU to be decoded."""
+
+    def transform(self, batch):
+        joined = torch.frombuffer(bytearray().join(batch["image"]), dtype=torch.uint8)
+        return {"images": joined, "sums": Images.checksums(self, batch).tobytes()}
+
+    def collate(self, samples):
+        return self.transform(super().collate(samples))
+
+    def checksums(self, batch):
+        return batch
+
+
+_KINDS = Files, Documents, PackedRows, CausalRows, Untouched, Images, Jpegs, JoinedImages
+WORK = {kind.__name__: kind() for kind in _KINDS}
 
 
 def _epochs(work: Work, epochs):
     return map(work.checksums, itertools.chain.from_iterable(epochs))
 
 
-def mdsfs_loader(rank, world, work, size, epochs, plan, workers, direct=True):
+def mdsfs_loader(rank, world, work, size, epochs, plan, workers, direct=True, device=None):
     os.environ["MDSFS_LOADER_DIRECT"] = str(direct)
     work = WORK[work]
 
     def epoch(number):
         path = Path(f"{plan},epoch={number}" if epochs > 1 else plan)
-        loader = Loader(
-            path, size, rank=rank, world_size=world, transform=work.transform, num_workers=workers
-        )
+        how = {"transform": work.transform, "num_workers": workers, "device": device}
+        loader = Loader(path, size, rank=rank, world_size=world, **how)
         yield from loader
         assert loader.direct == direct
 
@@ -150,6 +178,55 @@ def litdata_raw_loader(rank, world, source, copy, cache_dir, endpoint, size, wor
     work = WORK["Files"]
     settings = {"shuffle": True, "num_workers": workers, "collate_fn": work.collate}
     return _epochs(work, [torch.utils.data.DataLoader(dataset, size, **settings)])
+
+
+def on_device(rank, world, contender, device, steps=None, **how):
+    """Waits for the device only at the end, as a training loop does. Ranks share the GPUs.
+
+    With `steps`, it trains a model on so many batches.
+    """
+    if device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    if contender == "mdsfs":
+        batches = mdsfs_loader(rank, world, device=device, **how)
+    else:
+        batches = litdata_loader(rank, world, options={"pin_memory": device == "cuda"}, **how)
+    step = _training_step(device) if steps else None
+    torch.ones(1, device=device).item()  # The device starts before the clock.
+
+    def checksums():
+        sums = []
+        for batch in itertools.islice(batches, steps):
+            if "images" in batch:
+                batch["images"].to(device, non_blocking=True)
+                yield np.frombuffer(batch["sums"], np.uint32)
+                continue
+            tokens = batch["input_ids"].to(device, non_blocking=True).view(torch.int32)
+            sums.append(tokens.sum(dim=1))
+            if step:
+                step(tokens.long())
+        yield torch.cat([*sums, torch.arange(0, device=device)]).cpu().numpy().astype(np.uint32)
+
+    return checksums()
+
+
+def _training_step(device):
+    """A Llama of about 160 million parameters in bf16, or one with no layers on a CPU."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    width, layers, words = (768, 12, 50_304) if device == "cuda" else (24, 0, 16)
+    shape = {"num_hidden_layers": layers, "num_attention_heads": 12, "vocab_size": words}
+    config = LlamaConfig(hidden_size=width, intermediate_size=width * 8 // 3, **shape)
+    model = LlamaForCausalLM(config).to(device, torch.bfloat16)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(tokens):
+        model(tokens % words, labels=tokens % words, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(torch.zeros((1, 64), dtype=torch.long, device=device))
+    return step
 
 
 def streaming_loader(rank, world, work, size, epochs, workers, port, endpoint="", **where):

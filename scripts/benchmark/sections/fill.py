@@ -1,13 +1,15 @@
 """Filling an empty cache."""
 
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from mdsfs.options import Options
 from scripts.benchmark import servers
-from scripts.benchmark.bench import page_in
+from scripts.benchmark.bench import page_in, plan
 from scripts.benchmark.runs import WrongData, memory_mib, time_command
 from scripts.benchmark.sheet import time_ratios
 from tests.rig.mds import read_index
@@ -44,7 +46,34 @@ def warm(bench, url, dataset):
     return run
 
 
+def _gil_seconds(bench, url, dataset) -> float:
+    """For each GB, while a reader waits for a whole window."""
+    with bench.folder() as folder:
+        source, library = Path(__file__).parents[1] / "gil_clock.c", folder / "gil_clock.so"
+        subprocess.run(["gcc", "-O2", "-shared", "-fPIC", "-o", library, source], check=True)
+        (clock := folder / "clock").write_bytes(bytes(8))
+        with bench.mount(url, env={"LD_PRELOAD": library, "GIL_CLOCK": clock}) as mount:
+            (batches := mount / plan() / "batches/256/000000").stat()
+            before = int.from_bytes(clock.read_bytes(), sys.byteorder)
+            (batches / "0000000000.safetensors").stat()
+            nanoseconds = int.from_bytes(clock.read_bytes(), sys.byteorder) - before
+            _check_filled(mount.cache_dir, dataset)
+    assert nanoseconds, "this Python's GIL cannot be timed"
+    return nanoseconds / sum(entry["raw_data"]["bytes"] for entry in read_index(dataset))
+
+
+def _gil(bench, sheet):
+    dataset = bench.data.images_mds()
+    page_in(dataset)
+    with bench.folder() as folder, servers.nginx(dataset.parent, folder) as web:
+        for store, url in ("HTTP", f"{web}/{dataset.name}"), ("S3", bench.in_store(dataset)):
+            seconds = [_gil_seconds(bench, url, dataset) for _ in range(bench.rounds)]
+            name = f"Time with the GIL for a GB of raw shards over {store}"
+            sheet.figure(name, seconds, "s", "≤", 0.1)
+
+
 def measure(bench, sheet):
+    _gil(bench, sheet)
     dataset, peaks = bench.data.mds_zstd(SHARDS), []
     page_in(dataset)
     with bench.folder() as folder, servers.nginx(dataset.parent, folder) as web:

@@ -1,6 +1,7 @@
 """Batches arriving in the training process, from our loader and from the peers'."""
 
 import math
+import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import numpy as np
 import xxhash
 
 from scripts.benchmark import servers
-from scripts.benchmark.bench import page_in, plan
+from scripts.benchmark.bench import page_in, page_out, plan
 from scripts.benchmark.runs import Run
 from scripts.benchmark.sections.derived import LENGTH, PACKED, packed_sums
 from scripts.benchmark.sheet import (
@@ -20,9 +21,11 @@ from scripts.benchmark.sheet import (
     OUR_LOADER,
     speed_ratios,
 )
+from tests.rig.corpus import Corpus
 from tests.rig.environment import free_port
 
 COLD_SHARDS = 40
+SOURCES = 40
 
 _WORKERS = {"no workers": {"workers": 0}, "2 workers": {"workers": 2}}
 _LITDATA = _WORKERS | {
@@ -46,15 +49,16 @@ class Work:
     needs_workers: bool = False
 
 
-DOCUMENTS = Work(LOADED_DOCUMENTS, "Documents", 256, {1: 1.75, 2: 1.25}, True)
-ROWS = [Work(LOADED_ROWS.format(n), "PackedRows", n, {1: 1.1, 2: 0.8}) for n in (8, 64)]
+DOCUMENTS = Work(LOADED_DOCUMENTS, "Documents", 256, {1: 2.25, 2: 2}, True)
+ROWS = [Work(LOADED_ROWS.format(n), "PackedRows", n, {1: 1.4, 2: 1.25}) for n in (8, 64)]
 IMAGES = Work(LOADED_IMAGES, "Images", 64, {1: 1.5, 2: 1.1}, True)
 JPEGS = Work("JPEGs decoded in two workers", "Jpegs", 64, {1: 1.0}, needs_workers=True)
 COLD = Work(f"A cold epoch, {servers.LIMITED}", "Documents", 256, {1: 1.5, 2: 1.1})
+CAUSAL = Work("Packed rows through causal_lm, batches of 8", "CausalRows", 8, {})
 
 
 def measure(bench, sheet):
-    for part in _documents, _packed_rows, _images, _cold, _memory:
+    for part in _documents, _packed_rows, _images, _mixture, _cold, _memory:
         part(bench, sheet)
 
 
@@ -72,7 +76,7 @@ def _streaming(bench, sums, work, ranks, **how) -> Run:
     return _read(bench, "streaming_loader", sums, work, ranks, port=free_port(), **how)
 
 
-def _lasting(contender: Contender, seconds: float) -> Callable[[], Run]:
+def lasting(contender: Contender, seconds: float) -> Callable[[], Run]:
     """Reads whole epochs. A run that was too short is made again with more of them."""
     epochs = 1
 
@@ -85,10 +89,10 @@ def _lasting(contender: Contender, seconds: float) -> Callable[[], Run]:
     return run
 
 
-def _at_its_best(contender: Contender, settings: dict, seconds: float):
+def at_its_best(contender: Contender, settings: dict, seconds: float):
     """Tries each setting for so long. Gives the fastest's name, that contender, and its trial."""
     trials = {
-        name: _lasting(partial(contender, **setting), seconds)()
+        name: lasting(partial(contender, **setting), seconds)()
         for name, setting in settings.items()
     }
     best = max(trials, key=lambda name: trials[name].rate)
@@ -102,16 +106,16 @@ def _compare(bench, sheet, work, ranks, ours, litdata, streaming, forms=None):
     def allowed(settings):
         return {k: v for k, v in settings.items() if v["workers"] or not work.needs_workers}
 
-    our_setting, ours, _ = _at_its_best(ours, allowed(_WORKERS), seconds / 4)
-    their_setting, litdata, _ = _at_its_best(litdata, allowed(forms or _LITDATA), seconds / 4)
+    our_setting, ours, _ = at_its_best(ours, allowed(_WORKERS), seconds / 4)
+    their_setting, litdata, _ = at_its_best(litdata, allowed(forms or _LITDATA), seconds / 4)
     names = f"{OUR_LOADER}, {our_setting}", f"litdata, {their_setting}"
     runs = bench.alternate(
-        dict(zip(names, (_lasting(each, seconds) for each in (ours, litdata)), strict=True))
+        dict(zip(names, (lasting(each, seconds) for each in (ours, litdata)), strict=True))
     )
-    runs["mdsfs loader through files"] = [_lasting(partial(ours, direct=False), seconds)()]
+    runs["mdsfs loader through files"] = [lasting(partial(ours, direct=False), seconds)()]
     # Without workers, its cold epoch takes minutes.
     settings = {"2 workers": _WORKERS["2 workers"]} if work is COLD else allowed(_WORKERS)
-    setting, _, run = _at_its_best(streaming, settings, seconds)
+    setting, _, run = at_its_best(streaming, settings, seconds)
     runs[f"mosaicml-streaming, {setting}"] = [run]
     sheet.table(work.title, "samples", runs, ranks)
 
@@ -121,6 +125,9 @@ def _compare(bench, sheet, work, ranks, ours, litdata, streaming, forms=None):
     if work.has_cpu_target and ranks == 1:
         shares = [run.daemon_cpu / run.cpu for run in runs[names[0]]]
         sheet.figure(f"{title}, the mount's CPU against the reader's", shares, "×", "≤", 1 / 3)
+    if work in ROWS and ranks == 1:
+        costs = [run.daemon_cpu / run.amount * 1e6 for run in runs[names[0]]]
+        sheet.figure(f"{title}, the mount's CPU for a row", costs, "µs", "≤", 0.5)
 
 
 def _warm(bench, sheet, works, mount, above, sums, litdata, streaming):
@@ -160,19 +167,53 @@ def _packed_rows(bench, sheet):
         _warm(
             bench, sheet, ROWS, mount, PACKED, sums, theirs, (np.load(shards / "sums.npy"), shards)
         )
+        ours = partial(_ours, bench, mount, PACKED, sums, ranks=1, workers=0)
+        causal = lasting(partial(ours, work=CAUSAL), bench.sizes.loader_seconds)
+        sheet.table(CAUSAL.title, "samples", bench.alternate({OUR_LOADER: causal}))
+
+        def ours_from_disk():
+            page_out(cache)
+            return ours(work=ROWS[0], epochs=1)
+
+        def litdata_from_disk():
+            page_out(blocks)
+            return _read(bench, "litdata_loader", block_sums, ROWS[0], 1, 1, workers=0, **theirs[1])
+
+        os.sync()
+        runs = bench.alternate({OUR_LOADER: ours_from_disk, "litdata": litdata_from_disk})
+        sheet.table(f"{ROWS[0].title}, from the disk", "samples", runs)
     shutil.rmtree(cache / "v1/scans")  # The other sections share this cache, and have no scan.
 
 
-def _images(bench, sheet):
-    data = bench.data
+def image_checksums(data) -> np.ndarray:
     paths = enumerate(sorted(data.image_truth().glob("*.jpg")))
-    sums = np.array([(xxhash.xxh3_64_intdigest(p.read_bytes()) + n) % 2**32 for n, p in paths])
+    return np.array([(xxhash.xxh3_64_intdigest(p.read_bytes()) + n) % 2**32 for n, p in paths])
+
+
+def _images(bench, sheet):
+    data, sums = bench.data, image_checksums(bench.data)
     chunks, shards = data.images_litdata(), data.images_mds()
     source = bench.in_store(shards)
     page_in(chunks, shards)
     with bench.mount(source, bench.warm_cache(source), timeout=3000) as mount:
         works = [IMAGES, JPEGS]
         _warm(bench, sheet, works, mount, ".", sums, (sums, {"source": chunks}), (sums, shards))
+
+
+def _mixture(bench, sheet):
+    """Each source has a window of its own, so a lane reads 320 small shards at a time."""
+    corpus = Corpus(shards=8, per_shard=bench.sizes.per_shard // 20)
+    sums = np.tile([corpus.tokens(i).sum() for i in range(len(corpus))], SOURCES)
+    with bench.folder() as folder:
+        sources = [corpus.write(folder / "0", compression=None)]
+        for number in range(1, SOURCES):
+            sources.append(shutil.copytree(sources[0], folder / str(number), copy_function=os.link))
+        with bench.mount(sources) as mount:
+            path = mount / f"{plan()},share={'+'.join('1' * SOURCES)}"
+            how = {"plan": path, "daemon": mount.pid, "workers": 0}
+            ours = partial(_read, bench, "mdsfs_loader", sums, DOCUMENTS, 1, **how)
+            runs = bench.alternate({OUR_LOADER: lasting(ours, bench.sizes.loader_seconds)})
+    sheet.table(f"{DOCUMENTS.title}, mixed from {SOURCES} sources", "samples", runs)
 
 
 def _cold(bench, sheet):
