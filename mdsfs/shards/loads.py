@@ -12,9 +12,10 @@ from cachetools import TTLCache
 
 from mdsfs.errors import MdsfsError, TryAgainError
 from mdsfs.runtime.memory import MemoryCache
+from mdsfs.shards.fetch.context import LoadContext, naming_shard
 from mdsfs.shards.fetch.load import find_in_thread, load
 from mdsfs.shards.fetch.ranged import RangedShard
-from mdsfs.shards.fetch.wanted import LoadContext, WantedShard, naming_shard
+from mdsfs.shards.fetch.wanted import WantedShard
 from mdsfs.shards.open_files import OpenFiles
 from mdsfs.shards.shard import FileShard, OpenShard
 
@@ -113,7 +114,7 @@ class Loads:
             pending.wanted.wake_up.set()
 
     def _add(self, number: int, by_ranges: bool, *, urgent: bool) -> Load:
-        pending = Load(WantedShard(self._context, number, urgent=urgent), by_ranges)
+        pending = Load(WantedShard.start(self._context, number, urgent=urgent), by_ranges)
         self._loads[number, by_ranges] = pending
         return pending
 
@@ -156,7 +157,7 @@ class Loads:
     async def _load(self, pending: Load) -> OpenShard | None:
         if not pending.may_download:
             with suppress(MdsfsError), trio.move_on_after(self._options.fetch_timeout):
-                if (shard := await find_in_thread(pending.wanted)) is not None:
+                if (shard := await find_in_thread(self._context, pending.wanted)) is not None:
                     return shard
         # A reader or a prefetch may have joined during that search.
         if not pending.may_download:
@@ -164,7 +165,7 @@ class Loads:
         await self._context.uses.save()
         if self._open.folder_was_deleted():
             await self._open.drop_stale()
-        return await load(pending.wanted, by_ranges=pending.by_ranges)
+        return await load(self._context, pending.wanted, by_ranges=pending.by_ranges)
 
     async def _prefetch_queued(self) -> None:
         by_ranges = self._options.range_reads

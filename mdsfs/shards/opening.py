@@ -15,8 +15,8 @@ from mdsfs.cache.space import smallest_budget
 from mdsfs.dataset.joined import Dataset
 from mdsfs.options import Options
 from mdsfs.runtime.journal import Journal
+from mdsfs.shards.fetch.context import LoadContext, OpenDataset, ScanCheck
 from mdsfs.shards.fetch.reuse import earlier_names
-from mdsfs.shards.fetch.wanted import LoadContext, OpenDataset, ScanCheck
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.retry import in_thread
 from mdsfs.shards.versions.choice import read_sources

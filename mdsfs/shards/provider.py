@@ -13,7 +13,7 @@ import trio
 from mdsfs.errors import MdsfsError, StoreError, TryAgainError
 from mdsfs.formats.model import ShardTable
 from mdsfs.runtime.quick_reads import QuickReads
-from mdsfs.shards.fetch.wanted import LoadContext, naming_shard
+from mdsfs.shards.fetch.context import LoadContext, naming_shard
 from mdsfs.shards.loads import Loads
 from mdsfs.shards.open_files import OpenFiles
 from mdsfs.shards.retry import in_thread

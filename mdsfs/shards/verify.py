@@ -11,9 +11,10 @@ from mdsfs.cache.partial import PartialFile
 from mdsfs.dataset.source import is_in_place
 from mdsfs.errors import DamagedError, DeniedError, MalformedError, MdsfsError, MissingError
 from mdsfs.formats.model import MALFORMED, ShardTable
+from mdsfs.shards.fetch.context import LoadContext, OpenDataset, naming_shard
 from mdsfs.shards.fetch.download import Blocked, Download, Fetched
 from mdsfs.shards.fetch.load import keep_trying, run_download
-from mdsfs.shards.fetch.wanted import LoadContext, OpenDataset, WantedShard, naming_shard
+from mdsfs.shards.fetch.wanted import WantedShard
 from mdsfs.shards.provider import Shards
 from mdsfs.shards.shard import StaleError
 
@@ -35,13 +36,13 @@ def verifier(opened: OpenDataset, shards: Shards) -> Callable[[int], Awaitable[b
 
 
 async def _verify(context: LoadContext, shards: Shards, number: int) -> bool:
-    dataset, wanted = context.opened.dataset, WantedShard(context, number, urgent=True)
+    dataset, wanted = context.opened.dataset, WantedShard.start(context, number, urgent=True)
     if wanted.source.store is None or is_in_place(wanted.source, wanted.entry):
         table, mended = await shards.table(number), False
         shards.release(number)
     else:
         try:
-            attempt = partial(run_download, wanted, _check_every_form)
+            attempt = partial(run_download, context, wanted, _check_every_form)
             table, mended = await keep_trying(wanted, attempt)
         except MdsfsError as error:
             raise naming_shard(dataset, number, error) from error
@@ -77,7 +78,7 @@ def _mend_cached_copy(download: Download, file: PartialFile, found: list[Fetched
     """Replaces a cached copy of the same version that holds other bytes than the store's."""
     wanted = download.wanted
     cached, trailer = wanted.open_cached(wanted.name)
-    if cached is None and (earlier := wanted.context.opened.earlier_names.get(wanted.name)):
+    if cached is None and (earlier := wanted.earlier_name):
         cached, trailer = wanted.open_cached(earlier)
     if cached is None or trailer is None:
         return False
@@ -85,7 +86,7 @@ def _mend_cached_copy(download: Download, file: PartialFile, found: list[Fetched
     if first is None:
         return False
     with suppress(DamagedError, StaleError):
-        if wanted.check_file(cached)[1] == first.xxh3:
+        if wanted.checker.check_file(cached)[1] == first.xxh3:
             return False
     # The store may state no checksum, and then our own download may be the damaged one.
     wanted.deadline.start_over()

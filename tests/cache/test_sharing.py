@@ -9,7 +9,7 @@ import pytest
 import trio
 
 from mdsfs.errors import CacheError, TryAgainError
-from mdsfs.shards.fetch.wanted import WantedShard
+from mdsfs.shards.fetch.checking import Checker
 from mdsfs.shards.together import together
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
@@ -42,14 +42,14 @@ def test_a_listing_and_a_reader_check_a_cached_shard_once(
 ):
     with client(store) as first:
         first.read(0)
-    checks, may_end, check_file = [], threading.Event(), WantedShard.check_file
+    checks, may_end, check_file = [], threading.Event(), Checker.check_file
 
     def held_check(*args):
         checks.append(args)
         may_end.wait(60)
         return check_file(*args)
 
-    monkeypatch.setattr(WantedShard, "check_file", held_check)
+    monkeypatch.setattr(Checker, "check_file", held_check)
     second = client(store)
     second.call(second.nursery.start_soon, second.shards.open_cached, [0], listing_seconds)
     wait_until(lambda: checks, "the listing's check")

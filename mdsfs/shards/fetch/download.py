@@ -29,7 +29,6 @@ from mdsfs.formats.model import Incoming, JoinedRows, ShardTable
 from mdsfs.shards.fetch.stream import stream_file
 from mdsfs.shards.fetch.wanted import WantedShard
 from mdsfs.shards.shard import FileShard, StaleError
-from mdsfs.shards.versions.restart import ServedVersion
 from mdsfs.stores.chunks import CHUNK_BYTES
 from mdsfs.watch.counters import Transfer
 
@@ -98,7 +97,7 @@ class Download:
             if partial is None:
                 return Blocked(False, progress_of(cache, partial_name(wanted.name)))
             try:
-                wanted.context.opened.decrypted.write()
+                wanted.decrypted.write()
                 self._check_fit(wanted.entry.raw_size)
                 if self._cancelled.is_set() or (unless_published and self._was_just_published()):
                     return Blocked(False)
@@ -130,7 +129,7 @@ class Download:
         return False
 
     def fetch_any_form(self, partial: PartialFile) -> Fetched:
-        wanted, served = self.wanted, self.wanted.served
+        wanted, served = self.wanted, self.wanted.version.served
         forms = sorted(range(len(wanted.entry.forms)), key=lambda f: not served or f != served.form)
         errors: list[MdsfsError] = []
         for form in forms:
@@ -144,7 +143,7 @@ class Download:
             except ChangedError as error:
                 # A local source is scanned in its raw form. Under --copy-local the compressed form
                 # is tried first, and differs from the scan, so the raw form gets a try too.
-                if wanted.scanned_tag is None or served or form == forms[-1]:
+                if wanted.version.scanned_tag is None or served or form == forms[-1]:
                     raise
                 errors.append(error)
         else:
@@ -157,11 +156,10 @@ class Download:
     def keep(self, partial: PartialFile, fetched: Fetched) -> FileShard:
         """Publishes what `fetch` has last written to the file."""
         wanted, form = self.wanted, fetched.form
-        wanted.context.marks.mark_confirmed(wanted.name)
-        wanted.context.marks.mark_unconfirmed(wanted.source.version, before=fetched.uploaded)
-        identity = partial.publish(Trailer(wanted.name, form, fetched.tag, fetched.xxh3))
-        wanted.remember(ServedVersion(form, fetched.tag, fetched.xxh3, identity))
-        wanted.context.tables.put(wanted.number, fetched.table)
+        wanted.marks.mark_confirmed(wanted.name)
+        wanted.marks.mark_unconfirmed(wanted.source.version, before=fetched.uploaded)
+        identity = partial.publish(trailer := Trailer(wanted.name, form, fetched.tag, fetched.xxh3))
+        wanted.remember(trailer, identity, fetched.table)
         return wanted.open_published(partial.file, identity, fetched.tag)
 
     def fetch(self, partial: PartialFile, form: int) -> Fetched:
@@ -203,7 +201,7 @@ class Download:
         wanted.check_size(form, transfer.received)
         stored_digests.check()
         raw_digests.check()
-        table = wanted.check_structure(wanted.open(partial.file, info.tag, cached=True))
+        table = wanted.checker.check_structure(wanted.open(partial.file, info.tag, cached=True))
         return Fetched(form, info.tag, kept_digest.hexdigest(), table, info.modified or 0)
 
     def _note_progress(self) -> None:

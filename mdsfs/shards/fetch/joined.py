@@ -6,7 +6,7 @@ cannot block each other, however small the cache is.
 
 import os
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -17,8 +17,10 @@ from numpy.typing import NDArray
 from mdsfs.cache.files import AutoClosingFile, settled_identity
 from mdsfs.cache.partial import PartialFile
 from mdsfs.errors import CacheError, MdsfsError, TryAgainError
+from mdsfs.shards.fetch.context import LoadContext, naming_shard
 from mdsfs.shards.fetch.download import Blocked, Download
-from mdsfs.shards.fetch.wanted import WantedShard, naming_shard
+from mdsfs.shards.fetch.find import find
+from mdsfs.shards.fetch.wanted import WantedShard
 from mdsfs.shards.retry import FetchDeadline
 from mdsfs.shards.shard import FileShard, OpenShard
 
@@ -29,18 +31,19 @@ _POLL_SECONDS = 0.01
 
 
 class JoinedDownload(Download):
-    """Make it on the trio thread. `find` opens a shard if that needs no download."""
+    """Make it on the trio thread. `claimed` has the files that it must not evict."""
 
     def __init__(
         self,
         wanted: WantedShard,
         keep: Container[str] | None,
-        find: Callable[[WantedShard], FileShard | None],
+        joins: Sequence[LoadContext],
+        claimed: Container[str],
     ) -> None:
         super().__init__(wanted, keep)
         self.joined_rows = self._rows
-        self._find = find
-        self._claimed = wanted.context.claimed_names()
+        self._joins = joins
+        self._claimed = claimed
         self._part: Download | None = None
 
     def cancel(self) -> None:
@@ -60,20 +63,19 @@ class JoinedDownload(Download):
         try:
             found = self._open(part, is_shared=len(rows) < part.entry.samples).run(read)
         except MdsfsError as error:
-            raise naming_shard(part.context.opened.dataset, number, error) from error
+            raise naming_shard(self._joins[join].opened.dataset, number, error) from error
         # A reader that goes in order needs it no more after its last row, so it is evicted first.
         with suppress(OSError):
             part.cache.note_uses({part.name: time.time_ns() * (rows.stop < part.entry.samples)})
         return found
 
     def _want(self, join: int, number: int) -> WantedShard:
-        part = WantedShard(self.wanted.context.joins[join], number, urgent=False)
-        part.ticket, part.deadline = self.wanted.ticket, _PartDeadline(self.wanted.deadline)
-        return part
+        deadline = _PartDeadline(self.wanted.deadline)
+        return WantedShard(self._joins[join], number, deadline, self.wanted.ticket)
 
     def _open(self, part: WantedShard, *, is_shared: bool) -> OpenShard:
         """Caches the shard if other joined shards need it too, and if it evicts no claimed one."""
-        while (shard := self._find(part)) is None:
+        while (shard := find(part)) is None:
             part.check_can_download()
             outcome: FileShard | Blocked = Blocked(for_room=True)
             if is_shared:
@@ -141,7 +143,7 @@ class _Scratch(PartialFile):
 
 class _MemoryShard(FileShard):
     def __init__(self, wanted: WantedShard, file: AutoClosingFile) -> None:
-        described = wanted.number, wanted.entry, "", wanted.context.tables
+        described = wanted.number, wanted.entry, "", wanted.tables
         super().__init__(
             *described, file, settled_identity(file.fileno()), cached=False, local=True
         )

@@ -5,6 +5,9 @@ from contextlib import suppress
 import trio
 
 from mdsfs.errors import DeniedError, MissingError, TryAgainError
+from mdsfs.shards.fetch.context import (
+    RecentSamples,
+)
 from mdsfs.shards.fetch.slots import Ticket
 from mdsfs.shards.fetch.wanted import WantedShard
 from mdsfs.shards.retry import FetchDeadline, in_thread, retry
@@ -18,30 +21,30 @@ _LONGEST_RUN = 8 << 20
 _SCHEMA_GUESS = 1024
 
 
-def open_ranged(wanted: WantedShard) -> "RangedShard | None":
+def open_ranged(wanted: WantedShard, recent: RecentSamples) -> "RangedShard | None":
     """Returns None if the store lacks the raw form, or the scan is of another form. It blocks."""
     form = len(wanted.entry.forms) - 1
     stored = wanted.entry.forms[form]
     if stored.compression is not None or wanted.source.in_place:
         return None
     with suppress(MissingError, DeniedError):
-        info = wanted.store.stat(stored.name, wanted.precondition(form))
-        if wanted.scanned_tag in (None, info.tag):
+        info = wanted.store.stat(stored.name, wanted.version.precondition(form))
+        if wanted.version.fits_scan(info.tag):
             wanted.check_info(form, info)
-            if wanted.served is None:
-                wanted.remember(ServedVersion(form, info.tag))
-            return RangedShard(wanted, form, info.tag)
+            if wanted.version.served is None:
+                wanted.version.remember(ServedVersion(form, info.tag))
+            return RangedShard(wanted, form, info.tag, recent)
     return None
 
 
 class RangedShard(OpenShard):
     """Every method, and the constructor too, may wait for the store."""
 
-    def __init__(self, wanted: WantedShard, form: int, tag: str) -> None:
+    def __init__(self, wanted: WantedShard, form: int, tag: str, recent: RecentSamples) -> None:
         entry = wanted.entry
-        super().__init__(wanted.number, entry, tag, wanted.context.tables)
+        super().__init__(wanted.number, entry, tag, wanted.tables)
         self._wanted, self._form = wanted, form
-        self._recent = wanted.context.recent_samples
+        self._recent = recent
         self.head = self._fetch(0, min(entry.raw_size, 4 * (entry.samples + 2) + _SCHEMA_GUESS))
         self._offsets = None
         self._offsets = entry.schema.offsets(self.read, entry)
@@ -96,7 +99,7 @@ class RangedShard(OpenShard):
             return bytes(data)
 
         async def attempt() -> bytes:
-            async with wanted.context.slots.hold(Ticket(deadline, urgent=True)):
+            async with wanted.slots.hold(Ticket(deadline, urgent=True)):
                 data = await in_thread(fetch)
             wanted.counters.downloaded_bytes += len(data)
             return data

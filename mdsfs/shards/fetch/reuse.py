@@ -22,10 +22,9 @@ from mdsfs.dataset.parsing import parse_source_index
 from mdsfs.errors import DamagedError, DeniedError, MdsfsError, MissingError, TryAgainError
 from mdsfs.formats.model import ShardEntry
 from mdsfs.options import Options
-from mdsfs.shards.fetch.wanted import BLOCK, WantedShard
+from mdsfs.shards.fetch.checking import BLOCK
+from mdsfs.shards.fetch.wanted import WantedShard
 from mdsfs.shards.shard import FileShard, StaleError
-from mdsfs.shards.versions.restart import ServedVersion
-from mdsfs.stores.model import Precondition
 
 
 def earlier_names(
@@ -79,34 +78,32 @@ def _description(entry: ShardEntry) -> str:
 
 def reuse_earlier(wanted: WantedShard) -> FileShard | None:
     """Gives an earlier version's file the shard's new name, and returns it pinned. It blocks."""
-    name = wanted.context.opened.earlier_names.get(wanted.name)
+    name = wanted.earlier_name
     if name is None or wanted.source.store is None or wanted.tried_reuse:
         return None
     old, trailer = wanted.open_cached(name)
     # Without a tag, a store cannot show that the file is unchanged.
-    if old is None or trailer is None or not trailer.tag or not wanted.accepts(trailer):
+    if old is None or trailer is None or not trailer.tag or not wanted.version.accepts(trailer):
         return None
     try:
-        precondition = Precondition(wanted.source.not_after)
-        info = wanted.store.stat(wanted.entry.forms[trailer.form].name, precondition)
+        info = wanted.stat(trailer.form)
         wanted.tried_reuse = True
         if info.tag != trailer.tag:
             return None
         wanted.check_info(trailer.form, info)
-        table, xxh3 = wanted.check_file(old)
+        table, xxh3 = wanted.checker.check_file(old)
     except (MissingError, DeniedError, DamagedError, StaleError):
         return None
     if xxh3 != trailer.xxh3:
         return None
-    wanted.context.marks.mark_unconfirmed(wanted.source.version, before=info.modified or 0)
+    wanted.marks.mark_unconfirmed(wanted.source.version, before=info.modified or 0)
     renamed = Trailer(wanted.name, trailer.form, trailer.tag, xxh3)
     with suppress(StaleError, TryAgainError, FileNotFoundError):
         if not (shard := _copy(wanted, old, renamed)):
             identity = rename_shard(wanted.cache, old.file, name, renamed, old.confirm)
             shard = wanted.open_published(old.file, identity, trailer.tag)
-        wanted.context.marks.mark_confirmed(wanted.name)
-        wanted.remember(ServedVersion(trailer.form, trailer.tag, xxh3, shard.identity))
-        wanted.context.tables.put(wanted.number, table)
+        wanted.marks.mark_confirmed(wanted.name)
+        wanted.remember(renamed, shard.identity, table)
         return shard
     return None
 
@@ -126,9 +123,8 @@ def _copy(wanted: WantedShard, old: FileShard, trailer: Trailer) -> FileShard | 
     try:
         if not partial.reserve(keep=_Everything()):
             return None
-        for offset in range(0, size, BLOCK):
-            partial.write(old.read(offset, min(BLOCK, size - offset)), offset)
-            wanted.note_checked(offset, offset + BLOCK)
+        for number, block in enumerate(wanted.checker.blocks(old)):
+            partial.write(block, number * BLOCK)
         old.confirm()
         return wanted.open_published(partial.file, partial.publish(trailer), trailer.tag)
     finally:

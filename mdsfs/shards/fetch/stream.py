@@ -33,7 +33,9 @@ def stream_file(
     """Requests one form of a shard. It blocks, and stops retrying once `cancelled` is set."""
     with ExitStack() as request:
         stored = wanted.entry.forms[form]
-        first = request.enter_context(wanted.store.get(stored.name, wanted.precondition(form)))
+        first = request.enter_context(
+            wanted.store.get(stored.name, wanted.version.precondition(form))
+        )
         # The index's own hash covers more than the store's, since it is older than the upload.
         checksum = None if stored.hashes or wanted.entry.raw_hashes else first.checksum
         if not (first.ranged and first.info.tag and first.info.size and wanted.trusts_ranges):
@@ -58,7 +60,7 @@ class _Stream:
     ) -> None:
         self._wanted, self._name, self._size = wanted, name, size
         self._precondition = Precondition(wanted.source.not_after, tag)
-        self._slots = wanted.context.slots
+        self._slots = wanted.slots
         self._cancelled = cancelled
 
     def chunks(self, first: Download, hang_up: Callable[[], None]) -> Chunks:
