@@ -24,6 +24,7 @@ def data(tmp_path):
 @pytest.fixture
 def split(monkeypatch):
     """Makes these shards count as large."""
+    monkeypatch.setattr("mdsfs.stores.chunks.CHUNK_BYTES", 256 << 10)
     monkeypatch.setattr(stream, "RANGE_BYTES", RANGE)
     monkeypatch.setattr(stream, "SMALLEST_SPLIT", 4 * RANGE)
 
