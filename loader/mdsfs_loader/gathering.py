@@ -20,6 +20,8 @@ _GROUP_BYTES = 1 << 20
 """Small batches share the cost of the copies and the checks. This much fits a CPU cache."""
 _LARGE_VALUE = 8 << 10
 """Values of this mean size are each read into a `bytes`, which saves copying them out again."""
+_LARGE_ROW = 32 << 10
+"""Small values that lie this far apart are read too, since each would cost a fault in a mapping."""
 
 
 class Gathering:
@@ -33,6 +35,7 @@ class Gathering:
         rows: NDArray[np.uint32],
     ) -> None:
         self._types, self._shards = types, shards
+        self._row_bytes = sum(s.size for s in shards) // sum(len(s.indexes) for s in shards)
         self._places: list[int] = places.tolist()
         count, axes = len(rows), max(shard.shapes.shape[2] for shard in shards)
         self._indexes = np.empty(count, np.int64)
@@ -86,13 +89,15 @@ class Gathering:
         each_column = list(zip(types, reads, vector_edges, byte_edges, strict=True))
         for group, first in enumerate(firsts[:-1]):
             rows, columns = slice(row_edges[group], row_edges[group + 1]), []
-            for number, (of_type, large, vectors, offsets) in enumerate(each_column):
+            for number, (of_type, preads, vectors, offsets) in enumerate(each_column):
                 content: NDArray[np.uint8] | list[bytes]
                 size = offsets[group + 1] - offsets[group]
-                if large:
-                    content = list(map(os.pread, *(arguments[rows] for arguments in large)))
+                if preads:
+                    content = list(map(os.pread, *(arguments[rows] for arguments in preads)))
                     if sum(map(len, content)) != size:
                         raise OSError("a shard is shorter than it was")
+                    if of_type.kind == "array":
+                        content = np.frombuffer(bytearray().join(content), np.uint8)
                 else:
                     start, stop = vectors[group : group + 2]
                     content = gather(address + start * VECTOR_BYTES, stop - start, size)
@@ -111,18 +116,18 @@ class Gathering:
             raise ValueError("a value is malformed")
 
     def _reads(self, column: int, first_vector: int) -> list[list[int]] | None:
-        """Returns the arguments of `pread` for each value, if they are large and each one piece."""
+        """Returns the arguments of `pread` for each value, if that is the quicker way."""
         counts, sizes = self._values[COUNT, column], self._values[SIZE, column]
-        if (
-            self._types[column].kind == "array"
-            or sizes.mean() < _LARGE_VALUE
-            or (counts != 1).any()
-        ):
+        if sizes.mean() < _LARGE_VALUE:
+            is_quicker = self._row_bytes >= _LARGE_ROW
+        else:
+            is_quicker = self._types[column].kind != "array"
+        if not is_quicker or (counts != 1).any():
             return None
         facts = np.array([(shard.fd, shard.address, shard.size) for shard in self._shards])
         descriptors, addresses, limits = facts.take(self._places, axis=0).T
         offsets = (self._vectors[first_vector:][: len(sizes), 0] - addresses) * (sizes > 0)
-        if ((offsets < 0) | (offsets > limits)).any():
+        if ((offsets < 0) | (offsets + sizes > limits)).any():
             return None
         return [descriptors.tolist(), sizes.tolist(), offsets.tolist()]
 
