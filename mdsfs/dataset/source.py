@@ -1,6 +1,7 @@
 """One version of one folder that holds an index, and how it is read from its store."""
 
 import hashlib
+import io
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -73,11 +74,10 @@ def download_index(
     with _naming(f"{store.url}/{name}"), store.get(name, Precondition()) as download:
         if (download.info.size or 0) > MAX_INDEX_BYTES:
             raise too_large
-        chunks, size = [], 0
+        content = io.BytesIO()  # Joining chunks would hold an index of 500 MB twice.
         for chunk in checked(download.chunks, download.checksum):
-            chunks.append(chunk)
-            size += len(chunk)
-            if size > MAX_INDEX_BYTES:
+            content.write(chunk)
+            if content.tell() > MAX_INDEX_BYTES:
                 raise too_large
-            reached(size)
-        return b"".join(chunks), download.info
+            reached(content.tell())
+        return content.getvalue(), download.info
