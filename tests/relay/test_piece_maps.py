@@ -138,3 +138,19 @@ def test_past_its_share_of_descriptors_the_relay_leaves_files_to_the_daemon(tmp_
     case.give_file_of(3)
     assert case.read_file(RUN_UP) is None
     assert len(case.forwarded) == 1 and "ulimit -n" in caplog.text
+
+
+def test_filled_files_keep_no_shard_open_once_their_daemon_is_replaced(tmp_path):
+    case = Case(tmp_path, random.Random(1))
+    case.order_fills()
+    case.give_file_of(1)
+    case.fill()
+
+    def open_shards():
+        return {path.resolve() for path in Path("/proc/self/fd").iterdir()} & {*case.paths.values()}
+
+    for _ in range(2):
+        case.pusher.mappings.drop_unused()
+    assert open_shards()
+    case.router.connect(case.router._daemon)
+    assert not open_shards()

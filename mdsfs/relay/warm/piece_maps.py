@@ -71,6 +71,8 @@ class PieceMaps:
         self._by_id: dict[int, PieceMap] = {}
 
     def clear(self) -> None:
+        for folder in self.folders.values():  # Its filled files may keep a folder for long.
+            folder.lanes.clear()
         for held in (self.folders, self._ranges, self._shards, self._by_id):
             held.clear()
 
