@@ -121,9 +121,10 @@ def convert(
     options: Options,
     **settings: str | None,
 ) -> None:
-    """Make an MDS dataset from JSON, CSV, Parquet, Arrow, tar, tokens, files or a mount.
+    """Make an MDS dataset from records, tokens, files or a mount.
 
-    Each INPUT is a file, a pattern or a folder, in any store. OUTPUT is a folder or an s3:// URL.
+    Records are JSON, CSV, Parquet, Arrow or WebDataset. Each INPUT is a file, a pattern or a
+    folder, in any store. OUTPUT is a folder or an s3:// URL.
     An interrupted conversion resumes where it stopped.
     """
     from mdsfs.convert import conversion

@@ -260,7 +260,7 @@ class State:
                 raise self._folder.refusal(
                     f"has the samples of {member.url!r} already, but that has changed since, or "
                     "is another copy",
-                    "leave it out, and give new data a new name",
+                    "give only the new data, under a new name, or convert into a new folder",
                 )
             if identity in recorded:
                 known.add(member.identity)

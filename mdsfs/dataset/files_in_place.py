@@ -40,7 +40,7 @@ class FilesStore:
 
     def __init__(self, roots: Sequence[Store], listing: bytes) -> None:
         self._roots = roots
-        self._shards = file_listing.read_listing(listing)
+        self._shards = file_listing.read_listing(listing).shards
         self.url = " ".join(dict.fromkeys(root.url for root in roots))
         self.endpoint = max(root.endpoint for root in roots)
 
@@ -189,7 +189,8 @@ def list_files(
     if len(sources) > 1:
         refuse_same_paths((file.path for file in files), "SOURCE")
     is_local = [root.local_path("") is not None for root in roots]
-    listing = file_listing.write_listing(shards := list(_shards(files, root_numbers, is_local)))
+    shards = list(_shards(files, root_numbers, is_local))
+    listing = file_listing.write_listing(shards, max(file.info.changed for file in files))
     if len(listing) > MAX_INDEX_BYTES:
         raise DatasetError(
             f"The list of these {len(files):,} files is over the limit of "

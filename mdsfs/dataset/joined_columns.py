@@ -76,7 +76,8 @@ def _check(dataset: Dataset, other: Dataset, key: str | None, known: set[str]) -
         raise DatasetError(
             f"Nothing shows that the samples of {url} belong to these: `mdsfs convert` did not "
             "make it, one sample for one, from the top of a mount of this version of the dataset. "
-            "Give --join-on COLUMN, with a column that both have and that tells samples apart."
+            "If the dataset has changed since, convert it again. If the two do belong together, "
+            "give --join-on COLUMN, with a column that both have and that tells samples apart."
         )
     for name in other.columns.keys() & dataset.columns.keys() - {key}:
         encoding = dataset.columns[name].encoding

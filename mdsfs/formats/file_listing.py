@@ -10,6 +10,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 import msgspec
@@ -77,6 +78,8 @@ class ListedShard(msgspec.Struct, array_like=True, gc=False):
 class Listing(msgspec.Struct):
     version: Literal[1]
     shards: list[ListedShard]
+    changed: int = 0
+    """The latest ctime of a local file. One can be replaced by another of its size and mtime."""
 
 
 def shard_spans(sizes: Ints) -> Iterator[slice]:
@@ -95,13 +98,13 @@ def listed_shard(files: Files, versions: Sequence[str | int]) -> ListedShard:
     return ListedShard(len(files.sizes), int(files.offsets()[-1]), tag, msgspec.Raw(encoded))
 
 
-def write_listing(shards: list[ListedShard]) -> bytes:
-    return MAGIC + msgspec.msgpack.encode(Listing(1, shards))
+def write_listing(shards: list[ListedShard], changed: int = 0) -> bytes:
+    return MAGIC + msgspec.msgpack.encode(Listing(1, shards, changed))
 
 
-def read_listing(data: bytes) -> list[ListedShard]:
+def read_listing(data: bytes) -> Listing:
     try:
-        return msgspec.msgpack.decode(memoryview(data)[len(MAGIC) :], type=Listing).shards
+        return msgspec.msgpack.decode(memoryview(data)[len(MAGIC) :], type=Listing)
     except msgspec.DecodeError as error:
         raise DatasetError(
             f"the list of files is damaged, or of a later release: {error}"
@@ -117,9 +120,11 @@ def shard_number(name: str) -> int:
 
 
 def parse_listing(data: bytes) -> Index:
-    shards, builder = read_listing(data), IndexBuilder()
-    check_shard_count(len(shards))
+    listing, builder = read_listing(data), IndexBuilder()
+    check_shard_count(len(shards := listing.shards))
     for number, shard in enumerate(shards):
         builder.add(shard.samples, shard.size, 0, [(shard_file(number), shard.size, {}, None)])
     encodings = [mds_encoding("bytes", None), mds_encoding("str", None)]
-    return builder.finish("mds", [Framing(["data", "path"], encodings, [None, None])])
+    index = builder.finish("mds", [Framing(["data", "path"], encodings, [None, None])])
+    # Copies on several nodes differ in their ctimes, so it names cached shards, not the dataset.
+    return replace(index, conversions={"data": str(listing.changed)} if listing.changed else {})

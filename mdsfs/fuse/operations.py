@@ -157,7 +157,10 @@ class Operations(pyfuse3.Operations):
                 series = (await self._inodes.slot_of(inode)).series
                 assert series is not None
                 start = (inode & NUMBER_MASK) * BUCKET
-                behind = series.shards_behind(start, min(start + BUCKET, series.count))
+                stop = min(start + BUCKET, series.count)
+                with self.waits.of(ctx.pid):
+                    await series.prepare_listing(start, stop)
+                behind = series.shards_behind(start, stop)
                 await self._shards.open_cached(behind[:_LISTING_SHARDS], _LISTING_WAIT_SECONDS)
             except Exception as error:
                 raise self._failure(error, inode) from None

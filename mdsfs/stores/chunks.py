@@ -26,7 +26,7 @@ def read_chunks(read: Callable[[int], bytes]) -> Iterator[bytes]:
         size = 0
         due = time.monotonic() + _GATHER_SECONDS
         try:
-            while piece := read(2 * CHUNK_BYTES - size):
+            while piece := read(CHUNK_BYTES - size):
                 pieces.append(piece)
                 size += len(piece)
                 if size >= CHUNK_BYTES or time.monotonic() >= due:

@@ -24,6 +24,11 @@ def file_tag(status: os.stat_result) -> str:
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ino}"
 
 
+def _info(status: os.stat_result, now: int) -> FileInfo:
+    size, modified = status.st_size, status.st_mtime_ns
+    return FileInfo(file_tag(status), size, modified, now, _TICK, status.st_ctime_ns)
+
+
 class LocalStore(BaseStore):
     def __init__(self, location: Location, options: Options | None = None) -> None:
         super().__init__(location)
@@ -68,7 +73,7 @@ class LocalStore(BaseStore):
                 return self.stat(name, Precondition())
             if not stat.S_ISREG(status.st_mode):
                 return self.stat(name, Precondition())
-            return FileInfo(file_tag(status), status.st_size, status.st_mtime_ns, now, _TICK)
+            return _info(status, now)
 
         with _store_errors(self._folder):
             folder = os.open(self._folder, os.O_PATH | os.O_DIRECTORY)
@@ -101,7 +106,7 @@ class LocalStore(BaseStore):
             written = max(status.st_ctime_ns, status.st_mtime_ns * (status.st_mtime_ns <= now))
             if written > wanted.not_after or self._folder_swapped(name, wanted.not_after):
                 raise changed_error(url)
-        info = FileInfo(file_tag(status), status.st_size, status.st_mtime_ns, now, _TICK)
+        info = _info(status, now)
         return Precondition(tag=wanted.tag).check(info, url)
 
     def _folder_swapped(self, name: str, since: int) -> bool:

@@ -25,6 +25,8 @@ class FileInfo:
     """The time of the answer, by the store's clock if it reports one, and otherwise by ours."""
     tick: int
     """The resolution of `modified` and `now`. Two changes within one tick have the same time."""
+    changed: int = 0
+    """The ctime of a local file, which unlike `modified` cannot be set."""
 
 
 @dataclass(frozen=True, slots=True)

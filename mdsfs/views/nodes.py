@@ -171,6 +171,10 @@ class Series(ABC):
         files = ((number, self.file(number)) for number in range(start, stop))
         return [(number, file.size_now()) for number, file in files if file is not None]
 
+    async def prepare_listing(self, start: int, stop: int) -> None:
+        """Waits for whatever it takes to tell which of these files exist."""
+        return
+
     def shards_behind(self, start: int, stop: int) -> Sequence[int]:
         """Returns the shards whose tables would give a listing the sizes that it lacks."""
         return ()

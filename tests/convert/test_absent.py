@@ -87,6 +87,9 @@ def test_every_view_shows_what_is_absent(sometimes, out, mount, mdsfs, with_scan
     assert [columns[name]["encoding"] for name in NAMES] == [
         *("str", "int", "bytes", "ndarray:float16", "int")
     ]
+    order = np.load(top / "shuffled/seed=1/order.npy")
+    titled = [f"{n:010d}.txt" for n, k in enumerate(order) if sometimes[k].get("title")]
+    assert sorted(os.listdir(top / "shuffled/seed=1/samples/title/000000")) == titled
     archives = (content(path) for path in sorted((top / "tar").iterdir()))
     in_tar = {name: data for archive in archives for name, data in members(archive).items()}
     table = pq.read_table(top / "parquet").to_pylist()

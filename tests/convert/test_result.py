@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from mdsfs.errors import UsageError
 from tests.convert.datasets import BYTE_TOKENIZER, GPT2, about, encodings, read, records, write
 from tests.rig.command import MDSFS
 from tests.rig.docs import code_blocks
@@ -227,3 +229,19 @@ def test_a_mixture_resumes_on_the_version_before_an_append(tmp_path, convert, mo
     assert "/index.1.json after the folder of source 1" in said
     order = np.load(first / "shuffled/seed=1/order.npy")[16:]
     assert rest == [n + 80 * (n >= 20) for n in order.tolist()]
+
+
+def test_a_mount_that_has_grown_is_not_appended_again(tmp_path, convert, mount, out):
+    convert(write(tmp_path / "0.jsonl", [{"n": 0}]), data := tmp_path / "data")
+    convert(mount(data).path, out)
+    assert convert(mount(data).path, out, append=True).passed_over == 1
+    convert(write(tmp_path / "1.jsonl", [{"n": 1}]), data, append=True)
+    with pytest.raises(UsageError, match="has changed since"):
+        convert(mount(data).path, out, append=True)
+
+
+def test_files_in_place_are_read_again_if_replaced_with_their_size_and_time(tmp_path, mount):
+    for data in b"old", b"new":
+        os.utime(write(tmp_path / "in/a.jpg", data), (1, 1))
+        top = mount(tmp_path / "in", files=True, cache_dir=tmp_path / "cache")
+        assert top.sample("data", 0, "bin").read_bytes() == data

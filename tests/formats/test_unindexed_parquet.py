@@ -192,7 +192,7 @@ def test_a_table_is_refused_however_its_files_are_reached(tmp_path, log, file, k
 
 def test_files_that_do_not_belong_together_are_named(tmp_path):
     write(tmp_path / "test-0.parquet")
-    pq.write_table(pa.table({"n": [1]}), tmp_path / "z.parquet")
+    write(tmp_path / "z.parquet", other=[1])
     with pytest.raises(
         DatasetError, match=r"'test-0.parquet' and 'z.parquet' have no column in common"
     ):

@@ -162,7 +162,7 @@ def test_version_2_takes_a_fraction_from_all_over_and_repeats_no_sample_before_t
 @given(st.lists(st.integers(0, 10**6), min_size=1, max_size=9).filter(any), st.integers(0, 10**11))
 def test_shares_and_sizes_are_exact(weights, size):
     name = f"seed=1,size={size},share={'+'.join(map(str, weights))}"
-    epoch = epoch_of(name, *[[10**8]] * len(weights))
+    epoch = epoch_of(name, *[[10**8] * 10] * len(weights))
     counts = {pool.source: pool.count for pool in epoch.pools}
     errors = [counts.get(n, 0) - Fraction(size * w, sum(weights)) for n, w in enumerate(weights)]
     assert epoch.count == size

@@ -81,7 +81,11 @@ def test_each_document_has_its_ends_once(joined, names, keys, ends, pad, fit):
     [
         ("eos", "eos=0", "stored with the eos 999, not 0: give eos=999, or leave eos out"),
         ("ends bare", "bos=999,eos=999", "stored with the bos 998, not 999: give bos=998"),
-        ("eos unknown", "", "/unknown' with none that is known: give eos=999"),
+        (
+            "eos unknown",
+            "",
+            "/unknown' with none that is known: only if both have the same tokenizer",
+        ),
         ("eos bare", "eos=None", "give eos=999"),
         ("eos chat", "eos=999", "the sources differ in it, so leave that key out"),
         ("eos bare chat", "", "pack them apart"),

@@ -46,9 +46,12 @@ def find_inputs(
             repeated = {m.identity for m in source.members if m.identity in seen}
             for member in source.members:
                 first = seen.setdefault(member.identity, member)
-                if os.path.basename(first.url) != os.path.basename(member.url) and not isinstance(
-                    source, Mounted
-                ):
+                if isinstance(source, Mounted):
+                    if first.version != member.version:
+                        raise UsageError(
+                            f"{first.url!r} and {member.url!r} share a source: mount it only once"
+                        )
+                elif os.path.basename(first.url) != os.path.basename(member.url):
                     raise UsageError(
                         f"{first.url!r} and {member.url!r} look like two copies of the same "
                         "records: give a pattern that matches only one, or rename one"

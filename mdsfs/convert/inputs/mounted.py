@@ -45,13 +45,20 @@ class _Column(NamedTuple):
     """Whether a batch holds its values under the column's own name, with nothing lost."""
 
 
+class _MountedSource(NamedTuple):
+    """A source as one folder of a mount shows it."""
+
+    url: str
+    identity: str
+    version: str
+
+
 class Mounted:
     can_split = True
     typed_by = 1
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.name = folder, str(folder)
-        self.url = self.name
         try:
             facts = json.loads((folder / DESCRIPTION).read_bytes())
             self._count: int = facts["num_samples"]
@@ -73,11 +80,15 @@ class Mounted:
                 above = above.parents[1]
                 unshuffled = json.loads((above / DESCRIPTION).read_bytes())
             self.why_no_tokens: str = unshuffled.get("absent", {}).get("tokens", "")
-        except (ValueError, KeyError, TypeError, msgspec.ValidationError):
+            top = next(p for p in (above, *above.parents) if (p / "status.json").exists())
+            urls = [one["url"] for one in json.loads((top / DESCRIPTION).read_bytes())["sources"]]
+        except (ValueError, KeyError, TypeError, StopIteration, msgspec.ValidationError):
             raise DatasetError(f"{folder / DESCRIPTION} is not that of a mount") from None
         # One mount point serves one dataset after another, so its path does not name an input.
-        self.identity = self.version
-        self.members: Sequence[Member] = [self]
+        steps = folder.resolve().relative_to(top)
+        self.members: Sequence[Member] = [
+            _MountedSource(self.name, f"{url}//{steps}", self.version) for url in urls
+        ]
         first = range(min(self._count, _MEASURED_SAMPLES))
         paths = [_path(folder, column, n) for column in self._columns.values() for n in first]
         measured = sum(os.path.getsize(path) for path in paths if os.path.exists(path))

@@ -239,8 +239,8 @@ class RowCounter:
             sizes = sizes * kept
             if sizes.max() == MALFORMED:
                 raise BadNameError(
-                    f"the tokens of {sample(sizes.argmax())} are malformed in {column!r}: "
-                    f"{_LEAVE_OUT}"
+                    f"the tokens of {sample(sizes.argmax())} are malformed in {column!r}, or "
+                    f"absent: {_LEAVE_OUT}, or drop all such samples with `mdsfs convert --map`"
                 )
             lengths.append(sizes // np.uint32(dtype.itemsize))
             if len(lengths) > 1 and (differs := lengths[0] != lengths[-1]).any():

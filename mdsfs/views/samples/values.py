@@ -5,10 +5,12 @@ from functools import cached_property, partial
 
 import numpy as np
 import trio
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from mdsfs.formats.columns import folder_name
 from mdsfs.formats.model import Ints
+from mdsfs.scan.token_columns import encoding_in
 from mdsfs.shards.shard import OpenShard
 from mdsfs.views.context import Context
 from mdsfs.views.dataset_view import NO_FILE, DatasetView, RowsByShard
@@ -19,6 +21,7 @@ from mdsfs.views.pieces import MISSING, ZEROS, FilePieces, FileRun, Pieces
 from mdsfs.views.samples.files import SampleFile, SampleSeries
 
 _DESCRIBED_FILES = 1 << 14
+_LISTINGS = 64
 
 
 def values_folder(context: Context, view: DatasetView, order: Order, *, bare: bool) -> Folder:
@@ -35,6 +38,8 @@ class _Values(SampleSeries):
         super().__init__(context, view, order, "bin" if bare else encoding.extension)
         self._column = column
         self._bare = bare
+        self._absent = LRUCache[range, set[int]](_LISTINGS)
+        """For each bucket that was listed lately, its positions with no value."""
         self._is_nullable = encoding.is_nullable
         self._is_converted_whole = not bare and encoding.max_growth is None
         self._fixed_size = encoding.value_size if bare else encoding.file_size
@@ -66,12 +71,32 @@ class _Values(SampleSeries):
             known = self.view.sizes_now(shard, rows, self._column, bare=self._bare)
             if known is not None:
                 sizes[located.places[shard]] = known
+        for bucket, absent in self._absent.items():
+            if start in bucket:
+                sizes[[n - start for n in absent if start <= n < stop]] = NO_FILE
         listed = zip(range(start, stop), sizes.tolist(), located.shards.tolist(), strict=True)
         return [
             (number, None if size == MISSING else size)
             for number, size, shard in listed
             if size != NO_FILE and (self._has_column is None or self._has_column[shard])
         ]
+
+    async def prepare_listing(self, start: int, stop: int) -> None:
+        if not self._is_nullable or (bucket := range(start, stop)) in self._absent:
+            return
+        view, column = self.view, self._column
+        located, absent = RowsByShard(view, self.order.samples(bucket)), set[int]()
+        for shard, rows in located.rows.items():
+            encoding = encoding_in(view.dataset.schema(shard), column)
+            if encoding and encoding.is_nullable:
+                await self.context.look_for_scan(shard)
+                if (sizes := view.sizes_now(shard, rows, column, bare=True)) is not None:
+                    present = sizes != NO_FILE
+                else:
+                    table = await self.context.shards.table(shard)
+                    present = view.present(shard, table, rows, column)
+                absent.update((start + located.places[shard][~present]).tolist())
+        self._absent[bucket] = absent
 
     def shards_behind(self, start: int, stop: int) -> Sequence[int]:
         if self._fixed_size is not None or self.context.scans.now is not None:
