@@ -314,7 +314,7 @@ def state_of(pid):
 def test_without_pyarrow_the_message_names_the_extra(tmp_path, monkeypatch):
     (tmp_path / "hidden").mkdir()
     (tmp_path / "hidden/pyarrow.py").write_text("raise ModuleNotFoundError('no pyarrow')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "hidden"))
+    monkeypatch.syspath_prepend(tmp_path / "hidden")
 
     async def check(tree):
         with pytest.raises(MdsfsError, match=r"mdsfs\[arrow\].*pip install pyarrow"):
