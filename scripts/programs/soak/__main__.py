@@ -7,6 +7,7 @@ limit, or memory, threads or descriptors that grow.
 
 import argparse
 import contextlib
+import os
 import signal
 import statistics
 import sys
@@ -41,6 +42,19 @@ LOADERS = 2
 ALLOWED_GROWTH = {"memory": 8, "threads": 4, "descriptors": 8}
 
 
+def relay_resources(pid: int) -> dict[str, float]:
+    """Leaves out piece maps and cached shards, whose number rises and falls with what is read.
+
+    A piece map that leaks still shows, since its shards stay open after they are evicted.
+    """
+    targets = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            targets.append(os.readlink(link))
+    others = [name for name in targets if not (name.endswith(".shard") or "mdsfs-payload" in name)]
+    return resources(pid) | {"descriptors": len(others)}
+
+
 def growth(history: list[dict[str, float]], label: str) -> list[str]:
     """Compare the second quarter of the run, when all is warm, with the last."""
     quarter, problems = max(1, len(history) // 4), []
@@ -71,7 +85,7 @@ def watch(mounts, readers, weather: Weather, board: Board, limit: int, seconds: 
         if watched["daemon b"] not in mounts[1].pids:
             return ["a daemon ended by itself"]
         for name, pid in watched.items():
-            histories[name].append(resources(pid))
+            histories[name].append(relay_resources(pid) if "relay" in name else resources(pid))
         fullest = max(fullest, disk_use(mounts[0].cache_dir, [mount.pid for mount in mounts]))
         if not all(reader.is_alive() for reader in readers):
             problems.append("a reader failed")
