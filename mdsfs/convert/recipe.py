@@ -1,9 +1,6 @@
 """What a worker does to each record: --map, --columns and --tokenizer, and then the encoding."""
 
-import importlib
-import os
 import struct
-import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -13,7 +10,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 
 from mdsfs.convert import columns, irregular
 from mdsfs.convert.documents import encode_documents
@@ -21,8 +17,8 @@ from mdsfs.convert.inputs.model import Block, Mended, Record, RecordError
 from mdsfs.convert.inputs.tokens import Documents
 from mdsfs.convert.settings import Settings
 from mdsfs.convert.tokenizing import Chats, Texts
+from mdsfs.convert.user_function import load_function
 from mdsfs.dataset.tokenizer import Ends
-from mdsfs.errors import UsageError
 from mdsfs.formats.facts import TOKEN_COLUMN, TokenizerFacts
 from mdsfs.formats.model import Ints, bounds_of
 
@@ -120,7 +116,7 @@ class Converter:
                 recipe.tokenizer, recipe.text_column
             )
         self._map: Callable[[Record], Any] | None
-        self._map, self._map_version = _load_function(recipe.map) if recipe.map else (None, "")
+        self._map, self._map_version = load_function(recipe.map) if recipe.map else (None, "")
         self._number = 0
         """The record that is being worked on."""
         self._noted: dict[str, list[int]] = defaultdict(list)
@@ -356,24 +352,3 @@ def _flattened(
         elif value is not None:
             flat[name] = value
     return flat
-
-
-def _load_function(name: str) -> tuple[Callable[[Record], Any], str]:
-    """Returns the function that --map names, and a hash of its module's file."""
-    module_name, _, function_name = (part.strip() for part in name.rpartition(":"))
-    if not (module_name and function_name):
-        raise UsageError(f"--map takes MODULE:FUNCTION, such as clean:keep_english, not {name!r}")
-    folder = ""
-    if module_name.endswith(".py"):
-        folder, module_name = os.path.split(os.path.expanduser(module_name.removesuffix(".py")))
-    sys.path.insert(0, os.path.abspath(folder))
-    try:
-        module = importlib.import_module(module_name)
-    except (Exception, SystemExit) as error:
-        raise UsageError(f"--map cannot import {module_name!r}: {error!r:.500}") from None
-    function = getattr(module, function_name, None)
-    source = getattr(module, "__file__", None)
-    if not callable(function):
-        raise UsageError(f"--map: {source or module_name} has no function {function_name!r}")
-    has_file = source and os.path.isfile(source)
-    return function, xxhash.xxh3_64_hexdigest(Path(str(source)).read_bytes()) if has_file else ""

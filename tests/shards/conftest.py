@@ -25,8 +25,10 @@ def cache_dir(tmp_path):
 
 
 @pytest.fixture
-def client(cache_dir):
+def client(cache_dir, monkeypatch):
     """`client(source, **options)` gives an open `Client`. A test's clients share a cache."""
+    # Reports are spaced by the real clock, in which a test's minutes can pass between two of them.
+    monkeypatch.setattr("mdsfs.shards.fetch.download._REPORT_SECONDS", -1)
     with contextlib.ExitStack() as stack:
         yield lambda source, **options: stack.enter_context(
             Client(source, **{"cache_dir": cache_dir, **options})
