@@ -1,3 +1,3 @@
 """mdsfs mounts a remote dataset as files. Every Python name in this package is private."""
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

@@ -7,4 +7,4 @@ from mdsfs_loader.causal import causal_lm
 from mdsfs_loader.loader import Loader
 
 __all__ = ["Loader", "causal_lm"]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
