@@ -28,7 +28,7 @@ def stats(sources: Sequence[str], as_json: bool, options: Options) -> None:
     """Count the samples, bytes and tokens, and show the lengths.
 
     The figures come from the scan, and no shard is fetched. Without a scan, it shows what the
-    index knows.
+    index knows. --json has every column's figures for each source.
     """
     report = run(partial(_gather, sources, options))
     if as_json:
@@ -39,11 +39,18 @@ def stats(sources: Sequence[str], as_json: bool, options: Options) -> None:
     say_table(
         [("source", "samples", "shards", "stored", "raw", "url"), *map(_source_row, parts.items())]
     )
-    for name, whole in report["total"]["columns"].items():
+    others = dict(report["total"]["columns"])
+    for name in (main := _main_columns(others)):
+        whole = others.pop(name)
         say()
         say(f"{name}, with lengths in {whole['unit']}")
         columns = {n: part["columns"][name] for n, part in parts.items() if name in part["columns"]}
-        _say_column(columns, whole)
+        _say_figures("source", columns, [whole])
+        _say_histogram(whole["histogram"] or [])
+    if others:
+        say()
+        say(f"{'other ' * bool(main)}columns, with lengths in bytes")
+        _say_figures("column", others, list(others.values()))
     if report["advice"]:
         say()
         say(report["advice"])
@@ -70,11 +77,23 @@ def _source_row(labelled: tuple[str, _Figures]) -> list[str]:
     return [label, *counts, *sizes, source.get("url", "")]
 
 
-def _say_column(columns: Mapping[str, _Figures], whole: _Figures) -> None:
-    rows = [{"source": label, **_cells(column, whole)} for label, column in columns.items()]
+def _main_columns(columns: Mapping[str, _Figures]) -> list[str]:
+    """Returns those to show in full: the token columns or, if there is none, the largest one."""
+    from mdsfs.formats.facts import TOKEN_COLUMN
+
+    by_size = sorted(columns, key=lambda name: -(columns[name]["bytes"] or 0))
+    largest = [] if any(column["bytes"] is None for column in columns.values()) else by_size[:1]
+    tokens = [name for name in by_size if "tokens" in columns[name]]
+    return sorted(tokens, key=lambda name: name != TOKEN_COLUMN) or largest
+
+
+def _say_figures(heading: str, columns: Mapping[str, _Figures], wholes: Sequence[_Figures]) -> None:
+    rows = [{heading: label, **_cells(column, wholes)} for label, column in columns.items()]
     if rows:
         say_table([list(rows[0]), *(list(row.values()) for row in rows)], indent=2)
-    bars = whole["histogram"] or []
+
+
+def _say_histogram(bars: Sequence[Mapping[str, int]]) -> None:
     if len(bars) > 1:
         counts = [bar["samples"] for bar in bars]
         say()
@@ -90,19 +109,22 @@ def _say_column(columns: Mapping[str, _Figures], whole: _Figures) -> None:
         say_table([["length", "samples", "share", ""], *table], indent=2)
 
 
-def _cells(column: _Figures, whole: _Figures) -> dict[str, str]:
-    """`whole` decides which figures are shown, so that all the rows of a table have the same."""
+def _cells(column: _Figures, wholes: Sequence[_Figures]) -> dict[str, str]:
+    """Has the figures that any of `wholes` has, so that all the rows of a table have the same."""
+    known = {
+        name: figure for whole in wholes for name, figure in whole.items() if figure is not None
+    }
     cells = {"samples": _number(column["samples"]), "bytes": _size(column["bytes"])}
-    if "tokens" in whole:
+    if "tokens" in column:
         cells["tokens"] = _number(column["tokens"])
-    if whole["mean"] is not None:
+    if "mean" in known:
         cells["mean"] = _UNKNOWN if column["mean"] is None else f"{column['mean']:,.1f}"
-    for name in whole["lengths"] or ():
+    for name in known.get("lengths", ()):
         cells[name] = _number((column["lengths"] or {}).get(name))
-    if whole.get("smallest") is not None:
+    if "smallest" in known:
         ids = column["smallest"], column["largest"]
         cells["ids"] = "none" if ids[0] is None else " to ".join(map(_number, ids))
-    if whole["malformed"]:
+    if any(whole["malformed"] for whole in wholes):
         cells["malformed"] = _number(column["malformed"])
     return cells
 

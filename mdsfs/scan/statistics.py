@@ -48,7 +48,7 @@ class _Tally:
 
 
 def statistics(dataset: Dataset, scan: Scan | None) -> dict[str, Any]:
-    """The figures of each source and of the whole, as docs/inspecting.md lists them."""
+    """The figures of each source and of the whole, as `--json` prints them."""
     if scan is not None:
         scan.open_files(np.flatnonzero(dataset.samples))
     bounds = dataset.first_shards

@@ -73,6 +73,21 @@ def test_each_source_and_the_total(tmp_path, faulty, mdsfs):
     assert "65,536 to 131,071" in said and "\x1b" not in said and "te\\x1bxt" in said
 
 
+@pytest.mark.parametrize(
+    ("encoding", "first"), [("ndarray:uint16", "input_ids"), ("bytes", "text")]
+)
+def test_tokens_or_else_the_largest_column_come_first(tmp_path, mdsfs, encoding, first):
+    ids = (lambda n: [7] * n) if first == "input_ids" else bytes
+    rows = [{"id": "x" * n, "input_ids": ids(n), "text": "word " * n} for n in range(1, 41)]
+    write_mds(tmp_path / "data", {"id": "str", "input_ids": encoding, "text": "str"}, rows)
+    scan(tmp_path / "data", tmp_path / "cache")
+    said = mdsfs("stats", tmp_path / "data", cache_dir=tmp_path / "cache").stdout
+    _, figures, histogram, others = said.split("\n\n")
+    assert figures.startswith(f"{first}, with lengths in") and "#" in histogram
+    assert "#" not in others
+    assert others.splitlines()[2].split()[:5] == ["id", "40", "820", "B", "20.5"]
+
+
 def test_litdata_gives_its_tokens_without_a_scan(tmp_path):
     stored = chunk(bytes(6), bytes(4))
     index = litdata_index(
