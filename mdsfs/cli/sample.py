@@ -18,6 +18,7 @@ from mdsfs.dataset.origins import Origins, SampleOrigin
 from mdsfs.errors import MalformedError, UsageError
 from mdsfs.formats.encodings.arrays import BFLOAT16, dtype_named
 from mdsfs.formats.encodings.optional import NULL, PRESENT, Optional
+from mdsfs.formats.facts import TokenizerFacts
 from mdsfs.formats.model import Encoding
 from mdsfs.shards.shard import OpenShard
 from mdsfs.watch.wording import counted
@@ -126,6 +127,8 @@ class Sample:
     values: Sequence[Shown]
     origin: SampleOrigin | None
     """None for a packed row, which has `documents`."""
+    tokenizer: TokenizerFacts | None
+    """What made its tokens, if the dataset records that."""
     documents: Sequence[Document] = ()
 
     def decoded(self, decode: Decode) -> dict[str, str | list[str]]:
@@ -171,9 +174,10 @@ def check_number(number: int, count: int, noun: str) -> None:
 
 
 def read_sample(dataset: Dataset, number: int, shard: OpenShard) -> Sample:
-    row, schema = dataset.locate(number)[1], shard.entry.schema
+    (shard_number, row), schema = dataset.locate(number), shard.entry.schema
     values = [
         Value(column.name, column.encoding, shard.read(*span))
         for column, span in zip(schema.columns, schema.locate(shard.read, row), strict=True)
     ]
-    return Sample(number, values, Origins(dataset).of(number))
+    tokenizer = dataset.source_of(shard_number).index.tokenizer
+    return Sample(number, values, Origins(dataset).of(number), tokenizer)

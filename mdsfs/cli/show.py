@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -10,7 +11,7 @@ import click
 from mdsfs.cli.flags import command, json_flag, sources_argument, with_options
 from mdsfs.cli.output import say, say_json, say_table
 from mdsfs.cli.running import run_on_shards
-from mdsfs.errors import UsageError
+from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.options import Options
 from mdsfs.watch.wording import counted
 
@@ -43,16 +44,16 @@ def show(
 
     Give the dataset's sources, or one folder of a live mount. This fetches the sample's shard.
     """
-    from mdsfs.dataset.tokenizer import load_decoder
+    from mdsfs.dataset.tokenizer import find_tokenizer
 
     # Other commands print numbers with commas, and file names have them with leading zeros.
     if not re.fullmatch(r"\d{1,18}|\d{1,3}([,_]\d{3}){1,5}", sample.strip()):
         raise UsageError(f"--sample takes a sample's number, counting from 0, not {sample!r}")
-    decode = None if tokenizer is None else load_decoder(tokenizer, offline=options.offline)
+    file = None if tokenizer is None else find_tokenizer(tokenizer, offline=options.offline)
     found = _read(sources, int(re.sub(r"\D", "", sample)), options)
-    decoded = {} if decode is None else found.decoded(decode)
+    decoded = {} if file is None else _decoded(found, file)
     if as_json:
-        say_json(found.as_json() | ({} if decode is None else {"decoded": decoded}))
+        say_json(found.as_json() | ({} if file is None else {"decoded": decoded}))
         return
     if found.origin:
         say_table(_origin_rows(found.origin))
@@ -91,6 +92,23 @@ async def _fetch(number: int, opened: "OpenDataset", shards: "Shards") -> "Sampl
     dataset = opened.dataset
     check_number(number, dataset.num_samples, "sample")
     return await shards.use(dataset.locate(number)[0], partial(read_sample, dataset, number))
+
+
+def _decoded(sample: "Sample", file: Path) -> dict[str, str | list[str]]:
+    from mdsfs.dataset.tokenizer import TextEncoder, load_decoder
+    from mdsfs.formats.facts import TOKEN_COLUMN, UNKNOWN_VOCABULARY
+
+    if (
+        (recorded := sample.tokenizer)
+        and recorded.vocabulary != UNKNOWN_VOCABULARY
+        and any(value.column == TOKEN_COLUMN for value in sample.values)
+        and recorded.vocabulary != TextEncoder(file).vocabulary_hash()
+    ):
+        raise MdsfsError(
+            f"this sample was tokenized with {recorded.name!r:.200}, and --tokenizer has another "
+            "vocabulary, so the text would be wrong: give that tokenizer, or none"
+        )
+    return sample.decoded(load_decoder(str(file), offline=True))
 
 
 def _origin_rows(origin: "SampleOrigin") -> list[tuple[str, str]]:

@@ -183,6 +183,25 @@ def test_a_wrong_tokenizer_is_named(folder, monkeypatch):
         load_decoder(str(folder), offline=True)
 
 
+def test_a_tokenizer_with_another_vocabulary_is_refused(folder, tmp_path, mdsfs, mount):
+    words, toy = folder / "tokenizer.json", ROOT / "scripts/byte-tokenizer.json"
+    (tmp_path / "in.jsonl").write_text('{"text": "the cat sat"}\n')
+    sources = tmp_path / "words", tmp_path / "toy"
+    for source, tokenizer in zip(sources, (words, toy), strict=True):
+        mdsfs("convert", tmp_path / "in.jsonl", source, tokenizer=tokenizer, workers=1)
+    top = mount(*sources).path
+    for places, sample in (
+        (sources, 1),
+        ([top], 1),
+        ([top / "select/sources=1/packed/length=12"], 0),
+    ):
+        refused = mdsfs("show", *places, sample=sample, tokenizer=words, check=False)
+        assert (refused.returncode, refused.stdout) == (1, "")
+        assert "tokenized with 'byte-tokenizer.json'" in refused.stderr
+        assert "the cat sat" in mdsfs("show", *places, sample=sample, tokenizer=toy).stdout
+    assert "the cat sat" in mdsfs("show", top, sample=0, tokenizer=words).stdout
+
+
 def test_the_release_of_tokenizers_that_transformers_4_needs_decodes_alike(folder, peers):
     code = """
         import sys, tokenizers

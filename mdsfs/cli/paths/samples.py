@@ -1,7 +1,9 @@
 """Reads a sample or a packed row from a live mount, by its number in a batch's `__index__`."""
 
 import json
+from bisect import bisect_right
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from mdsfs.cli.paths.steps import MountPath, PathStep
 from mdsfs.cli.sample import Document, Sample, array_in, check_number, describe_file, token_ids_in
 from mdsfs.dataset.origins import SampleOrigin
 from mdsfs.errors import MdsfsError
+from mdsfs.formats.facts import TokenizerFacts
 from mdsfs.relay.protocol import BUCKET
 from mdsfs.views.hidden import ORIGINS
 
@@ -54,9 +57,17 @@ def read_mounted_sample(path: MountPath, number: int) -> Sample:
             "says why, and `mdsfs show SOURCE...` also shows a malformed sample"
         ) from None
     if not is_packed:
-        return Sample(number, values, _origin(path, number))
+        source = bisect_right(list(accumulate(path.top.description["source_counts"])), number)
+        alone = PathStep(path.top.folder / f"select/sources={source}", "select")
+        return Sample(number, values, _origin(path, number), _tokenizer(alone))
     spans = zip(row["documents"], row["lengths"], strict=True)
-    return Sample(number, values, None, [Document(_origin(path, n), size) for n, size in spans])
+    documents = [Document(_origin(path, n), size) for n, size in spans]
+    return Sample(number, values, None, _tokenizer(numbered), documents)
+
+
+def _tokenizer(step: PathStep) -> TokenizerFacts | None:
+    facts = step.description["tokenizer"]
+    return msgspec.convert(facts, TokenizerFacts) if facts else None
 
 
 def _value(step: PathStep, column: str, number: int, in_row: object) -> _FileValue:
