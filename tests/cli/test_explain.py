@@ -7,7 +7,10 @@ import numpy as np
 import pytest
 
 from mdsfs.cache.space import footprint
+from mdsfs.cli.paths.steps import PathStep, open_path
+from mdsfs.errors import MdsfsError
 from tests.rig.docs import code_blocks
+from tests.rig.environment import ROOT
 from tests.rig.mds import read_index
 from tests.views.derived import batches_of, split
 from tests.views.facts import SOURCES, write_with_facts
@@ -137,3 +140,10 @@ def test_the_manuals_example_runs(mounted, mdsfs):
 def test_a_path_outside_a_mount_is_refused(mdsfs, folders):
     done = mdsfs("explain", folders[0], check=False)
     assert done.returncode == 1 and "is not in an mdsfs mount" in done.stderr
+
+
+def test_a_mount_of_an_earlier_release_is_refused(mounted, monkeypatch):
+    stored = (ROOT / "tests/loader/stored/state-1.json").read_text()
+    monkeypatch.setattr(PathStep, "description", json.loads(stored)[0]["dataset.json"])
+    with pytest.raises(MdsfsError, match=r"an earlier release of mdsfs serves .* mount it again"):
+        open_path(str(mounted / RUN))

@@ -86,6 +86,11 @@ def open_path(text: str) -> MountPath:
             "mount point itself"
         ) from None
     steps, batch_size = [PathStep(folder, "")], None
+    if "content_fingerprints" not in steps[0].description:
+        raise MdsfsError(
+            f"an earlier release of mdsfs serves {str(folder)!r}, and does not tell what this "
+            "command needs: unmount it between jobs, and mount it again"
+        )
     for name in names:
         kind = folder.name if folder != steps[-1].folder == folder.parent else ""
         _check(folder := folder / name, kind)
