@@ -62,9 +62,11 @@ def split_places(places: Sequence[str]) -> tuple[Sequence[str], str]:
 def mount(places: Sequence[str], foreground: bool, options: Options) -> int:
     """Mount a dataset on an empty folder.
 
-    Returns once the mount serves. A SOURCE is a folder or a URL that holds index.json; several
-    are joined in order. With no arguments, it takes MDSFS_SOURCE and MDSFS_MOUNTPOINT. A
-    MOUNTPOINT of /dev/fd/N is a descriptor of /dev/fuse that another program has mounted.
+    A SOURCE is a folder, URL or pattern that holds an MDS or LitData dataset, or Parquet files.
+    With --files, it may hold any files. Several sources make one dataset, in the order given.
+
+    Returns once the mount serves. With no arguments, it takes MDSFS_SOURCE and MDSFS_MOUNTPOINT.
+    A MOUNTPOINT of /dev/fd/N is a descriptor of /dev/fuse that another program has mounted.
     """
     return _mount(*split_places(places), options, foreground=foreground)
 
@@ -83,7 +85,9 @@ def unmount(target: str, lazy: bool) -> None:
         pin.remove()
     if idle < _JUST_READ_SECONDS:
         log.warning(
-            "%s was read %.0f s ago. A job that still uses it will find no files there.", path, idle
+            "a job was reading %s %.0f s ago. If it still runs, mount the dataset again.",
+            path,
+            idle,
         )
 
 

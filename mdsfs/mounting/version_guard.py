@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import math
+import time
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,9 @@ from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.mounting import mountpoint
 from mdsfs.mounting.lock import Pin, mount_pin
 from mdsfs.mounting.table import Mount
+
+_JOB_SECONDS, _PAUSE_SECONDS = 120, 30
+"""Reading is taken for a job once it has gone on this long, with no pause this long."""
 
 
 class VersionGuard:
@@ -23,6 +28,7 @@ class VersionGuard:
         self._sources = hashlib.sha256(json.dumps(names).encode()).hexdigest()
         self._mount_pin = mount_pin(path)
         self._service_pin = service_pin and Pin(service_pin)
+        self._first_read = self._last_read = -math.inf
         self.pinned: dict[str, Any] = {}
         if self._service_pin:
             self.pinned = self._service_pin.read()
@@ -56,7 +62,13 @@ class VersionGuard:
             self._service_pin.write(**version)
 
     def note_reading(self) -> None:
-        self._mount_pin.note_reading()
+        """Lets `mdsfs unmount` warn of a job, which holds no file open between its reads."""
+        now = time.monotonic()
+        if now - self._last_read > _PAUSE_SECONDS:
+            self._first_read = now
+        self._last_read = now
+        if now - self._first_read >= _JOB_SECONDS:
+            self._mount_pin.note_reading()
 
     def release(self, mount: Mount) -> None:
         if self._service_pin:

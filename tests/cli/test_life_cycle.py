@@ -12,12 +12,15 @@ from pathlib import Path
 import pytest
 
 from mdsfs.errors import MdsfsError
+from mdsfs.mounting import version_guard
 from mdsfs.mounting.lock import MountLock, runtime_file
 from tests.cli.life_cycle import SAMPLE, has_ended
+from tests.relay.probes import patched_relay
 from tests.rig.command import MDSFS, arguments
 from tests.rig.corpus import Corpus
 from tests.rig.environment import SECRET_KEY, wait_until
 from tests.rig.mounts import is_mounted, mount_points
+from tests.rig.patching import constant
 
 
 def status(point):
@@ -281,14 +284,24 @@ def test_a_background_mount_lets_go_of_what_it_inherited_however_many(mdsfs, cor
     assert (point / SAMPLE).read_bytes() == corpus.tokens(30).tobytes()
 
 
-def test_unmount_warns_only_if_the_mount_was_just_read(mdsfs, data, point):
-    mdsfs("mount", data, point)
-    mdsfs("status", point)
-    assert mdsfs("unmount", point).stderr == ""
+def test_unmount_is_silent_after_a_look_at_a_file(mdsfs, data, point):
     mdsfs("mount", data, point)
     (point / SAMPLE).read_bytes()
     mdsfs("status", point)
-    assert "will find no files" in mdsfs("unmount", point).stderr
+    assert mdsfs("unmount", point).stderr == ""
+
+
+@pytest.mark.parametrize(("pause", "is_job"), [(60, True), (0, False)])
+def test_unmount_warns_of_reading_that_went_on_with_no_pause(
+    mdsfs, mount, data, tmp_path, pause, is_job
+):
+    limits = {"_JOB_SECONDS": 0.001, "_PAUSE_SECONDS": pause}
+    patches = [constant(version_guard, *limit) for limit in limits.items()]
+    m = mount(data, program=patched_relay(tmp_path, *patches))
+    for sample in range(4):
+        m.value("input_ids", sample).read_bytes()
+        mdsfs("status", m)
+    assert ("a job was reading" in mdsfs("unmount", m).stderr) == is_job
 
 
 def test_the_wait_for_another_mount_command_has_a_deadline(point):

@@ -53,6 +53,11 @@ def test_the_manual_has_every_command_and_flag():
     assert [command.name for command in ALL if command.name not in page] == []
 
 
+def test_the_help_of_mount_names_every_format(mdsfs):
+    said = mdsfs("mount", "--help").stdout.partition("Options:")[0]
+    assert all(name in said for name in ("MDS ", "LitData", "Parquet", "--files"))
+
+
 def test_python_m_gives_the_version():
     said = subprocess.check_output([sys.executable, "-m", "mdsfs", "--version"], text=True)
     assert said == f"mdsfs {__version__}\n"
