@@ -106,6 +106,12 @@ def _addressing_style(text: str) -> str:
     return text.lower()
 
 
+def _order(text: str) -> str:
+    if text.lower() not in ("shuffled", "name"):
+        raise ValueError("shuffled or name")
+    return text.lower()
+
+
 def _address(text: str) -> tuple[str, int]:
     match = re.fullmatch(r"(?:\[([^]]+)\]|([^:/]+)):(\d{1,5})", text)
     if not (match and 0 < int(match[3]) < 65536):
@@ -204,6 +210,10 @@ class Options:
         bool,
         Option("Dataset", "SOURCE is a folder, pattern or ZIP of any files: each is a sample."),
     ] = False
+    order: Annotated[
+        str | None,
+        Option("Dataset", "Of the --files: shuffled, the default, or name.", "ORDER", _order),
+    ] = None
     join: Annotated[
         tuple[str, ...],
         Option(

@@ -15,7 +15,7 @@ from mdsfs.stores.urls import public_name
 
 _MUST_AGREE = {
     *("allow_other", "uid", "gid", "file_mode", "dir_mode"),
-    *("lists_dir", "column_dtype", "index_name", "files", "join_on"),
+    *("lists_dir", "column_dtype", "index_name", "files", "order", "join_on"),
 }
 """These decide who may read, and what they read."""
 _MUST_BE_ASKED_FOR = {"offline", "range_reads"}

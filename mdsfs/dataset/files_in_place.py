@@ -19,6 +19,7 @@ from mdsfs.errors import ChangedError, DamagedError, DatasetError, MissingError,
 from mdsfs.formats import file_listing
 from mdsfs.formats.file_listing import MAX_FILE_BYTES, SHARD_BYTES, Files, ListedShard
 from mdsfs.formats.limits import MAX_INDEX_BYTES
+from mdsfs.formats.model import Ints
 from mdsfs.options import FILES_PER_DOWNLOAD, Options
 from mdsfs.plans.hashing import order_of_files
 from mdsfs.stores.checksums import checked
@@ -168,8 +169,8 @@ def list_files(
 ) -> tuple[FilesStore, bytes, FileInfo, str]:
     """Returns the store, its index, what it would say of that index, and the version.
 
-    As in `convert --files`, the files of all SOURCEs are shuffled together, and one that several
-    of them name is taken once.
+    As in `convert --files`, the files of all SOURCEs are shuffled together unless --order is name,
+    and one that several of them name is taken once.
     """
     roots: list[Store] = []
     files: list[Found] = []
@@ -189,7 +190,8 @@ def list_files(
     if len(sources) > 1:
         refuse_same_paths((file.path for file in files), "SOURCE")
     is_local = [root.local_path("") is not None for root in roots]
-    shards = list(_shards(files, root_numbers, is_local))
+    order = range(len(files)) if options.order == "name" else order_of_files(len(files))
+    shards = list(_shards(files, np.array(order), root_numbers, is_local))
     listing = file_listing.write_listing(shards, max(file.info.changed for file in files))
     if len(listing) > MAX_INDEX_BYTES:
         raise DatasetError(
@@ -205,7 +207,9 @@ def list_files(
     return store, listing, info, version_of(store, described.encode(), replace(info, modified=0))
 
 
-def _shards(files: list[Found], roots: list[int], is_local: list[bool]) -> Iterator[ListedShard]:
+def _shards(
+    files: list[Found], order: Ints, roots: list[int], is_local: list[bool]
+) -> Iterator[ListedShard]:
     # Each field is first taken in order, since visiting a million objects at random is slow.
     infos = [file.info for file in files]
     sizes = np.array([-1 if info.size is None else info.size for info in infos], np.int64)
@@ -221,7 +225,6 @@ def _shards(files: list[Found], roots: list[int], is_local: list[bool]) -> Itera
     )
     # A local file's tag has its inode number, on which the nodes of a cluster can differ.
     by_time = np.array(is_local)[root_numbers] | (tags == "")
-    order = np.array(order_of_files(len(files)))
     for span in file_listing.shard_spans(sizes[order]):
         run = order[span]
         joined, run_tags = os.fsencode("\0".join(paths[run].tolist())), tags[run]

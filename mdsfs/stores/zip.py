@@ -6,9 +6,10 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import IO, cast
 
 from mdsfs.errors import DeniedError, MissingError, TryAgainError
@@ -66,15 +67,13 @@ class ZipStore(BaseStore):
         self._archive.wanted = Precondition(tag=pinned["tag"])
 
     def _list(self, prefix: str) -> Iterator[Listed]:
-        members, outer = self._archive.members(), self._archive.stat()
-        for path, member in members.items():
-            if path.startswith(prefix):
-                name, slash, _ = path[len(prefix) :].partition("/")
-                info = None if slash else self._file_info(member, outer, Precondition(), path)
-                yield prefix + name + slash, info
+        directory = self._archive.directory()
+        for path in directory.children.get(prefix, ()):
+            member = directory.members.get(path)
+            yield path, member and self._file_info(member, directory.info, Precondition(), path)
 
     def _member(self, file: Location) -> zipfile.ZipInfo:
-        member = self._archive.members().get(file.path)
+        member = self._archive.directory().members.get(file.path)
         if member is None:
             raise MissingError(f"{file.url!r} does not exist")
         if member.flag_bits & _ENCRYPTED:
@@ -94,6 +93,24 @@ class ZipStore(BaseStore):
         return wanted.check(info, url)
 
 
+class _Directory:
+    """`info` describes the ZIP file."""
+
+    def __init__(self, members: Iterable[zipfile.ZipInfo], info: FileInfo) -> None:
+        self.members = {_path(member): member for member in members if not member.is_dir()}
+        self.info = info
+
+    @cached_property
+    def children(self) -> dict[str, list[str]]:
+        """The paths directly in each folder. A folder's path ends in a slash, or is empty."""
+        found: dict[str, list[str]] = {"": []}
+        for path in filter(None, self.members):
+            while (folder := path[: path.rfind("/", 0, -1) + 1]) not in found:
+                found[folder], path = [path], folder
+            found[folder].append(path)
+        return found
+
+
 class _Archive:
     """Pinned to the version whose directory was read, since the offsets are wrong in any other."""
 
@@ -101,7 +118,7 @@ class _Archive:
         self.store, self._name = open_file(location, options)
         self._url = location.url
         self.wanted = Precondition()
-        self._members: dict[str, zipfile.ZipInfo] | None = None
+        self._directory: _Directory | None = None
         self._starts: dict[int, int] = {}
         self._lock = threading.Lock()
 
@@ -115,11 +132,11 @@ class _Archive:
         with self.get(span) as download:
             return b"".join(download.chunks)
 
-    def members(self) -> dict[str, zipfile.ZipInfo]:
+    def directory(self) -> _Directory:
         with self._lock:
-            if self._members is None:
-                self._members = self._read_directory()
-            return self._members
+            if self._directory is None:
+                self._directory = self._read_directory()
+            return self._directory
 
     def span_of(self, member: zipfile.ZipInfo) -> range:
         offset = member.header_offset
@@ -131,7 +148,7 @@ class _Archive:
             self._starts[offset] = offset + _HEADER.size + name + extra
         return range(self._starts[offset], self._starts[offset] + member.compress_size)
 
-    def _read_directory(self) -> dict[str, zipfile.ZipInfo]:
+    def _read_directory(self) -> _Directory:
         try:
             info = self.stat()
         except MissingError as error:
@@ -144,7 +161,7 @@ class _Archive:
                 size = sum(map(len, download.chunks))
         try:
             with zipfile.ZipFile(_RemoteFile(self, size)) as archive:
-                return {_path(one): one for one in archive.infolist() if not one.is_dir()}
+                return _Directory(archive.infolist(), info)
         except (zipfile.BadZipFile, NotImplementedError, ValueError):
             raise DeniedError(f"{self._url!r} is not a ZIP file, or is cut short") from None
 

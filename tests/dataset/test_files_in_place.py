@@ -45,7 +45,8 @@ def opened(*sources, **options):
     return trio.run(read_dataset, list(map(str, sources)), Options(files=True, **options))
 
 
-def test_it_has_the_samples_and_the_order_of_convert(tmp_path, mount, mdsfs, minio):
+@pytest.mark.parametrize("order", [{}, {"order": "name"}])
+def test_it_has_the_samples_and_the_order_of_convert(order, tmp_path, mount, mdsfs, minio):
     files = write_files(tmp_path / "a", 40)
     (tmp_path / "a/.DS_Store").write_bytes(b"")
     (tmp_path / "a/index.json").write_bytes(b"{}")
@@ -55,8 +56,8 @@ def test_it_has_the_samples_and_the_order_of_convert(tmp_path, mount, mdsfs, min
             archive.writestr(f"zipped/{path}", data)
     remote = minio.upload(tmp_path / "a/class 3")
     sources = tmp_path / "a", tmp_path / "b.zip", remote / "*1*", tmp_path / "a/class 1/é1.bin"
-    mdsfs("convert", *sources, tmp_path / "out", files=True, workers=1)
-    converted, served = mount(tmp_path / "out"), mount(*sources, files=True)
+    mdsfs("convert", *sources, tmp_path / "out", files=True, workers=1, **order)
+    converted, served = mount(tmp_path / "out"), mount(*sources, files=True, **order)
     assert served.describe()["columns"] == converted.describe()["columns"]
     served.kill_daemon()
     assert samples_of(served) == samples_of(converted)
@@ -65,6 +66,32 @@ def test_it_has_the_samples_and_the_order_of_convert(tmp_path, mount, mdsfs, min
         key["Key"].removeprefix("data/")
         for key in minio.client.list_objects_v2(Bucket=remote.url.split("/")[2])["Contents"]
     )
+
+
+def test_each_order_is_a_version_of_its_own(tmp_path, mount, mdsfs, faulty):
+    files = write_files(tmp_path / "data", 20)
+    store, options = faulty(tmp_path / "data"), {"files": True, "cache_dir": tmp_path / "cache"}
+    mdsfs("warm", store, order="name", **options)
+    shuffled = mount(store, **options)
+    by_name = mount(store, order="name", offline=True, **options)
+    assert samples_of(by_name) == sorted(files.items()) != samples_of(shuffled)
+    assert by_name.describe()["fingerprint"] != shuffled.describe()["fingerprint"]
+    again = mdsfs("mount", store, shuffled, order="name", check=False, **options)
+    assert "--order is not given there, and name here" in again.stderr
+    with pytest.raises(MdsfsError, match="--order is for --files"):
+        trio.run(read_dataset, [str(tmp_path / "data")], Options(order="shuffled"))
+
+
+def test_a_zip_of_many_folders_is_listed_with_a_few_requests(tmp_path, mount, faulty):
+    paths = sorted(f"{n % 3}/deep/{n}/{name}" for n in range(3000) for name in "ab")
+    (tmp_path / "data").mkdir()
+    with zipfile.ZipFile(tmp_path / "data/a.zip", "w") as archive:
+        for path in paths:
+            archive.writestr(path, path)
+    store = faulty(tmp_path / "data")
+    served = mount(store / "a.zip", files=True, order="name", prefetch_shards=0)
+    assert served.describe()["num_samples"] == len(paths) and len(store.requests) < 20
+    assert samples_of(served, [5999]) == [(paths[-1], paths[-1].encode())]
 
 
 def test_it_outlasts_a_failing_store_and_then_serves_offline(tmp_path, mount, mdsfs, faulty):

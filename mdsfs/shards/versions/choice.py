@@ -57,6 +57,10 @@ async def read_sources(
     reader = _Reader(options, counters)
     if options.files:
         dataset = Dataset([await reader.read_files(sources)])
+    elif options.order:
+        raise UsageError(
+            "--order is for --files. To shuffle a dataset, read shuffled/ in its mount."
+        )
     else:
         dataset = Dataset([await reader.read(source) for source in sources])
     # --index-name is for a SOURCE only. It names an earlier version, which a join does not have.
@@ -137,7 +141,8 @@ class _Reader:
         options, places = self._options, [locate(source) for source in sources]
         if options.index_name != INDEX_NAME:
             raise UsageError("--files reads no index, so it takes no --index-name.")
-        name = " ".join(["--files", *(place.url for place in places)])
+        flags = "--files --order name" if options.order == "name" else "--files"
+        name = " ".join([flags, *(place.url for place in places)])
         endpoint = " ".join(await in_thread(partial(endpoints_of, sources, options)))
         if options.offline and any((place.archive or place).scheme != "file" for place in places):
             return self._read_saved(name, endpoint)
