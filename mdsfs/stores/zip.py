@@ -69,8 +69,10 @@ class ZipStore(BaseStore):
     def _list(self, prefix: str) -> Iterator[Listed]:
         directory = self._archive.directory()
         for path in directory.children.get(prefix, ()):
-            member = directory.members.get(path)
-            yield path, member and self._file_info(member, directory.info, Precondition(), path)
+            if member := directory.members.get(path):
+                yield path, self._file_info(member, directory.info, Precondition(), path)
+            else:
+                yield path, None
 
     def _member(self, file: Location) -> zipfile.ZipInfo:
         member = self._archive.directory().members.get(file.path)
