@@ -1,6 +1,6 @@
 """The index in OUTPUT, with what convert records in it under the key `mdsfs`.
 
-This is a stored format: docs/convert.md describes it.
+This is a stored format: docs/formats.md describes it.
 """
 
 import json

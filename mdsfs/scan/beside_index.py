@@ -1,6 +1,6 @@
 """What a scan would find, as `mdsfs convert` stores it beside a dataset's index.
 
-This is a stored format: docs/convert.md describes it. It is a scan file under another magic, whose
+This is a stored format: docs/formats.md describes it. It is a scan file under another magic, whose
 summary is in the index. A record names its shard by the hash that the index gives, and by no URL,
 number or ETag, so it holds wherever the dataset is copied.
 """

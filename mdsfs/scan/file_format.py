@@ -1,4 +1,4 @@
-"""The bytes of a scan file. This is a stored format: docs/scan.md describes it.
+"""The bytes of a scan file. This is a stored format: docs/formats.md describes it.
 
     "MDSFSCAN"  u32 version
     frame       header, JSON

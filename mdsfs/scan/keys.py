@@ -1,6 +1,6 @@
 """The key index: from a column's value to the samples that may have it.
 
-It is a stored format with the layout of a scan file, and docs/scan.md describes it.
+It is a stored format with the layout of a scan file, and docs/formats.md describes it.
 
     record:  for each key column, a frame with an 11-byte hash of each sample's key
     entry:   11 bytes of hash, then 5 bytes of sample number, big-endian

@@ -64,12 +64,20 @@ def test_the_readme_goes_from_text_to_packed_batches(tmp_path, peers):
     need("fuse")
     for name in "docs", "scripts":
         (tmp_path / name).symlink_to(ROOT / name)
-    block = next(block for block in code_blocks("README.md", "sh") if "mdsfs convert" in block)
+    (trying,) = code_blocks("docs/install.md", "sh", "Trying it")
+    mounting = code_blocks("README.md", "sh")[1].replace("s3://bucket/", "build/")
+    commands, program = (
+        "".join(blocks).replace("/tmp/corpus", "mount")
+        for blocks in (
+            [trying, "mdsfs unmount mount\n", mounting],
+            code_blocks("README.md", "python"),
+        )
+    )
     environment = environment_with({"PATH": f"{MDSFS.parent}:/usr/bin:/bin"})
     try:
-        subprocess.run(["sh", "-ec", block], cwd=tmp_path, env=environment, check=True)
-        printed = peers.run(code_blocks("README.md", "python")[0], cwd=tmp_path)
+        subprocess.run(["sh", "-ec", commands], cwd=tmp_path, env=environment, check=True)
+        printed = peers.run(program, cwd=tmp_path)
     finally:
-        unmount_lazily(tmp_path / "build/mount")
+        unmount_lazily(tmp_path / "mount")
     rows = sum(map(int, re.findall(r"torch.Size\(\[(\d), 512\]\)", printed)))
     assert rows == -(-sum(page.stat().st_size + 1 for page in PAGES) // 512)

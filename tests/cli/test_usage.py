@@ -46,7 +46,7 @@ def test_a_mount_point_given_as_a_source_is_explained(mdsfs, mount, data):
 
 
 def test_the_manual_has_every_command_and_flag():
-    page = (ROOT / "docs/commands.md").read_text()
+    page = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("commands", "convert"))
     flags = {flag for command in ALL for parameter in command.params for flag in parameter.opts}
     assert flags >= set(map(flag_of, DECLARED))
     assert [flag for flag in flags if flag.startswith("--") and flag not in page] == []

@@ -45,15 +45,15 @@ def follow(tmp_path):
     need(SMOL.exists(), "tokenizers from the Hub: run scripts/setup --all")
     environment = {"PATH": f"{MDSFS.parent}:/usr/bin:/bin", "PYTHONPATH": TOOLS / "transformers-5"}
 
-    def run(folder, heading, model, tokenizer):
-        (commands,) = code_blocks("docs/convert.md", "sh", heading)
+    def run(folder, page, heading, model, tokenizer):
+        (commands,) = code_blocks(f"docs/{page}.md", "sh", heading)
         # Tests have no network, so the model's name is a folder.
         (folder / model).parent.mkdir()
         (folder / model).symlink_to(tokenizer.parent)
         subprocess.run(
             ["sh", "-ec", commands], cwd=folder, env=environment_with(environment), check=True
         )
-        return [str(folder), str(tokenizer), *code_blocks("docs/convert.md", "python", heading)]
+        return [str(folder), str(tokenizer), *code_blocks(f"docs/{page}.md", "python", heading)]
 
     yield run
     for point in tmp_path.glob("*/mount"):
@@ -74,8 +74,10 @@ def test_text_and_conversations_reach_a_model_with_no_id_typed(tmp_path, follow,
     write(tmp_path / "chat/chats.jsonl", [{"messages": messages} for messages in conversations])
     smol = "HuggingFaceTB/SmolLM2-135M-Instruct"
     recipes = [
-        follow(tmp_path / "text", "Text for pretraining", "openai-community/gpt2", GPT2),
-        follow(tmp_path / "chat", "Conversations for fine-tuning", smol, SMOL),
+        follow(
+            tmp_path / "text", "pretraining", "From text to batches", "openai-community/gpt2", GPT2
+        ),
+        follow(tmp_path / "chat", "fine-tuning", "From conversations to batches", smol, SMOL),
     ]
     rows, learnt = peers.json(TRAIN, json.dumps(recipes))
     end = "<|endoftext|>"

@@ -5,6 +5,7 @@ import json
 import mmap
 import os
 import random
+import re
 import subprocess
 
 import numpy as np
@@ -140,8 +141,7 @@ def test_each_open_of_the_status_is_a_snapshot(m, tmp_path):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tree.md"])
 def test_the_manuals_examples_run(m, page):
-    # The README begins with the loader's example, which tests/acceptance runs.
-    for block in code_blocks(page, "python")[page == "README.md" :]:
-        names = {}
-        exec(block.replace("/mnt/data", str(m)).replace("build/mount", str(m)), names)
-        assert np.array_equal(names["tokens"], truth(names["i"])["input_ids"])
+    # The README's second block uses the loader, and tests/acceptance runs it.
+    block, names = code_blocks(page, "python")[0], {}
+    exec(re.sub("/mnt/data|/tmp/corpus", str(m), block), names)
+    assert np.array_equal(names["tokens"], truth(names["i"])["input_ids"])

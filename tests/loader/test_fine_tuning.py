@@ -27,7 +27,7 @@ def test_each_epoch_trains_on_every_answer_once_and_on_no_prompt(
     source = write_mds(tmp_path / "chat", columns, examples, per_shard=70)
     mdsfs("scan", source, cache_dir=tmp_path / "cache")
     mounted = mount(source, cache_dir=tmp_path / "cache")
-    (code,) = code_blocks("docs/select.md", "python", "Fine-tuning with a loss mask")
+    (code,) = code_blocks("docs/fine-tuning.md", "python", "Fine-tuning with a loss mask")
     batches = with_torch(run_recipe, code.replace("/mnt/chat", str(mounted.path)))
 
     seen = Counter()

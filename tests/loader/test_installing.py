@@ -61,7 +61,7 @@ def test_the_jax_recipe_trains_and_resumes_as_if_unbroken(target, tmp_path, moun
     need(JAX_PYTHON.exists(), "JAX: run scripts/setup --all")
     data = Corpus(shards=3, per_shard=60, mean_tokens=40).write(tmp_path / "data")
     mdsfs("scan", data, cache_dir=tmp_path / "cache")
-    (code,) = code_blocks("docs/training.md", "python", "JAX")
+    (code,) = code_blocks("docs/loader.md", "python", "JAX")
     smaller = {"4096": "64", "lanes=64": "lanes=2", "% 1000": "% 5"}
     for large, small in smaller.items():
         code = code.replace(large, small)

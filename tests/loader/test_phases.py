@@ -15,7 +15,7 @@ SMALLER = {
     "4096": "16", "32768": "64", "lanes=64": "lanes=6",
     "900000": "301", "1000000": "500", "1500000": "650", "5120": "18",
 }  # fmt: skip
-RECIPES, CHANGE = code_blocks("docs/plans.md", "python", "Mixing sources")
+RECIPES, CHANGE = code_blocks("docs/pretraining.md", "python", "Mixing sources")
 
 
 @pytest.fixture(scope="module")

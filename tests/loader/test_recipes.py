@@ -1,4 +1,4 @@
-"""The training guide's recipes that need no model. tests/recipes runs the others."""
+"""The guides' recipes that need no model. tests/recipes runs the others."""
 
 import io
 import json
@@ -16,7 +16,25 @@ from tests.rig.docs import code_blocks
 from tests.rig.environment import ROOT, environment_with
 from tests.rig.mds import write_mds
 
-PAGE = "docs/training.md"
+LOADER, PRETRAINING = "docs/loader.md", "docs/pretraining.md"
+FINE_TUNING, IMAGES = "docs/fine-tuning.md", "docs/images.md"
+TESTED = {
+    LOADER: [
+        "The loader",
+        "A torchrun loop",
+        "A validation loss for each source",
+        "Hugging Face's Trainer",
+        "Lightning",
+        "JAX",
+    ],
+    PRETRAINING: ["From text to batches", "Mixing sources", "When the loss spikes"],
+    FINE_TUNING: [
+        "From conversations to batches",
+        "Fine-tuning with a loss mask",
+        "Batching by length",
+    ],
+    IMAGES: ["Images with latents"],
+}
 SMALLER = {"length=4096": "length=64", "lanes=64": "lanes=4", "=1000000": "=113", "0.99": "0.9"}
 SOURCES = [Corpus(3, 400, mean_tokens=40, seed=1), Corpus(3, 300, mean_tokens=40, seed=2)]
 DOCUMENTS = [corpus.tokens(i).tolist() for corpus in SOURCES for i in range(len(corpus))]
@@ -53,20 +71,14 @@ def corpus(mdsfs, module_mount, tmp_path_factory):
     return module_mount(*sources, cache_dir=folder / "cache", lists_dir=folder)
 
 
-def test_every_block_of_the_guide_is_under_a_heading_that_a_test_runs():
-    headings = ["The loader", "A torchrun loop", "A validation loss for each source"]
-    headings += ["When the loss spikes", "Hugging Face's Trainer", "Lightning", "JAX"]
-    headings += [
-        "Images with latents",
-        "Batching by length",
-        "Without the loader",
-    ]
-    blocks = [code for heading in headings for code in code_blocks(PAGE, "python", heading)]
-    assert blocks == code_blocks(PAGE, "python")
+@pytest.mark.parametrize("page", TESTED)
+def test_every_block_of_a_guide_is_under_a_heading_that_a_test_runs(page):
+    blocks = [code for heading in TESTED[page] for code in code_blocks(page, "python", heading)]
+    assert blocks == code_blocks(page, "python")
 
 
 def test_the_loader_reads_every_path_of_the_table_to_its_end(corpus, load):
-    table = (ROOT / PAGE).read_text().partition("| For |")[2].partition("\n\n")[0]
+    table = (ROOT / PRETRAINING).read_text().partition("| For |")[2].partition("\n\n")[0]
     paths = re.findall(r"`((?:select|packed|shuffled)/\S+)`", table)
     assert len(paths) >= 8
     for folder in (corpus / scaled_down(path) for path in paths):
@@ -84,11 +96,11 @@ def test_each_image_comes_once_with_its_caption_and_latents(tmp_path, point, wit
     count = 129
     rows = ({"image": jpeg(i), "caption": f"n°{i}"} for i in range(count))
     write_mds(tmp_path / "images", {"image": "jpeg", "caption": "str"}, rows)
-    encode, code = code_blocks(PAGE, "python", "Images with latents")
+    encode, code = code_blocks(IMAGES, "python", "Images with latents")
     (tmp_path / "encode.py").write_text(encode)
     model = "import numpy as np\nvae = lambda image: np.asarray(image, np.float16)[:2]\n"
     (tmp_path / "my_model.py").write_text(model)
-    (commands,) = code_blocks(PAGE, "sh", "Images with latents")
+    (commands,) = code_blocks(IMAGES, "sh", "Images with latents")
     commands = scaled_down(commands, images=point).replace("s3://bucket/", "")
     environment = environment_with({"PATH": f"{MDSFS.parent}:/usr/bin:/bin"})
     subprocess.run(["sh", "-ec", commands], cwd=tmp_path, env=environment, check=True, timeout=100)
@@ -105,7 +117,7 @@ def test_each_image_comes_once_with_its_caption_and_latents(tmp_path, point, wit
 
 
 def test_batching_by_length_repeats_no_document_and_pads_little(corpus, with_torch):
-    (code,) = code_blocks(PAGE, "python", "Batching by length")
+    (code,) = code_blocks(FINE_TUNING, "python", "Batching by length")
     ranks = with_torch(on_two_ranks, scaled_down(code, corpus=corpus))
     assert list(map(len, ranks)) == [64, 64]
     rows = [row for calls in ranks for (batch,) in calls for row in batch]
@@ -131,8 +143,8 @@ def go_round_a_spike(start, code):
 
 def test_the_batch_of_a_spike_is_found_and_skipped(corpus, with_torch, mdsfs):
     start, code = (
-        scaled_down(code_blocks(PAGE, "python", heading)[0], corpus=corpus)
-        for heading in ("The loader", "When the loss spikes")
+        scaled_down(code_blocks(page, "python", heading)[0], corpus=corpus)
+        for page, heading in ((LOADER, "The loader"), (PRETRAINING, "When the loss spikes"))
     )
     whole, resumed, printed = with_torch(go_round_a_spike, start, code)
     np.testing.assert_equal(resumed, whole[3:5] + whole[6:])
@@ -144,8 +156,9 @@ def test_the_batch_of_a_spike_is_found_and_skipped(corpus, with_torch, mdsfs):
 
 
 def test_batch_files_alone_give_each_row_once(corpus, with_torch):
-    start = code_blocks(PAGE, "python", "The loader")[0]
-    code = scaled_down(start + code_blocks(PAGE, "python", "Without the loader")[0], corpus=corpus)
+    start = code_blocks(LOADER, "python", "The loader")[0]
+    (loop,) = code_blocks("docs/frameworks.md", "python", "Without the loader")
+    code = scaled_down(start + loop, corpus=corpus)
     ranks = with_torch(on_two_ranks, code)
     info = json.loads((corpus / "select/slice=0:0.9/packed/length=64/dataset.json").read_text())
     given = [i for calls in ranks for (batch,) in calls for i in batch["__index__"]]

@@ -25,7 +25,7 @@ from tests.rig.peers import peers_environment
 
 pytestmark = pytest.mark.timeout(700)
 
-PAGE = "docs/training.md"
+PAGE = "docs/loader.md"
 HEADINGS = {
     "loop": "A torchrun loop",
     "trainer": "Hugging Face's Trainer",

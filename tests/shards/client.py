@@ -163,7 +163,7 @@ def trickle(store, size: int, downloader: Client, *others: Client) -> None:
 
 
 def cached(cache_dir: Path) -> dict[int, Path]:
-    """The published shards, by number, as docs/cache.md names them."""
+    """The published shards, by number, as docs/formats.md names them."""
     return {int(p.stem.split("-")[1]): p for p in sorted(cache_dir.glob("v1/shards/*.shard"))}
 
 

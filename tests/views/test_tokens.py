@@ -144,7 +144,7 @@ def test_dataset_json_says_why_a_file_is_absent(tmp_path):
         "absent": {"all.uint16.bin": "the ids run from 0 to 128255, which uint16 cannot hold"},
     }
     assert with_tree(described, data, tmp_path / "cache") == {"input_ids": expected}
-    page = (ROOT / "docs/tree.md").read_text()
+    page = (ROOT / "docs/formats.md").read_text()
     assert [key for key in expected if f"`{key}`" not in page] == []
 
 

@@ -45,7 +45,7 @@ def test_keeping_up_and_what_the_metrics_and_the_trace_say(mount, mdsfs, faulty,
     }
     assert {name: status[name] for name in truth} == truth
     assert {name: metrics[f"mdsfs_{name}_total"] for name in truth} == truth
-    page = (ROOT / "docs/commands.md").read_text()
+    page = (ROOT / "docs/formats.md").read_text()
     assert [name for name in metrics if not name.startswith("mdsfs_") or name not in page] == []
     assert [key for key in [*status, *status["recent"]] if f"`{key}`" not in page] == []
 
