@@ -257,7 +257,7 @@ def _facts(outcome: "Outcome", options: Options) -> dict[str, Any]:
     }
     if outcome.dataset is None:
         return facts
-    from mdsfs.convert.recipe import LACKING, MENDED, READ, SPELT
+    from mdsfs.convert.samples import LACKING, MENDED, READ, SPELT
 
     shards, finished = outcome.dataset.shards, outcome.finished
     records = finished.records if finished else {}

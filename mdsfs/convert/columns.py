@@ -92,7 +92,13 @@ def encoder(encoding: str) -> Encoder:
         return partial(_array, *_array_type(encoding))
     if encoding == "json":
         return _json
-    return str.encode if encoding == "str" or encoding.startswith("str_") else _bytes
+    return str.encode if encoding == "str" or encoding.startswith("str_") else as_bytes
+
+
+def as_bytes(value: Any) -> bytes:
+    if not isinstance(value, bytes | bytearray):
+        raise TypeError
+    return bytes(value)
 
 
 def shaped(array: NDArray[Any]) -> bytes:
@@ -126,12 +132,6 @@ def _number_kinds(values: Sequence[object]) -> set[str] | None:
     if all(one in (int, float) or issubclass(one, np.integer | np.floating) for one in types):
         return {np.dtype(one).kind for one in types}
     return None
-
-
-def _bytes(value: Any) -> bytes:
-    if not isinstance(value, bytes | bytearray):
-        raise TypeError
-    return bytes(value)
 
 
 def _number(layout: struct.Struct, value: Any) -> bytes:

@@ -18,7 +18,8 @@ from mdsfs.convert.output_folder import OutputFolder
 from mdsfs.convert.pipeline import Pipeline
 from mdsfs.convert.published import Finished, Manifest, Published
 from mdsfs.convert.receipts import Chain, is_whole
-from mdsfs.convert.recipe import CHANGED, READ, UNEVEN, Columns, Loaded, Recipe
+from mdsfs.convert.recipe import Columns, Loaded, Recipe
+from mdsfs.convert.samples import CHANGED, READ, UNEVEN
 from mdsfs.convert.sections import cut_sections
 from mdsfs.convert.settings import choose_settings
 from mdsfs.convert.shards import ShardFormat, encodings_of

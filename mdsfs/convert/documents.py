@@ -2,29 +2,39 @@
 
 import struct
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 import numpy as np
 
 from mdsfs.convert.inputs.tokens import Documents
+from mdsfs.convert.samples import READ, Samples
 from mdsfs.formats.mds.encodings import shape_head
-from mdsfs.formats.model import Ints, bounds_of
+from mdsfs.formats.model import bounds_of
 
 
-def encode_documents(documents: Documents, numbers: range) -> tuple[bytes, Ints] | None:
-    """Returns the samples, end to end, and their bounds. Returns None if one lacks its eos."""
-    data, width = memoryview(documents.read()), documents.dtype.itemsize
+def encode_documents(documents: Documents, numbers: range) -> Samples | None:
+    """Returns None if one lacks its eos."""
+    offset, width = documents.offset, documents.dtype.itemsize
+    data = memoryview(documents.read() if offset is None or documents.eos is not None else b"")
     bounds = documents.bounds[numbers.start : numbers.stop + 1]
     lengths = np.diff(bounds)
     if documents.eos is not None:
         tokens = np.frombuffer(data, documents.dtype)
         if not (lengths.all() and (tokens[bounds[1:] - 1] == documents.eos).all()):
             return None
-    heads = [_head(length, width) for length in lengths.tolist()]
-    pieces: list[bytes | memoryview] = [b""] * (2 * len(heads))
-    pieces[::2] = heads
-    pieces[1::2] = [data[start:stop] for start, stop in pairwise((bounds * width).tolist())]
-    return b"".join(pieces), bounds_of(lengths * width + np.fromiter(map(len, heads), np.int64))
+    heads = list(map(_head, lengths.tolist(), repeat(width)))
+    sizes, each = lengths * width, np.arange(numbers.start, numbers.stop)
+    ends = bounds_of(sizes + np.fromiter(map(len, heads), np.int64))
+    zeros = np.zeros_like(each)
+    if offset is None:
+        pieces: list[bytes | memoryview] = [b""] * (2 * len(heads))
+        pieces[::2] = heads
+        pieces[1::2] = [data[start:stop] for start, stop in pairwise((bounds * width).tolist())]
+        joined, extents = b"".join(pieces), np.zeros((0, 4), np.int64)
+    else:
+        extents = np.column_stack([zeros, offset + bounds[:-1] * width, sizes, ends[1:] - sizes])
+        joined, extents = b"".join(heads), extents[sizes > 0]
+    return Samples(joined, extents, ends, each, zeros, {READ: each}, True)
 
 
 @lru_cache(1 << 16)

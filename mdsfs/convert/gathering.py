@@ -14,7 +14,7 @@ from mdsfs.convert.irregular import common_type
 from mdsfs.convert.output_folder import OutputFolder
 from mdsfs.convert.published import Addition, Entry
 from mdsfs.convert.receipts import Chain, Receipt, Receipts
-from mdsfs.convert.recipe import LARGE
+from mdsfs.convert.samples import LARGE
 from mdsfs.convert.sections import Section
 from mdsfs.convert.shards import encodings_of, scan_record, schema_of
 from mdsfs.errors import MissingError

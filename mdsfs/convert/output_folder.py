@@ -1,6 +1,7 @@
 """The folder that a conversion writes, on this machine or in S3, while others may write it too."""
 
 import fcntl
+import mmap
 import os
 import random
 import secrets
@@ -13,6 +14,8 @@ from functools import cached_property, partial
 from io import BytesIO
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
+
+import numpy as np
 
 from mdsfs.errors import DeniedError, MissingError, UsageError
 from mdsfs.options import Options
@@ -29,6 +32,7 @@ NOTES = ".mdsfs-convert"
 
 _LOCK = f"{NOTES}/lock"
 _LOCK_SECONDS = 60
+_DIRECT_BYTES = 4 << 20
 
 Content = bytes | memoryview | IO[bytes]
 
@@ -173,7 +177,7 @@ class OutputFolder:
                 temporary.parent.mkdir(parents=True, exist_ok=True)
                 with temporary.open("xb") as file:
                     if isinstance(content, bytes | memoryview):
-                        file.write(content)
+                        file.write(_past_page_cache(file.fileno(), memoryview(content)))
                     else:
                         content.seek(0)
                         shutil.copyfileobj(content, file)
@@ -190,6 +194,26 @@ class OutputFolder:
             stack.callback(os.close, folder := os.open(target.parent, os.O_RDONLY))
             os.fsync(folder)
         return True
+
+
+def _past_page_cache(fd: int, content: memoryview) -> memoryview:
+    """Writes the start of a large file, as far as the filesystem allows, and returns the rest.
+
+    The file is synced anyway, and to fill the page cache would cost more than all else we do to it.
+    """
+    if len(content) < _DIRECT_BYTES:
+        return content
+    flags, aligned = fcntl.fcntl(fd, fcntl.F_GETFL), mmap.mmap(-1, _DIRECT_BYTES, mmap.MAP_PRIVATE)
+    # An error that is not about O_DIRECT comes again when the caller writes the rest.
+    with suppress(OSError):
+        aligned.madvise(mmap.MADV_HUGEPAGE)
+    with suppress(OSError):
+        fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
+        while len(content) >= _DIRECT_BYTES:
+            np.frombuffer(aligned, np.uint8)[:] = content[:_DIRECT_BYTES]
+            content = content[os.write(fd, aligned) :]
+    fcntl.fcntl(fd, fcntl.F_SETFL, flags)
+    return content
 
 
 @contextmanager

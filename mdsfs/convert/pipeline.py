@@ -1,9 +1,10 @@
 """Turns sections of the inputs into stored shards.
 
     a thread reads a section in blocks --> workers parse, map, tokenize and encode the blocks
-    --> that thread fills shards with the results, in order --> another compresses and stores them
+    --> that thread fills shards with the results, in order --> others compress and store them
 
 All workers serve all sections, so one large compressed file keeps them as busy as many small ones.
+Large values of local files skip the workers: the last threads read them into the shards.
 """
 
 from collections import deque
@@ -13,7 +14,8 @@ from functools import partial
 
 from mdsfs.convert.inputs.model import Advance, Reading
 from mdsfs.convert.receipts import Chain, Receipts
-from mdsfs.convert.recipe import Columns, Samples
+from mdsfs.convert.recipe import Columns
+from mdsfs.convert.samples import Samples
 from mdsfs.convert.sections import PlacedBlock, Section
 from mdsfs.convert.settings import Settings
 from mdsfs.convert.shards import FullShard, Position, ShardFiller, ShardFormat
@@ -25,6 +27,8 @@ Work = tuple[int, Section, str, Chain]
 
 _CALL_BYTES = 4 << 20
 _FIRST_CALL_RECORDS = 16
+_MAX_WRITERS = 4
+"""For one section. Each holds a shard."""
 
 
 class Pipeline:
@@ -46,9 +50,11 @@ class Pipeline:
     def run(self, work: Sequence[Work], advance: Advance) -> int:
         """Returns the number of shards that were written."""
         # One thread can decompress for about four workers, and a second hides a section's end.
-        with ThreadPoolExecutor(min(max(self._workers.count // 4, 2), 8)) as threads:
+        at_once = min(max(self._workers.count // 4, 2), 8, len(work) or 1)
+        writers = min(max(self._workers.count // at_once, 2), _MAX_WRITERS)
+        with ThreadPoolExecutor(at_once) as threads:
             try:
-                written = sum(threads.map(partial(self._convert, advance), work))
+                written = sum(threads.map(partial(self._convert, advance, writers), work))
             except BaseException as interruption:
                 self._fail(interruption)
         if self._failures:
@@ -59,18 +65,23 @@ class Pipeline:
         self._failures.append(error)
         self._workers.stop()
 
-    def _convert(self, advance: Advance, work: Work) -> int:
+    def _convert(self, advance: Advance, writers: int, work: Work) -> int:
         section_number, section, version, chain = work
         written, parent = 0, Future[str]()
         parent.set_result(chain[-1].hash if chain else version)
         if self._failures:
             return 0
-        with ThreadPoolExecutor(1) as writer:
+        writing = deque[Future[str]]()
+        with ThreadPoolExecutor(writers) as writer:
             try:
                 start = self._receipts.read(chain[-1])[0].following if chain else None
                 for shard in self._shards(section, start or Position(), advance):
-                    place = section_number, len(chain) + written, parent.result()
+                    # A shard takes no memory until its extents are read, and a writer does that.
+                    while len(writing) >= (writers if shard.copies else 1):
+                        writing.popleft().result()
+                    place = section_number, len(chain) + written, parent
                     parent = writer.submit(self._receipts.add, shard, self._format, *place)
+                    writing.append(parent)
                     written += bool(shard.samples)
                     del shard
                 parent.result()
@@ -93,7 +104,8 @@ class Pipeline:
                 with placed.locating():
                     for samples in replies:
                         size += len(samples.data)
-                        yield from filler.add(samples, placed.position, placed.span_number)
+                        place = placed.position, placed.span_number
+                        yield from filler.add(samples, *place, placed.block.files)
                 if self._reading.for_map:
                     fitting = _CALL_BYTES * len(numbers) // size
                     self._call_records = max(min(fitting, 2 * self._call_records, 1 << 30), 1)

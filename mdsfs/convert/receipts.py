@@ -13,6 +13,7 @@ gives them different samples, thus leave two chains of receipts, and either chai
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,15 +90,16 @@ class Receipts:
         return list(map(furthest, versions))
 
     def add(
-        self, shard: FullShard, format: ShardFormat, section: int, number: int, parent: str
+        self, shard: FullShard, format: ShardFormat, section: int, number: int, before: Future[str]
     ) -> str:
-        """Stores a shard, and returns its HASH."""
+        """Stores a shard once the one `before` it is stored, and returns its HASH."""
         place = f"{section:05d}.{number:05d}"
         content, entry, record, ending = None, None, b"", _EMPTY
         types: dict[str, str] = {}
         if shard.samples:
             content, entry, types, record = format.finish(shard)
             ending = "" if shard.following else _LAST
+        parent = before.result()
         hashed = digest([parent, entry, shard.following])
         if entry:
             for key, suffix in ("raw_data", ""), ("zip_data", ".zstd"):

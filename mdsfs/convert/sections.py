@@ -73,6 +73,7 @@ class Section:
                 for block in source.blocks(span, reading, advance):
                     if partitions:
                         block.records = partial(_with_fields, partitions, block.records)
+                        block.leaving = None
                     yield PlacedBlock(block, position + in_span, source, span, number, in_span)
                     in_span += block.count
             except RecordError as error:

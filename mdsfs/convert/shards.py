@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +14,8 @@ import zstandard
 
 from mdsfs.convert import irregular
 from mdsfs.convert.columns import fixed_size
-from mdsfs.convert.recipe import Samples
+from mdsfs.convert.inputs.stored_file import InputFile
+from mdsfs.convert.samples import Samples
 from mdsfs.formats.conversion import build_sized_shard, check_size, collect, rows_of
 from mdsfs.formats.framing import Framing, header_size
 from mdsfs.formats.mds.absent import restored
@@ -47,6 +48,8 @@ class FullShard:
     """Where the next shard begins, or None if this is the section's last."""
     counts: Counts
     is_regular: bool
+    copies: Sequence[Callable[[], None]]
+    """They fill in the samples that have extents."""
 
 
 class Stored(NamedTuple):
@@ -71,8 +74,10 @@ class ShardFormat:
 
     def finish(self, shard: FullShard) -> Stored:
         def described(content: bytes | memoryview) -> dict[str, Any]:
-            return {"bytes": len(content), "hashes": {HASH: xxhash.xxh3_64_hexdigest(content)}}
+            return {"bytes": len(content), "hashes": {HASH: xxhash.xxh3_64(content).hexdigest()}}
 
+        for copy in shard.copies:
+            copy()
         raw, types, facts = shard.raw, dict(self.encodings), self._facts(self.encodings)
         if not shard.is_regular and (found := irregular.rebuilt(raw, self.encodings)):
             types, encodings, samples = found
@@ -140,11 +145,14 @@ class ShardFiller:
         self._head_room = shard_format.size + header_size(1) + len(shard_format.preamble)
         self._buffer, self._size = np.empty(self._head_room, np.uint8), 0
         self._ends: list[Ints] = []
+        self._copies: list[Callable[[], None]] = []
         self._count, self._is_regular = 0, True
         self._by_span = Counter[int]()
         self._noted: dict[str, list[Ints]] = defaultdict(list)
 
-    def add(self, samples: Samples, position: int, span: int) -> Iterator[FullShard]:
+    def add(
+        self, samples: Samples, position: int, span: int, files: Sequence[InputFile]
+    ) -> Iterator[FullShard]:
         """Takes the samples of the block at `position`, and yields the shards that they fill."""
         bounds, records = samples.bounds, samples.records + position
         for kind, numbers in samples.noted.items():
@@ -157,7 +165,12 @@ class ShardFiller:
             stop = int(with_offsets.searchsorted(with_offsets[first] + room, "right")) - 1
             stop = max(stop, first + (not self._count))
             self._ends.append(bounds[first + 1 : stop + 1] - bounds[first] + self._size)
-            self._append(memoryview(samples.data)[bounds[first] : bounds[stop]])
+            target = self._extend(int(bounds[stop] - bounds[first]))
+            copy = partial(samples.copy, int(bounds[first]), target, files)
+            if len(samples.extents):
+                self._copies.append(copy)
+            else:
+                copy()
             self._count += stop - first
             self._is_regular &= samples.is_regular
             self._by_span[span] += stop - first
@@ -168,14 +181,11 @@ class ShardFiller:
     def last(self) -> FullShard:
         return self._take(None)
 
-    def _append(self, data: memoryview) -> None:
+    def _extend(self, size: int) -> memoryview:
         if not self._count:
-            size = self._head_room + max(self._format.size, len(data))
-            self._buffer = np.empty(size, np.uint8)
-        start = self._head_room + self._size
-        # numpy copies without the GIL, so the sections' threads fill their shards at once.
-        self._buffer[start : start + len(data)] = np.frombuffer(data, np.uint8)
-        self._size += len(data)
+            self._buffer = np.empty(self._head_room + max(self._format.size, size), np.uint8)
+        self._size += size
+        return self._buffer[self._head_room + self._size - size :][:size].data
 
     def _head_size(self) -> int:
         return header_size(self._count) + len(self._format.preamble)
@@ -194,7 +204,7 @@ class ShardFiller:
             ]
             records[kind] = len(numbers) - len(later)
         counts = Counts(dict(+self._by_span), dict(+Counter(records)))
-        shard = FullShard(raw, self._count, following, counts, self._is_regular)
-        self._is_regular = True
+        shard = FullShard(raw, self._count, following, counts, self._is_regular, self._copies)
+        self._is_regular, self._copies = True, []
         self._size, self._ends, self._count, self._by_span = 0, [], 0, Counter()
         return shard

@@ -6,7 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue
 from typing import Any
 
-from mdsfs.convert.recipe import Converter, Recipe
+from mdsfs.convert.converter import Converter
+from mdsfs.convert.recipe import Recipe
 from mdsfs.errors import MdsfsError
 from mdsfs.runtime.workers import Channel, GoneError, Worker
 

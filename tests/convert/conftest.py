@@ -8,7 +8,8 @@ import threading
 import pytest
 
 from mdsfs.convert import conversion
-from mdsfs.convert.recipe import Converter, Recipe
+from mdsfs.convert.converter import Converter
+from mdsfs.convert.recipe import Recipe
 from mdsfs.convert.settings import Settings
 from mdsfs.options import Options
 

@@ -205,7 +205,10 @@ def test_flat_tokens_lose_no_token(tmp_path, convert, monkeypatch, caplog):
     assert read(tmp_path / "blocks") == [{"input_ids": FLAT[a:b].tolist()} for a, b in cuts]
     assert about(tmp_path / "blocks")["tokenizer"] is None
     convert(source, tmp_path / "cut", hints=CUT, shard_size=1024)
-    assert [r["input_ids"] for r in read(tmp_path / "cut")] == [*DOCUMENTS[:-1], DOCUMENTS[-1][:-3]]
+    assert [r["input_ids"] for r in read(tmp_path / "cut")] == [
+        *DOCUMENTS[:-1],
+        [*DOCUMENTS[-1][:-3], EOS],
+    ]
     assert "does not end with 50256" in caplog.text
 
 

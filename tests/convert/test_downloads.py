@@ -28,7 +28,7 @@ def test_a_rerun_keeps_no_shard_of_a_damaged_download(
     given = {"options": Options(endpoint_url=store.endpoint), "shard_size": 100_000, "workers": 1}
     # The first download only shows the columns.
     store.inject("flip", "a.tar", times=2)
-    monkeypatch.setattr("mdsfs.convert.conversion._BLOCK_BYTES", 30_000)
+    monkeypatch.setattr("mdsfs.convert.conversion._BLOCK_BYTES", 15_000)
     with pytest.raises(DatasetError, match=r"a\.tar' arrived damaged: its md5"):
         convert(f"{store.url}/a.tar", out, **given)
     damaged = files(out, "shard.*")

@@ -1,13 +1,16 @@
 """What every kind of input offers: blocks of records, which a worker process parses."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import xxhash
 
 from mdsfs.errors import MdsfsError
+
+if TYPE_CHECKING:
+    from mdsfs.convert.inputs.stored_file import InputFile
 
 Record = dict[str, Any]
 
@@ -52,7 +55,7 @@ class Reading:
     @property
     def plain_block_bytes(self) -> int:
         """For bytes that are copied and not parsed, where a call costs more than its block."""
-        return self.block_bytes * (1 if self.for_map else 4)
+        return self.block_bytes * (1 if self.for_map else 8)
 
 
 @dataclass
@@ -66,6 +69,10 @@ class Block:
     """The MDS encoding of each column, if the input declares them."""
     structs: Collection[tuple[str, ...]] = ()
     """The paths of the dictionaries whose fields are columns, such as `image.bytes`."""
+    files: Sequence["InputFile"] = ()
+    """The local files in which its extents lie."""
+    leaving: Callable[[Container[str]], Iterator[Record]] | None = None
+    """As `records`, but a value in one of these columns may be an `Extent`."""
 
 
 class Member(Protocol):

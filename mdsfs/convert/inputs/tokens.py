@@ -45,6 +45,8 @@ class Documents:
     """Where each document starts in the tokens that `read` gives, and where the last one stops."""
     eos: int | None = None
     """If it is set, each document must end with it."""
+    offset: int | None = None
+    """Where the tokens start in the block's file, if it has one."""
 
     def __call__(self) -> Iterator[Record]:
         tokens = np.frombuffer(self.read(), self.dtype)
@@ -52,9 +54,6 @@ class Documents:
             if self.eos is not None and tokens[start:stop][-1:].tolist() != [self.eos]:
                 raise RecordError(f"it does not end with {self.eos}. Check --eos, or leave it out")
             yield {TOKEN_COLUMN: tokens[start:stop].copy()}
-
-    def block(self) -> Block:
-        return Block(len(self.bounds) - 1, self, {TOKEN_COLUMN: f"ndarray:{self.dtype.name}"})
 
 
 class Tokens(OneFile):
@@ -66,6 +65,18 @@ class Tokens(OneFile):
         self.eos, self.tokenizer = hints.eos, None
         if hints.eos is not None:
             self.tokenizer = TokenizerFacts("unknown", 0, {}, UNKNOWN_VOCABULARY, None, hints.eos)
+
+    def _block(
+        self, start: int, data: bytes | None, dtype: np.dtype[Any], bounds: Ints, eos: int | None
+    ) -> Block:
+        """`data` is None if the tokens are left in the file, from the byte `start` on."""
+        encodings = {TOKEN_COLUMN: f"ndarray:{dtype.name}"}
+        if data is not None:
+            documents = Documents(partial(bytes, data), dtype, bounds, eos)
+            return Block(len(bounds) - 1, documents, encodings)
+        read = partial(self._file.read, range(start, start + bounds[-1] * dtype.itemsize))
+        documents = Documents(read, dtype, bounds, eos, start)
+        return Block(len(bounds) - 1, documents, encodings, files=[self._file])
 
 
 class Megatron(Tokens):
@@ -82,21 +93,17 @@ class Megatron(Tokens):
         first, last = (
             int(self._offsets(range(n, n))[0]) for n in (documents.start, documents.stop)
         )
-        # The workers read a local file themselves. From a store, one long request is quicker.
+        # A local file is left where it is. From a store, one long request is quicker.
         download = None if self._file.is_local else as_file(self._file.chunks(range(first, last)))
         for start in documents[::_INDEX_STEP]:
             offsets = self._offsets(range(start, min(start + _INDEX_STEP, documents.stop)))
-            cuts = np.flatnonzero(np.diff(offsets[:-1] // reading.block_bytes)) + 1
+            cuts = np.flatnonzero(np.diff(offsets[:-1] // reading.plain_block_bytes)) + 1
             for some in pairwise([0, *cuts.tolist(), len(offsets) - 1]):
                 bounds = offsets[some[0] : some[1] + 1]
-                part = range(bounds[0], bounds[-1])
-                read = partial(self._file.read, part)
-                if download:
-                    read = partial(bytes, download.read(len(part)))
-                advance(len(part))
-                yield Documents(
-                    read, dtype, (bounds - bounds[0]) // dtype.itemsize, self.eos
-                ).block()
+                advance(size := int(bounds[-1] - bounds[0]))
+                data = download.read(size) if download else None
+                in_tokens = (bounds - bounds[0]) // dtype.itemsize
+                yield self._block(int(bounds[0]), data, dtype, in_tokens, self.eos)
         if download:
             download.read()
 
@@ -167,32 +174,34 @@ class FlatTokens(Tokens):
         skipped = 0 if span.start else self._header_bytes
         stream = as_file(self._file.chunks(range(part.start - skipped, part.stop), advance))
         stream.read(skipped)
-        step = BLOCK_TOKENS if self.eos is None else max(reading.block_bytes // width, 1)
-        begun = bytearray()
+        step = BLOCK_TOKENS if self.eos is None else max(reading.plain_block_bytes // width, 1)
+        start, begun = part.start, list[bytes]()
         while data := stream.read(step * width):
             if self.eos is None:
                 ends = np.array([len(data) // width])
             else:
                 ends = np.flatnonzero(np.frombuffer(data, self._dtype) == self.eos) + 1
-            ends += len(begun) // width
-            begun += data
+            before = sum(map(len, begun))
             if len(ends):
-                yield self._block(begun[: ends[-1] * width], ends)
-                del begun[: ends[-1] * width]
-            elif len(begun) > MAX_FILE_BYTES:
+                cut, bounds = int(ends[-1]) * width, np.append(0, ends + before // width)
+                whole = None if self._file.is_local else b"".join([*begun, data[:cut]])
+                yield self._block(start, whole, self._dtype, bounds, None)
+                start, begun = start + before + cut, [data[cut:]]
+            elif before > MAX_FILE_BYTES:
                 raise self._has_no_eos()
-        if len(begun) == self.size - self._header_bytes > 0:
+            else:
+                begun.append(data)
+        if len(rest := b"".join(begun)) == self.size - self._header_bytes > 0:
             raise self._has_no_eos()
-        if begun:
+        if rest:
+            # The dataset states that each document ends with the eos, and packings rely on that.
             _warn_of_unended(self.eos)
-            yield self._block(begun, np.array([len(begun) // width]))
+            rest += np.array(self.eos, self._dtype).tobytes()
+            yield self._block(start, rest, self._dtype, np.array([0, len(rest) // width]), None)
 
     def place(self, span: range, number: int) -> str:
         where = f" from byte {self._next_start(span.start)} on" * bool(span.start)
         return f"{self.name}, document {number}{where}"
-
-    def _block(self, data: bytearray, ends: Ints) -> Block:
-        return Documents(partial(bytes, data), self._dtype, np.append(0, ends)).block()
 
     def _next_start(self, offset: int) -> int:
         """Where the first document begins that does not begin before `offset`."""
@@ -232,7 +241,7 @@ class FlatTokens(Tokens):
 
 @cache
 def _warn_of_unended(eos: int) -> None:
-    log.warning("a file does not end with %d: its last document is stored as it is", eos)
+    log.warning("a file does not end with %d: it is added to the last document", eos)
 
 
 def _stated_header(url: str, head: bytes) -> tuple[int, np.dtype[Any] | None, int | None]:

@@ -2,20 +2,22 @@
 
 import io
 import re
-import tarfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import IO, Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from mdsfs.convert.inputs.extents import MIN_BYTES, Extent, read_extents
 from mdsfs.convert.inputs.json_lines import parse
 from mdsfs.convert.inputs.model import Advance, Block, Reading, Record, RecordError
-from mdsfs.convert.inputs.stored_file import OneFile
+from mdsfs.convert.inputs.stored_file import InputFile, OneFile
 from mdsfs.convert.inputs.streams import as_file, content, is_compressed
+from mdsfs.convert.inputs.tar_members import Member, Tape, members_of
 from mdsfs.formats.file_listing import MAX_FILE_BYTES
-from mdsfs.stores.chunks import CHUNK_BYTES
+from mdsfs.formats.model import bounds_of
 from mdsfs.stores.file_names import is_parquet
 
 KEY = "__key__"
@@ -35,10 +37,11 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
 }
 
 
-class _Sample(NamedTuple):
-    key: str
-    members: dict[str, tuple[int, int]]
-    """For each ending, where its bytes start and stop in the tar file."""
+_Span = tuple[int, int]
+"""Where bytes start and stop in the tar file."""
+_Sample = tuple[str, dict[str, _Span]]
+"""A key, and the content of each of its endings."""
+_Read = Callable[[Sequence[_Span]], Iterator[bytes]]
 
 
 class WebDataset(OneFile):
@@ -49,27 +52,29 @@ class WebDataset(OneFile):
         with ExitStack() as files:
             # Of a plain local file we read only the headers, and leave the rest to the workers.
             if in_place := self._file.is_local and not is_compressed(self._file):
-                tape = _Tape(files.enter_context(open(self.name, "rb", 4096)), in_place)
+                tape = Tape(files.enter_context(open(self.name, "rb", 4096)), in_place)
             else:
-                tape = _Tape(as_file(content(self._file, advance)), in_place)
+                tape = Tape(as_file(content(self._file, advance)), in_place)
 
             def block(samples: list[_Sample]) -> Block:
-                part = range(tape.start, max(stop for _, stop in samples[-1].members.values()))
-                read = (
-                    partial(self._file.read, part) if in_place else partial(bytes, tape.cut(part))
-                )
-                tape.start = part.stop
-                advance(len(part) * in_place)
-                endings = {ending for sample in samples for ending in sample.members}
+                part = range(tape.start, max(samples[-1][1].values())[1])
+                endings = {ending for _, members in samples for ending in members}
                 encodings = {e: "json" for e in endings if _decoder(e) is parse}
-                records = partial(_records, read, part.start, samples, reading.columns)
-                return Block(len(samples), records, encodings)
+                read: _Read = partial(_read_spans, self._file)
+                if not in_place:
+                    read = partial(_slices, tape.cut(part), part.start)
+                records = partial(_records, read, samples, reading.columns)
+                tape.start = part.stop
+                if not in_place:
+                    return Block(len(samples), records, encodings)
+                advance(len(part))
+                return Block(len(samples), records, encodings, files=[self._file], leaving=records)
 
             samples: list[_Sample] = []
             try:
-                for sample in _samples(_members(tape)):
+                for sample in _samples(members_of(tape)):
                     samples.append(sample)
-                    if max(sample.members.values())[1] - tape.start >= reading.plain_block_bytes:
+                    if max(sample[1].values())[1] - tape.start >= reading.plain_block_bytes:
                         yield block(samples)
                         samples = []
             except RecordError:
@@ -82,102 +87,79 @@ class WebDataset(OneFile):
         return f"{self.name}, sample {number}"
 
 
-class _Tape:
-    """What tarfile reads. It seeks only forwards, so a download can serve too."""
-
-    def __init__(self, file: IO[bytes], in_place: bool) -> None:
-        self._file, self._in_place = file, in_place
-        self._kept = bytearray()
-        """The bytes of a download, from `start` on."""
-        self.start, self.last = 0, b""
-        self.tell = file.tell
-
-    def read(self, size: int) -> bytes:
-        self.last = self._file.read(size)
-        if not self._in_place:
-            self._kept += self.last
-        return self.last
-
-    def seek(self, position: int) -> None:
-        if self._in_place:
-            self._file.seek(position)
-        else:
-            self.read(position - self.tell())
-
-    def cut(self, part: range) -> bytearray:
-        taken = self._kept[: len(part)]
-        del self._kept[: len(part)]
-        return taken
-
-
-def _members(tape: _Tape) -> Iterator[tarfile.TarInfo]:
-    try:
-        tar = tarfile.TarFile(fileobj=tape, encoding="utf-8")  # type: ignore[arg-type]
-        while member := tar.next():
-            tar.members.clear()  # type: ignore[attr-defined]
-            if member.size > MAX_FILE_BYTES:
-                raise RecordError(f"{member.name!r} is over the limit of 1 GiB for one sample")
-            if not (member.isdir() or _is_note(member.name)):
-                yield member
-    except tarfile.TarError as error:
-        raise RecordError(f"it is not a whole tar file ({error}). Get an undamaged copy") from None
-    # tarfile takes a cut or a damaged header for the end.
-    if tape.last != bytes(tarfile.BLOCKSIZE):
-        raise RecordError("the tar file is cut short or damaged here. Get an undamaged copy")
-    while rest := tape.read(CHUNK_BYTES):
-        if rest.strip(b"\0"):
-            raise RecordError("more follows the tar file's end. Give each tar file on its own")
-
-
-def _samples(members: Iterator[tarfile.TarInfo]) -> Iterator[_Sample]:
-    sample, earlier = None, dict[str, Any]()
-    for member in members:
-        name, found = member.name, _NAME.fullmatch(member.name)
-        if not (found and sample and found[1] == sample.key):
-            if sample:
-                yield _checked(sample)
+def _samples(members: Iterator[Member]) -> Iterator[_Sample]:
+    key, spans, earlier = "", dict[str, _Span](), dict[str, Any]()
+    for name, is_plain, start, size in members:
+        if size > MAX_FILE_BYTES:
+            raise RecordError(f"{name!r} is over the limit of 1 GiB for one sample")
+        if _is_note(name):
+            continue
+        if not (found := _NAME.fullmatch(name)) or found[1] != key:
+            if spans:
+                yield _checked(key, spans)
             if not found:
                 raise RecordError(f"{name!r} has no ending to name a column. Unpack it for --files")
-            sample = _Sample(found[1], {})
+            key, spans = found[1], {}
         ending = found[2].lower()
-        if not member.isreg() or member.issparse():
+        if not is_plain:
             raise RecordError(f"{name!r} is not a plain file. Use `tar -h --hard-dereference`")
-        if ending in sample.members:
+        if ending in spans:
             raise RecordError(f"the tar file has {name!r} twice")
-        if not sample.members and ending not in earlier.get(sample.key, [ending]):
+        if not spans and ending not in earlier.get(key, [ending]):
             raise RecordError(f"{name!r} is apart from the rest of its key. Use `tar --sort=name`")
         if len(earlier) < _WATCHED_KEYS:
-            earlier[sample.key] = sample.members
-        sample.members[ending] = member.offset_data, member.offset_data + member.size
-    if sample:
-        yield _checked(sample)
+            earlier[key] = spans
+        spans[ending] = start, start + size
+    if spans:
+        yield _checked(key, spans)
 
 
-def _checked(sample: _Sample) -> _Sample:
-    if len(sample.members) == 1:
-        name = f"{sample.key}.{next(iter(sample.members))}"
+def _checked(key: str, spans: dict[str, _Span]) -> _Sample:
+    if len(spans) == 1:
+        name = f"{key}.{next(iter(spans))}"
         if is_parquet(name) or name.endswith((".csv", ".tsv", ".tar")) or ".jsonl" in name:
             raise RecordError(f"{name!r} is a file of records, not a sample. Unpack the tar file")
-    return sample
+    return key, spans
 
 
 def _decoder(ending: str) -> Callable[[bytes], Any]:
     return _DECODERS.get(ending.rpartition(".")[2], bytes)
 
 
+def _slices(data: bytes, offset: int, spans: Sequence[_Span]) -> Iterator[bytes]:
+    return (data[start - offset : stop - offset] for start, stop in spans)
+
+
+def _read_spans(file: InputFile, spans: Sequence[_Span]) -> Iterator[bytes]:
+    starts, stops = np.array(spans, np.int64).reshape(-1, 2).T
+    bounds = bounds_of(sizes := stops - starts)
+    data = np.empty(bounds[-1], np.uint8).data
+    read_extents([file], np.column_stack([0 * starts, starts, sizes, bounds[:-1]]), data)
+    return (bytes(data[start:stop]) for start, stop in pairwise(bounds.tolist()))
+
+
 def _records(
-    read: Callable[[], bytes],
-    offset: int,
+    read: _Read,
     samples: Sequence[_Sample],
     wanted: Collection[str] | None,
+    left: Container[str] = (),
 ) -> Iterator[Record]:
-    data = read()
+    endings = {ending for _, members in samples for ending in members}
+    decoders = {e: _decoder(e) if wanted is None or e in wanted else bytes for e in endings}
+    unread = {ending for ending in endings if ending in left and decoders[ending] is bytes}
+
+    def is_left(ending: str, span: _Span) -> bool:
+        return ending in unread and span[1] - span[0] >= MIN_BYTES
+
+    contents = read([m[1] for _, members in samples for m in members.items() if not is_left(*m)])
     for key, members in samples:
         record: Record = {KEY: key}
-        for ending, (start, stop) in members.items():
-            decode = _decoder(ending) if wanted is None or ending in wanted else bytes
+        for ending, span in members.items():
+            if is_left(ending, span):
+                record[ending] = Extent(0, span[0], span[1] - span[0])
+                continue
             try:
-                record[ending] = decode(data[start - offset : stop - offset])
+                record[ending] = decoders[ending](next(contents))
             except (RecordError, ValueError, EOFError) as error:
                 raise RecordError(f"{f'{key}.{ending}'!r} cannot be read: {error}") from None
         yield record

@@ -1,11 +1,12 @@
 """The files under --files: each is a record."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate
 
+from mdsfs.convert.inputs.extents import MIN_BYTES, Extent
 from mdsfs.convert.inputs.model import Advance, Block, Member, Reading, Record, digest
 from mdsfs.convert.inputs.stored_file import InputFile
 from mdsfs.errors import DatasetError
@@ -37,21 +38,29 @@ class WholeFiles:
             full = self._starts[first] + reading.plain_block_bytes
             stop = bisect_left(self._starts, full, first + 1, end)
             files = self.files[first:stop]
-            records = partial(_records, files)
-            # A block goes to --map in several calls, each of which would download it again.
-            if reading.for_map and not all(file.is_local for file in files):
-                records = partial(iter, list(records()))
             advance(self._starts[stop] - self._starts[first])
-            yield Block(len(files), records)
+            if all(file.is_local for file in files):
+                records = partial(_local_records, files)
+                yield Block(len(files), records, files=files, leaving=records)
+            elif reading.for_map:
+                # A block goes to --map in several calls, each of which would download it again.
+                yield Block(len(files), partial(iter, list(_downloaded(files))))
+            else:
+                yield Block(len(files), partial(_downloaded, files))
             first = stop
 
     def place(self, span: range, number: int) -> str:
         return self.files[bisect_left(self._starts, span.start) + number].url
 
 
-def _records(files: Sequence[InputFile]) -> Iterator[Record]:
+def _downloaded(files: Sequence[InputFile]) -> Iterator[Record]:
     """Runs in a worker, so that reading grows with the cores."""
     with ThreadPoolExecutor(files[0].access.at_once) as downloads:
-        each = map if all(file.is_local for file in files) else downloads.map
-        for file, data in zip(files, each(InputFile.read, files), strict=True):
+        for file, data in zip(files, downloads.map(InputFile.read, files), strict=True):
             yield {"path": file.path, "data": data}
+
+
+def _local_records(files: Sequence[InputFile], left: Container[str] = ()) -> Iterator[Record]:
+    for number, file in enumerate(files):
+        is_left = "data" in left and file.size >= MIN_BYTES
+        yield {"path": file.path, "data": Extent(number, 0, file.size) if is_left else file.read()}
