@@ -5,8 +5,7 @@ import json
 import os
 import random
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from operator import attrgetter
@@ -14,36 +13,36 @@ from operator import attrgetter
 import numpy as np
 
 from mdsfs.dataset.finding import Finder, Found, Retry, identities
+from mdsfs.dataset.shard_files import ShardFiles
 from mdsfs.dataset.source import version_of
-from mdsfs.errors import ChangedError, DamagedError, DatasetError, MissingError, TryAgainError
+from mdsfs.errors import ChangedError, DatasetError, MissingError
 from mdsfs.formats import file_listing
 from mdsfs.formats.file_listing import MAX_FILE_BYTES, SHARD_BYTES, Files, ListedShard
 from mdsfs.formats.limits import MAX_INDEX_BYTES
 from mdsfs.formats.model import Ints
-from mdsfs.options import FILES_PER_DOWNLOAD, Options
+from mdsfs.options import Options
 from mdsfs.plans.hashing import order_of_files
-from mdsfs.stores.checksums import checked
 from mdsfs.stores.chunks import clamp
 from mdsfs.stores.file_names import refuse_same_paths
 from mdsfs.stores.model import Download, FileInfo, Precondition, Store
 from mdsfs.stores.sources import reopen_source
 from mdsfs.stores.urls import locate
 
-_TRIES = 3
-_PAUSE_SECONDS = 0.05
 
-_Piece = bytes | tuple[int, range]
-"""Literal bytes, or the number of a file in its shard and a span of that file."""
-
-
-class FilesStore:
+class FilesStore(Store):
     """`roots` has the folder that each SOURCE's paths begin in."""
 
     def __init__(self, roots: Sequence[Store], listing: bytes) -> None:
         self._roots = roots
         self._shards = file_listing.read_listing(listing).shards
-        self.url = " ".join(dict.fromkeys(root.url for root in roots))
-        self.endpoint = max(root.endpoint for root in roots)
+
+    @property
+    def url(self) -> str:
+        return " ".join(dict.fromkeys(root.url for root in self._roots))
+
+    @property
+    def endpoint(self) -> str:
+        return max(root.endpoint for root in self._roots)
 
     def local_path(self, name: str) -> None:
         return None
@@ -57,7 +56,7 @@ class FilesStore:
     @contextmanager
     def get(self, name: str, wanted: Precondition, span: range | None = None) -> Iterator[Download]:
         info, shard = self.stat(name, wanted), self._shards[file_listing.shard_number(name)]
-        files = _ShardFiles(self._roots, shard.files(), wanted.not_after)
+        files = ShardFiles(self._roots, shard.files(), wanted.not_after)
         with closing(files.chunks(clamp(span, shard.size))) as chunks:
             # A large file must not be split into ranges, which would bypass its checksum.
             yield Download(info, chunks, ranged=sum(files.sizes) <= SHARD_BYTES)
@@ -81,74 +80,6 @@ class FilesStore:
             except (ChangedError, MissingError):
                 return True
         return False
-
-
-class _ShardFiles:
-    """Fetches the files of one shard."""
-
-    def __init__(self, roots: Sequence[Store], files: Files, not_after: int | None) -> None:
-        self._files, self._paths, self.sizes = files, files.paths(), files.sizes
-        self._stores = [roots[number] for number in files.roots]
-        self._not_after = not_after
-
-    def chunks(self, span: range) -> Generator[bytes, None, None]:
-        pieces = list(self._pieces(span))
-        needed = [piece for piece in pieces if isinstance(piece, tuple)]
-        if sum(self.sizes) > SHARD_BYTES:
-            for piece in pieces:
-                yield from [piece] if isinstance(piece, bytes) else self._stream(*piece)
-            return
-        # Each shard has threads of its own, so that a stalled one holds up no other.
-        requests = ThreadPoolExecutor(FILES_PER_DOWNLOAD)
-        try:
-            contents, chunk = requests.map(self._read, needed), []
-            for piece in pieces:
-                chunk.append(piece if isinstance(piece, bytes) else next(contents))
-                if isinstance(piece, tuple):
-                    yield b"".join(chunk)
-                    chunk.clear()
-            yield b"".join(chunk)
-        finally:
-            requests.shutdown(wait=False, cancel_futures=True)
-
-    def _pieces(self, span: range) -> Iterator[_Piece]:
-        start = 0
-        for piece in self._files.pieces():
-            size = len(piece) if isinstance(piece, bytes) else self.sizes[piece]
-            if part := range(max(span.start - start, 0), min(span.stop - start, size)):
-                yield piece[part.start : part.stop] if isinstance(piece, bytes) else (piece, part)
-            start += size
-
-    def _read(self, piece: tuple[int, range]) -> bytes:
-        """Tries a few times, since among hundreds of requests some will always fail."""
-        for _ in range(_TRIES - 1):
-            try:
-                return b"".join(self._stream(*piece))
-            except (DamagedError, TryAgainError) as error:
-                if isinstance(error, TryAgainError) and error.retry_after:
-                    raise
-                time.sleep(random.uniform(_PAUSE_SECONDS, 2 * _PAUSE_SECONDS))
-        return b"".join(self._stream(*piece))
-
-    def _stream(self, number: int, span: range) -> Iterator[bytes]:
-        store, path, size = self._stores[number], self._paths[number], self.sizes[number]
-        wanted, received = Precondition(self._not_after, self._files.tags[number]), 0
-        url = f"{store.url}/{path}"
-        try:
-            with store.get(path, wanted, None if len(span) == size else span) as download:
-                if download.info.size not in (size, None):
-                    raise ChangedError
-                for chunk in checked(download.chunks, download.checksum):
-                    received += len(chunk)
-                    yield chunk
-            if received != len(span):
-                raise DamagedError(f"it has {received:,} bytes in place of {len(span):,}")
-        except DamagedError as error:
-            raise DamagedError(f"{url!r}: {error}") from None
-        except ChangedError:
-            raise ChangedError(
-                f"{url!r} has changed since it was listed: mount again to get the new one"
-            ) from None
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
 from mdsfs.errors import DeniedError, UsageError
-from mdsfs.stores.model import Download, FileInfo, Precondition, Store
+from mdsfs.stores.model import Download, FileInfo, Precondition, QuickGet, Store
 
 
 class LazyStore:
@@ -32,6 +32,9 @@ class LazyStore:
         self, name: str, wanted: Precondition, span: range | None = None
     ) -> AbstractContextManager[Download]:
         return self._opened().get(name, wanted, span)
+
+    def quick_get(self) -> QuickGet | None:
+        return self._opened().quick_get()
 
     def folders(self) -> list[str]:
         return self._opened().folders()

@@ -1,6 +1,6 @@
 """The interface that every store offers to the rest of mdsfs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,9 @@ from mdsfs.errors import ChangedError
 from mdsfs.stores.checksums import Checksum
 
 SECOND = 10**9
+
+QuickGet = Callable[[str, str], Awaitable[bytes | None]]
+"""For asyncio. Takes a file's name and tag, and returns its checked bytes, or None to ask `get`."""
 
 
 # It is not frozen, which would add a second to each million files that are listed.
@@ -86,6 +89,10 @@ class Store(Protocol):
         self, name: str, wanted: Precondition, span: range | None = None
     ) -> AbstractContextManager[Download]:
         """Downloads the file, or a span of its bytes. Like a slice, a span stops at the end."""
+
+    def quick_get(self) -> QuickGet | None:
+        """A way to fetch a few hundred small files with less CPU, if the store has one."""
+        return None
 
     def folders(self) -> list[str]:
         """The names of the folders directly below this one, sorted."""

@@ -155,14 +155,13 @@ def test_s3_gives_small_files_without_boto3_but_checked_as_with_it(tmp_path, min
 
     first, quick = shard(), SmallFiles.get
 
-    def damaged_once(*arguments):
-        info, body = quick(*arguments)
-        bodies.append(body)
-        return info, body[::-1] if bodies.count(body) == 1 else body
+    async def damaged(*arguments):
+        bodies.append(body := await quick(*arguments))
+        return body[::-1] if len(body) % 2 else body
 
-    monkeypatch.setattr(SmallFiles, "get", damaged_once)
+    monkeypatch.setattr(SmallFiles, "get", damaged)
     assert shard() == first and all(data in first for data in files.values())
-    assert sorted(bodies) == sorted([data for data in files.values() if data] * 2)
+    assert sorted(bodies) == sorted(filter(None, files.values()))
 
 
 def test_the_version_depends_on_the_listing_alone(tmp_path):

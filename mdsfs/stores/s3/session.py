@@ -4,7 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -17,10 +17,10 @@ from botocore.configprovider import ConfiguredEndpointProvider
 from botocore.credentials import Credentials
 from botocore.loaders import Loader, create_loader
 
-from mdsfs.errors import DeniedError, MdsfsError, TryAgainError, UsageError
+from mdsfs.errors import DamagedError, DeniedError, MdsfsError, TryAgainError, UsageError
 from mdsfs.options import Options
-from mdsfs.stores.checksums import Checksum, Guesses, stated_checksum
-from mdsfs.stores.model import Download
+from mdsfs.stores.checksums import Checksum, Guesses, checked, stated_checksum
+from mdsfs.stores.model import QuickGet
 from mdsfs.stores.network import (
     connection_error,
     pool_size,
@@ -123,19 +123,28 @@ class Session:
         self._small_files: SmallFiles | None = None
         self._sent = threading.local()
 
-    def get_small(self, file: Location, tag: str) -> Download | None:
-        """Tries the quick way to a whole file. After None, ask boto3, and then call `fetched`."""
-        self._limits.check(file.host, file.url)
-        # It shows no checksum but the ETag. Without that or TLS, nothing would guard the bytes.
-        checksum = self.checksum({"etag": tag}, None)
-        if not (self._small_files and self._client and (checksum or self._over_tls)):
-            return None
+    def quick_get(self, folder: Location) -> QuickGet | None:
+        """It gives nothing until boto3 has fetched a file, and `fetched` has been called."""
         try:
+            self._connect()
             keys = self._credentials.get_frozen_credentials() if self._credentials else None
         except Exception:  # boto3 meets the same failure, and reports it.
             return None
-        found = self._small_files.get(file, tag, keys)
-        return found and Download(found[0], iter([found[1]]), checksum=checksum)
+        if (small_files := self._small_files) is None:
+            return None
+
+        async def get(name: str, tag: str) -> bytes | None:
+            file = folder.below(name)
+            self._limits.check(file.host, file.url)
+            # It shows no checksum but the ETag. Without that or TLS, nothing would guard the bytes.
+            checksum = None if self._over_tls else self.checksum({"etag": tag}, None)
+            if checksum or self._over_tls:
+                with suppress(DamagedError):
+                    if (content := await small_files.get(file, tag, keys)) is not None:
+                        return b"".join(checked(iter([content]), checksum))
+            return None
+
+        return get
 
     def fetched(self, file: Location) -> None:
         if self._small_files and (request := getattr(self._sent, "request", None)):

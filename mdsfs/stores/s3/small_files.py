@@ -16,7 +16,6 @@ from urllib.parse import quote
 
 from botocore.credentials import ReadOnlyCredentials
 
-from mdsfs.stores.model import SECOND, FileInfo
 from mdsfs.stores.urls import Location
 
 _MAX_BYTES = 16 << 20
@@ -34,7 +33,7 @@ class _Route:
 
 
 class SmallFiles:
-    """Any thread may use it. `ca_bundle` names the certificates that boto3 trusts."""
+    """Any thread may call `learn`. `ca_bundle` names the certificates that boto3 trusts."""
 
     def __init__(self, seconds: float, ca_bundle: str | None) -> None:
         self._seconds, self._ca_bundle = timedelta(seconds=seconds), ca_bundle
@@ -53,25 +52,23 @@ class SmallFiles:
             pays = "x-amz-request-payer" in request.headers
             self._routes[file.host] = _Route(url.removesuffix(ending), region, pays)
 
-    def get(
-        self, file: Location, tag: str, keys: ReadOnlyCredentials | None
-    ) -> tuple[FileInfo, bytes] | None:
+    async def get(self, file: Location, tag: str, keys: ReadOnlyCredentials | None) -> bytes | None:
         """Returns the whole file if it has this tag, and is small."""
         if (route := self._routes.get(file.host)) is None or time.monotonic() < self._paused_until:
             return None
         try:
-            answer = self._client(route, keys).get(file.path, options={"if_match": tag})
+            answer = await self._client(route, keys).get_async(file.path, options={"if_match": tag})
             facts = answer.meta
             if facts["size"] > _MAX_BYTES or facts["e_tag"] != tag:
                 return None
-            content = answer.bytes().to_bytes()
+            content: bytes = (await answer.bytes_async()).to_bytes()
         except Exception:  # Its errors are of many types, and may quote a signed URL.
             self._failures += 1
             if self._failures >= _FAILURES_BEFORE_PAUSE:
                 self._paused_until = time.monotonic() + _PAUSE_SECONDS
             return None
-        self._failures, modified = 0, int(facts["last_modified"].timestamp()) * SECOND
-        return FileInfo(tag, facts["size"], modified, time.time_ns(), SECOND), content
+        self._failures = 0
+        return content
 
     def _make_client(self, route: _Route, keys: ReadOnlyCredentials | None) -> Any:
         from obstore.store import S3Store  # It needs Python 3.11.

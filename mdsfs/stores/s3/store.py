@@ -13,7 +13,7 @@ from mdsfs.errors import UsageError
 from mdsfs.options import Options
 from mdsfs.stores.base import BaseStore, Listed
 from mdsfs.stores.headers import has_ranges, range_header, read_file_info, read_span
-from mdsfs.stores.model import SECOND, Download, FileInfo, Precondition
+from mdsfs.stores.model import SECOND, Download, FileInfo, Precondition, QuickGet
 from mdsfs.stores.network import stream_body
 from mdsfs.stores.s3.session import AmbiguousHeadError, PastTheEndError, session_for
 from mdsfs.stores.urls import Location
@@ -70,9 +70,6 @@ class S3Store(BaseStore):
     @contextmanager
     def get(self, name: str, wanted: Precondition, span: range | None = None) -> Iterator[Download]:
         file = self.location.below(name)
-        if span is None and wanted.tag and (small := self.session.get_small(file, wanted.tag)):
-            yield small
-            return
         if span is None or span:
             try:
                 with self._get(file, wanted, span) as download:
@@ -82,6 +79,9 @@ class S3Store(BaseStore):
             except PastTheEndError:
                 pass
         yield self._empty_download(name, wanted, span)
+
+    def quick_get(self) -> QuickGet | None:
+        return self.session.quick_get(self.location)
 
     def restore(self, pinned: Mapping[str, str]) -> None:
         self.session.buckets_reached.add(self.location.host)
