@@ -178,6 +178,8 @@ def _other_data(saved: Description, here: Description) -> str | None:
     if "source_sizes" not in saved and is_vouched_for:  # Version 1 says nothing more.
         return None
     if remedy := _earlier_revisions(saved, here):
+        if not (are_hashed or is_vouched_for):  # The kept index has another fingerprint.
+            remedy += ', and set state["order"] = None'
         return (
             "it is from before an append to this dataset. To resume, mount the version that it "
             f"began on, with {remedy}"

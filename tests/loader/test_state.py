@@ -72,10 +72,18 @@ def test_after_an_append_the_error_names_the_index_that_resumes(load, mount, tmp
     before, state = load(mount(source) / PLAN, 3, stop=2)
     shutil.move(source / "index.json", source / "index.1.json")
     (source / "index.json").write_text(json.dumps(whole | {"mdsfs": {"version": 1, "revision": 2}}))
-    with pytest.raises(AssertionError, match=r"with --index-name index\.1\.json"):
-        load(mount(source) / PLAN, 3, state)
-    after, _ = load(mount(source, index_name="index.1.json") / PLAN, 3, state)
+    grown = mount(source)
+    with pytest.raises(AssertionError, match=r"with --index-name index\.1\.json(?!,)"):
+        load(grown / PLAN, 3, state)
+    kept = mount(source, index_name="index.1.json")
+    after, _ = load(kept / PLAN, 3, state)
     assert sorted(indexes(before + after)) == list(range(70))
+
+    old = {key: state[key] for key in ("position", "given")} | {"version": 1}
+    old["order"] = state["order"] | {"plan": json.loads(state["folder"])["plan"]}
+    with pytest.raises(AssertionError, match=r'index\.1\.json, and set state\["order"\] = None'):
+        load(grown / PLAN, 3, old)
+    assert indexes(load(kept / PLAN, 3, old | {"order": None})[0]) == indexes(after)
 
 
 @pytest.mark.parametrize(
