@@ -68,6 +68,7 @@ spec:
             runAsGroup: 1000
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+            # Before containerd 1.7, this profile forbids the loader's direct reads, so it is slower.
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             # The mount point's parent, so that the trainer also sees a mount that is made later.

@@ -89,8 +89,13 @@ def kill(role: str) -> None:
     raise AssertionError(f"the container has no process {wanted}")
 
 
-def start_job(training: Training, *, daemonset: bool = False, **pod_settings) -> None:
-    """The job of sidecar.yaml. Its trainer gets torch and a folder to write to from the node."""
+def start_job(
+    training: Training, *, daemonset: bool = False, seccomp: bool = False, **pod_settings
+) -> None:
+    """The job of sidecar.yaml. Its trainer gets torch and a folder to write to from the node.
+
+    Only with `seccomp` does it keep its profile, since that of containerd 1.6 forbids direct reads.
+    """
     keys = code_blocks("docs/clusters.md", "yaml", "A DaemonSet")[0] if daemonset else "{}"
     patch = f"spec:\n template:\n  spec:\n{textwrap.indent(keys, '   ')}"
     command = "kubectl patch --local -f deploy/sidecar.yaml --type merge --output json"
@@ -99,6 +104,8 @@ def start_job(training: Training, *, daemonset: bool = False, **pod_settings) ->
     spec |= pod_settings
     job["spec"]["backoffLimit"] = 0
     (trainer,) = spec["containers"]
+    if not seccomp:
+        trainer["securityContext"]["seccompProfile"] = {"type": "Unconfined"}
     trainer["workingDir"] = str(training.folder)
     for name in ("checkout", "tools", "srv"):
         spec["volumes"].append({"name": name, "hostPath": {"path": f"/{name}"}})
@@ -214,7 +221,7 @@ def kubernetes_starts() -> str:
 
 def a_sidecars_trainer_outlives_kills_and_resumes_after_its_pod_is_deleted() -> None:
     training = Training("sidecar")
-    start_job(training)
+    start_job(training, seccomp=True)
     outlives_kills(training)
     delete_job()
     assert training.checkpoint()["signals"] == ["SIGTERM"]
