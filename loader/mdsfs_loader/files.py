@@ -60,7 +60,14 @@ class BatchFiles:
 
 def _column_types(folder: str, watch: MountWatch) -> list[ColumnType]:
     watch.read(os.stat, folder)
-    described = json.loads(watch.read(lambda path: Path(path).read_bytes(), f"{folder}/.columns"))
+    try:
+        described = json.loads(watch.read(lambda at: Path(at).read_bytes(), f"{folder}/.columns"))
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            errno.ENOENT,
+            f"cannot read {folder}: this loader needs a mount of mdsfs 0.4.0 or later. Upgrade "
+            "mdsfs, and mount the dataset again",
+        ) from None
     return [ColumnType(*map(each.__getitem__, ColumnType._fields)) for each in described]
 
 

@@ -211,6 +211,7 @@ def _content(path: str) -> bytes:
 
 def _describe(folder: Path) -> dict[str, Any]:
     description: dict[str, Any] = json.loads((folder / "dataset.json").read_bytes())
+    os.statvfs(folder)  # The kernel serves that file from its cache even when the mount is dead.
     return description
 
 

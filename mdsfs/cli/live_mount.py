@@ -43,7 +43,7 @@ def check_same(
         theirs = ", ".join(status["endpoints"]) or "the store's default one"
         raise MdsfsError(f"{busy} from another endpoint, {theirs}; {_REMEDY}")
     if "options" not in status:
-        raise MdsfsError(f"{busy} with options that it does not tell; {_REMEDY}")
+        raise MdsfsError(f"{busy} with an earlier release of mdsfs; {_REMEDY}")
     live, asked = status["options"], public_options(options)
     differing = [name for name in {**live, **asked} if live.get(name) != asked.get(name)]
     if refused := [n for n in differing if n in _MUST_AGREE | (_MUST_BE_ASKED_FOR - asked.keys())]:

@@ -1,5 +1,6 @@
 """The loader on a real mount: ranks, workers, resumes, refusals and errors."""
 
+import json
 import os
 import random
 from pathlib import Path
@@ -311,24 +312,26 @@ def pause_and_go_on(path, folder, workers, settings):
 
 
 @pytest.mark.parametrize(("workers", "direct"), [(0, "false"), (0, "true"), (2, "true")])
-@pytest.mark.parametrize("event", ["returns", "stays away", "is swapped"])
+@pytest.mark.parametrize("event", ["returns", "stays away", "stays dead", "is swapped"])
 def test_a_lost_mount_is_waited_for_and_never_mistaken(
     tmp_path, faulty, mount, with_torch, event, workers, direct
 ):
     source = faulty(numbered(tmp_path / "data"))
     first = mount(source)
-    timeout = "0.5" if event == "stays away" else "100"
+    timeout = "0.5" if event.startswith("stays") else "100"
     settings = {"MDSFS_LOADER_TIMEOUT": timeout, "MDSFS_LOADER_DIRECT": direct}
+    # The kernel caches a selection's dataset.json, but not that of the top.
+    path = first / "select/slice=0:1" if event == "stays dead" else first
     # Direct reads need no mount for the shards that they have been lent, so one stays cold.
     with source.hold("shard.00008.*"):
-        call = with_torch.start(pause_and_go_on, str(first), str(tmp_path), workers, settings)
+        call = with_torch.start(pause_and_go_on, str(path), str(tmp_path), workers, settings)
         wait_until((tmp_path / "paused").exists, "the loader's pause", 90)
         first.kill()
     if event == "is swapped":  # With no workers, no read fails: the next finds the new mount.
         first.close()
         mount(numbered(tmp_path / "other", first=1000), mountpoint=first.path)
     os.mknod(tmp_path / "go")
-    if event != "is swapped":
+    if event in ("returns", "stays away"):
         first.close()
     if event == "returns":
         mount(source, mountpoint=first.path)
@@ -337,7 +340,7 @@ def test_a_lost_mount_is_waited_for_and_never_mistaken(
     if event == "returns":
         assert (len(seen), error) == (SAMPLES, None)
     else:
-        assert ("the mount is gone" if event == "stays away" else "other data is mounted") in error
+        assert ("other data is mounted" if event == "is swapped" else "the mount is gone") in error
 
 
 @pytest.mark.parametrize("steps", ["shuffled/seed=1", "shuffled/sead=1"])
@@ -381,3 +384,18 @@ def test_a_new_loader_refuses_an_edited_list_and_a_running_one_goes_on(tmp_path,
     error, epochs = with_torch(edit_and_read, str(path), str(tmp_path / "good.txt"))
     assert mounted.status()["edited_lists"]["good"] in error
     assert epochs == [[5, 7], [5, 7]]
+
+
+def test_a_mount_of_an_earlier_release_is_named_as_the_cause(tmp_path, with_torch):
+    def start(path):
+        from mdsfs_loader import Loader
+
+        try:
+            Loader(path, 8)
+        except FileNotFoundError as error:
+            return str(error)
+
+    stored = json.loads(Path(__file__).with_name("stored").joinpath("state-1.json").read_text())
+    (tmp_path / "dataset.json").write_text(json.dumps(stored[0]["dataset.json"]))
+    (tmp_path / "batches/8").mkdir(parents=True)
+    assert "needs a mount of mdsfs 0.4.0 or later" in with_torch(start, str(tmp_path))
