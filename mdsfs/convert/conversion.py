@@ -19,6 +19,7 @@ from mdsfs.convert.pipeline import Pipeline
 from mdsfs.convert.published import Finished, Manifest, Published
 from mdsfs.convert.receipts import Chain, is_whole
 from mdsfs.convert.recipe import Columns, Loaded, Recipe
+from mdsfs.convert.repeats import find_repeat
 from mdsfs.convert.samples import CHANGED, READ, UNEVEN
 from mdsfs.convert.sections import cut_sections
 from mdsfs.convert.settings import choose_settings
@@ -215,6 +216,12 @@ class _Conversion:
     def _publish(self, chains: Sequence[Chain], folder: OutputFolder) -> None:
         with tempfile.TemporaryFile() as scan:
             added, scan_hash = gather(chains, self._sections, self._state.receipts, folder, scan)
+            if repeat := find_repeat(self._inputs, added, self._state, folder):
+                self._state.discard()
+                raise folder.refusal(
+                    f"has samples of {repeat.name!r} already, from release 0.3.0",
+                    "give only the new files, or convert into a new folder",
+                )
             source, is_alone = self._inputs[0], len(self._inputs) == 1
             if (
                 isinstance(source, Mounted)

@@ -7,17 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
 import xxhash
-import zstandard
 
 from mdsfs.convert.inputs.model import Input
 from mdsfs.convert.irregular import common_type
 from mdsfs.convert.output_folder import OutputFolder
-from mdsfs.convert.published import Addition, Entry
+from mdsfs.convert.published import Addition, Entry, raw_shard
 from mdsfs.convert.receipts import Chain, Receipt, Receipts
 from mdsfs.convert.samples import LARGE
 from mdsfs.convert.sections import Section
 from mdsfs.convert.shards import encodings_of, scan_record, schema_of
-from mdsfs.errors import MissingError
 from mdsfs.formats.facts import Origin
 from mdsfs.scan import beside_index
 
@@ -59,7 +57,7 @@ def gather(
         for entry, own, size in shards:
             record = scratch.read(size)
             if not _measures_alike(entry, own, types):
-                record = scan_record(_download(entry, folder), entry, types)
+                record = scan_record(raw_shard(entry, folder), entry, types)
             scan.write(record)
             hashed.update(record)
     entries = [entry for entry, _, _ in shards]
@@ -92,10 +90,3 @@ def _measures_alike(entry: Entry, own: Mapping[str, str], types: Mapping[str, st
         own[name] == types[name] or (stored[name], types[name]) == ("int", "float64")
         for name in own
     )
-
-
-def _download(entry: Entry, folder: OutputFolder) -> bytes:
-    name = (entry["zip_data"] or entry["raw_data"])["basename"]
-    if (content := folder.read(name)) is None:
-        raise MissingError(f"{folder.url}/{name} is gone: run this command again")
-    return zstandard.decompress(content) if entry["zip_data"] else content

@@ -12,12 +12,14 @@ from functools import cached_property
 from typing import Any
 
 import msgspec
+import zstandard
 from msgspec.structs import replace
 
 from mdsfs.convert.inputs.model import Input, Member, digest
 from mdsfs.convert.output_folder import OutputFolder
 from mdsfs.convert.settings import Settings
 from mdsfs.convert.shards import encodings_of
+from mdsfs.errors import MissingError
 from mdsfs.formats import facts
 from mdsfs.formats.facts import Facts, Origin, ScanTotals, TokenizerFacts
 from mdsfs.formats.index import parse_index
@@ -154,6 +156,13 @@ class Published:
             files = {about.scans.index(scans[-1]): records}
             about = replace(about, totals=add_up(index, files, before or ScanTotals()))
         return encoded(about)
+
+
+def raw_shard(entry: Entry, folder: OutputFolder) -> bytes:
+    name = (entry["zip_data"] or entry["raw_data"])["basename"]
+    if (content := folder.read(name)) is None:
+        raise MissingError(f"{folder.url}/{name} is gone: run this command again")
+    return zstandard.decompress(content) if entry["zip_data"] else content
 
 
 def section_in_version_1(shard: str) -> int:

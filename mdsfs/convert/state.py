@@ -9,7 +9,9 @@ import json
 import logging
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import IO, Any
 
 import msgspec
@@ -62,6 +64,8 @@ class State:
         self.id = next((id for id, m in manifests.items() if m.command == command), self.id)
         self.receipts = Receipts(folder, self.id)
         folder.scratch = self.receipts.path
+        self.unrecorded: list[str] = []
+        """The conversions of version 1 whose inputs `known` could not find."""
         self._found = manifests.pop(self.id, None)
         self.begun = self._found if self._found and self.receipts.links() else None
         """This conversion's manifest, if it has stored anything."""
@@ -117,10 +121,7 @@ class State:
                 if id in self._same and not run:
                     raise self._changed_since()
                 if not run:
-                    log.warning(
-                        "the dataset has samples whose input files are not recorded, so a file "
-                        "that it has already would be added again"
-                    )
+                    self.unrecorded.append(id)
                 known |= {member.identity for source in run for member in source.members}
         return known
 
@@ -222,6 +223,11 @@ class State:
                     )
             self._folder.replace(INDEX_NAME, old, new)
 
+    def discard(self) -> None:
+        """Removes the shards of this conversion, which every run of it will refuse to publish."""
+        if not self.check_finished():
+            self.receipts.remove(self.dataset.names)
+
     def clean_up(self) -> None:
         """Removes what the finished conversions of this command no longer need."""
         about = self.dataset.about
@@ -292,7 +298,20 @@ class State:
 
 
 def inputs_digest(inputs: Sequence[Input], map_version: str) -> str:
-    return digest([map_version, [(source.name, source.version) for source in inputs]])
+    return deque(_digests(map(_pair, inputs), map_version), maxlen=1)[0]
+
+
+def _pair(source: Input) -> bytes:
+    return json.dumps([source.name, source.version]).encode()
+
+
+def _digests(pairs: Iterable[bytes], map_version: str) -> Iterator[str]:
+    """Hashes the JSON of `[map_version, pairs]`, with no pair, with the first, and so on."""
+    begun = xxhash.xxh3_64(f"[{json.dumps(map_version)}, [".encode())
+    for number, pair in enumerate(chain([b""], pairs)):
+        begun.update(b", " * (number > 1) + pair)
+        (whole := begun.copy()).update(b"]]")
+        yield whole.hexdigest()
 
 
 def _inputs_with_digest(inputs: Sequence[Input], map_version: str, wanted: str) -> Sequence[Input]:
@@ -300,14 +319,11 @@ def _inputs_with_digest(inputs: Sequence[Input], map_version: str, wanted: str) 
 
     It tries each run of consecutive inputs, and then all but the newest few.
     """
-    pairs = [json.dumps((source.name, source.version)).encode() for source in inputs]
+    pairs = list(map(_pair, inputs))
     for start in range(min(len(pairs), 1 + _MAX_SEARCH // len(pairs))):
-        begun = xxhash.xxh3_64(json.dumps([map_version, []]).encode().removesuffix(b"]]"))
-        for stop in range(start, len(pairs)):
-            begun.update(b", " * (stop > start) + pairs[stop])
-            (whole := begun.copy()).update(b"]]")
-            if whole.hexdigest() == wanted:
-                return inputs[start : stop + 1]
+        for stop, found in enumerate(_digests(pairs[start:], map_version), start):
+            if found == wanted:
+                return inputs[start:stop]
     files = [m for source in inputs for m in source.members[:1] if isinstance(m, InputFile)]
     times = {file.url: file.info.modified or 0 for file in files}
     for newest in sorted(set(times.values()), reverse=True)[: _MAX_SEARCH // 10 // len(inputs)]:

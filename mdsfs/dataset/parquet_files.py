@@ -11,7 +11,7 @@ from mdsfs.dataset.walking import Walker
 from mdsfs.errors import DatasetError, DeniedError, MissingError, UsageError
 from mdsfs.options import INDEX_NAME, Options
 from mdsfs.stores.base import BaseStore, Listing
-from mdsfs.stores.file_names import is_parquet, refuse_mixed_splits, refuse_tables
+from mdsfs.stores.file_names import is_parquet, refuse_held_out_among_others, refuse_tables
 from mdsfs.stores.model import FileInfo, Precondition
 from mdsfs.stores.sources import matching_folders, name_pattern
 from mdsfs.stores.urls import locate_source
@@ -63,7 +63,7 @@ def find_parquet_files(
     files = {"/".join(parts[len(root.location.parts) :]): info for parts, info in found.items()}
     if list(found) != [location.parts]:
         _check_no_table(walker, root, {parts[:-1] for parts in found})
-    refuse_mixed_splits(root.url, files, "SOURCE")
+    refuse_held_out_among_others(root.url, files, "SOURCE")
     return ParquetFiles(root, {name: files[name] for name in sorted(files, key=os.fsencode)})
 
 

@@ -5,7 +5,7 @@ The checks take a folder's URL, and paths below it. A path that ends in a slash 
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from posixpath import splitext
 
 from mdsfs.errors import DatasetError
@@ -55,6 +55,18 @@ def refuse_mixed_splits(url: str, paths: Iterable[str], argument: str) -> None:
             f"For one split, give {first!r}. To merge splits, give each as its own {argument}, "
             f"as in {first!r} {second!r}."
         )
+
+
+def refuse_held_out_among_others(url: str, paths: Collection[str], argument: str) -> None:
+    """As `refuse_mixed_splits`, but a file that names no split counts as one for training."""
+    refuse_mixed_splits(url, paths, argument)
+    for splits, named in splits_of(paths).items():
+        if "train" not in splits and (others := {*paths} - {*named}):
+            raise DatasetError(
+                f"{url!r} holds {min(named)!r}, which is named as a {splits[0]} split, beside "
+                f"{min(others)!r}, and they would be read as one dataset. Give a file or a pattern "
+                f"that leaves out one kind. To merge them, give each as its own {argument}."
+            )
 
 
 def refuse_same_paths(paths: Iterable[str], argument: str) -> None:

@@ -2,16 +2,22 @@
 
 import hashlib
 import pickle
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from mdsfs.convert.inputs.finding import find_inputs
 from mdsfs.convert.inputs.model import Hints, Reading
 from mdsfs.errors import DatasetError
 from mdsfs.options import Options
-from tests.convert.datasets import files, read, tar, write
+from mdsfs.stores.s3.store import S3Store
+from tests.convert.datasets import files, read, records, stored, tar, write
 from tests.rig import faulty_http
+from tests.views.flat import megatron_index
 
 DATA = [np.random.default_rng(n).bytes(30_000) for n in range(100)]
 SAMPLES = [{"__key__": str(n), "bin": data} for n, data in enumerate(DATA)]
@@ -26,8 +32,8 @@ def test_a_rerun_keeps_no_shard_of_a_damaged_download(
         monkeypatch.setattr(faulty_http, "_tag", lambda *file: hashlib.md5(b"other").hexdigest())
     store = faulty(write(tmp_path / "in/a.tar", TAR).parent)
     given = {"options": Options(endpoint_url=store.endpoint), "shard_size": 100_000, "workers": 1}
-    # The first download only shows the columns.
-    store.inject("flip", "a.tar", times=2)
+    # The first two downloads only show the columns, and the next two are damaged alike.
+    store.inject("flip", "a.tar", times=4)
     monkeypatch.setattr("mdsfs.convert.conversion._BLOCK_BYTES", 15_000)
     with pytest.raises(DatasetError, match=r"a\.tar' arrived damaged: its md5"):
         convert(f"{store.url}/a.tar", out, **given)
@@ -36,6 +42,36 @@ def test_a_rerun_keeps_no_shard_of_a_damaged_download(
     convert(f"{store.url}/a.tar", out, **given)
     assert read(out) == SAMPLES
     assert len(files(out, "shard.*")) == 34
+
+
+@pytest.mark.parametrize("name", ["a.tar", "b.jsonl", "c.bin", "c.idx", "d.parquet"])
+def test_without_tls_no_damaged_byte_reaches_a_shard(tmp_path, convert, faulty, name):
+    """That holds for spans, which have no checksum, and before a whole file's checksum comes."""
+    write(tmp_path / "in/a.tar", tar(*((f"{n}.bin", data) for n, data in enumerate(DATA[:3]))))
+    write(tmp_path / "in/b.jsonl", rows := records(400))
+    write(tmp_path / "in/c.bin", DATA[0])
+    write(tmp_path / "in/c.idx", megatron_index([150] * 100, 8, 2))
+    pq.write_table(pa.table({"text": [row["text"] for row in rows]}), tmp_path / "in/d.parquet")
+    convert(tmp_path / "in" / name, tmp_path / "local", shard_size=1500)
+    store = faulty(tmp_path / "in")
+    get, seen = S3Store._get, set()
+
+    @contextmanager
+    def damage_first_get(self, file, wanted, span):
+        """Each span is damaged the first time that it is asked for."""
+        with get(self, file, wanted, span) as found:
+            data = bytearray(b"".join(found.chunks))
+            if file.parts[-1] == name and (asked := span or range(len(data))) not in seen:
+                seen.add(asked)
+                data[len(data) // 2] ^= 1
+            yield replace(found, chunks=iter([bytes(data)]))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(S3Store, "_get", damage_first_get)
+        options = Options(endpoint_url=store.endpoint)
+        convert(f"{store.url}/{name}", tmp_path / "remote", options=options, shard_size=1500)
+    assert seen
+    assert stored(tmp_path / "remote") == stored(tmp_path / "local")
 
 
 def test_workers_download_whole_files_and_repeat_a_damaged_one(tmp_path, faulty, mdsfs, out):

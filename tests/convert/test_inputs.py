@@ -305,6 +305,8 @@ def test_a_folder_of_a_mount_keeps_its_order_and_encodings(tmp_path, convert, md
         (["a.parquet"], "*", "two copies"),
         (["train-0.jsonl", "test-0.jsonl"], "", r"splits.*in/train-0\.jsonl"),
         (["train/0.jsonl", "val/0.jsonl"], "*/*.jsonl", "several splits"),
+        (["test.jsonl"], "", "'test.jsonl', which is named as a test split, beside 'a.jsonl'"),
+        (["val/0.jsonl"], "**/*.jsonl", "named as a validation split"),
         (["_delta_log/0.json"], "", "Delta"),
         (["_delta_log/0.json"], "*.jsonl", "Delta"),
         ([".hoodie/x"], "", "Hudi"),

@@ -185,8 +185,9 @@ def test_a_dataset_of_version_1_is_packed_and_appended_to(tmp_path, convert, mou
     shutil.copytree(STORED / "finished", out)
     rows = [json.loads(line) for line in (STORED / "input.jsonl").read_text().splitlines()]
     assert packed_tokens(mount(out)) == flat(rows)
-    convert(write(tmp_path / "in.jsonl", rows[:2]), out, tokenizer=BYTE_TOKENIZER, append=True)
-    assert packed_tokens(mount(out)) == flat(rows + rows[:2])
+    more = [row | {"id": 100 + row["id"]} for row in rows[:2]]
+    convert(write(tmp_path / "in.jsonl", more), out, tokenizer=BYTE_TOKENIZER, append=True)
+    assert packed_tokens(mount(out)) == flat(rows + more)
 
 
 def test_padded_documents_are_not_packed_unasked(tmp_path, convert, mount):

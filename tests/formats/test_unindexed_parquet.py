@@ -172,6 +172,13 @@ def test_splits_are_merged_only_if_each_is_a_source(tmp_path, layout):
     assert trio.run(read_dataset, both, Options()).num_samples == 6
 
 
+def test_a_test_split_is_not_merged_with_a_file_that_names_no_split(tmp_path):
+    write(tmp_path / "data.parquet")
+    write(tmp_path / "test.parquet")
+    with pytest.raises(DatasetError, match="named as a test split"):
+        opened(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("log", "file", "kind"),
     [
@@ -191,10 +198,10 @@ def test_a_table_is_refused_however_its_files_are_reached(tmp_path, log, file, k
 
 
 def test_files_that_do_not_belong_together_are_named(tmp_path):
-    write(tmp_path / "test-0.parquet")
+    write(tmp_path / "first-0.parquet")
     write(tmp_path / "z.parquet", other=[1])
     with pytest.raises(
-        DatasetError, match=r"'test-0.parquet' and 'z.parquet' have no column in common"
+        DatasetError, match=r"'first-0.parquet' and 'z.parquet' have no column in common"
     ):
         opened(tmp_path)
     os.truncate(tmp_path / "z.parquet", 50)

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from mdsfs.convert.inputs.delimited import Delimited
@@ -19,7 +20,7 @@ from mdsfs.options import INDEX_NAME, Options
 from mdsfs.plans.hashing import order_of_files
 from mdsfs.shards.blocking import Retries
 from mdsfs.stores.base import BaseStore, Listing
-from mdsfs.stores.file_names import refuse_mixed_splits, refuse_same_paths, refuse_tables
+from mdsfs.stores.file_names import refuse_held_out_among_others, refuse_same_paths, refuse_tables
 from mdsfs.stores.urls import Location, locate
 from mdsfs.watch.wording import counted
 
@@ -108,6 +109,8 @@ def _inputs_of(
         if (folder / DESCRIPTION).is_file() and (folder / "rows").is_dir():
             return [Mounted(folder)]
     retries = Retries(options.fetch_timeout)
+    # This turns on the stores' quick way to fetch many small files.
+    options = replace(options, files=whole_files)
     finder = (Finder if whole_files else _RecordFinder)(options, retries, "INPUT", output)
     location, found = finder.find(location)
     files, access = [], Access(found[0].store.location, options, retries)
@@ -153,4 +156,5 @@ class _RecordFinder(Finder):
                 "add --files to make a sample of each file"
             )
         self.refuse_left_out(url, hidden + others, "'*.jsonl'")
-        refuse_mixed_splits(url, paths, "INPUT")
+        records = [path for path in paths if os.path.basename(path) != "dataset_dict.json"]
+        refuse_held_out_among_others(url, records, "INPUT")

@@ -10,6 +10,7 @@ from typing import Any
 import xxhash
 
 from mdsfs.convert.inputs.model import Advance, Member
+from mdsfs.convert.inputs.streams import as_file
 from mdsfs.errors import ChangedError, DamagedError, DatasetError, TryAgainError
 from mdsfs.options import Options
 from mdsfs.shards.blocking import Retries
@@ -21,7 +22,7 @@ from mdsfs.stores.urls import Location
 
 
 class DamagedDownload(DatasetError):
-    """The bytes that were given do not have the checksum that the store states."""
+    """The bytes that were given are not those that the store has."""
 
 
 class Access:
@@ -69,18 +70,54 @@ class InputFile:
 
     def read(self, span: range | None = None) -> bytes:
         with suppress(DamagedDownload):
-            return b"".join(self.chunks(span))
-        return b"".join(self.chunks(span))
+            return b"".join(self.chunks(span, is_held=True))
+        return b"".join(self.chunks(span, is_held=True))
 
-    def chunks(self, span: range | None = None, advance: Advance | None = None) -> Iterator[bytes]:
-        """Yields a span, or the whole file, which may raise `DamagedDownload` at its end."""
+    def chunks(
+        self, span: range | None = None, advance: Advance | None = None, *, is_held: bool = False
+    ) -> Iterator[bytes]:
+        """Yields a span, or the whole file, which may raise `DamagedDownload` at its end.
+
+        `is_held` promises that no chunk is used before that end.
+        """
         if span == range(self.size):
             span = None
         checksum, chunks = self._download(span)
+        if self._lacks_tls and not (checksum and is_held):
+            chunks = self._confirmed(chunks, span)
         for chunk in self._checked(chunks, checksum) if checksum else chunks:
             if advance:
                 advance(len(chunk))
             yield chunk
+
+    @property
+    def _lacks_tls(self) -> bool:
+        location = self.store.location.archive or self.store.location
+        return location.scheme == "http" or self.store.endpoint.lower().startswith("http:")
+
+    def _confirmed(self, chunks: Iterator[bytes], span: range | None) -> Iterator[bytes]:
+        """Yields only bytes on which two downloads agree.
+
+        A store has no checksum for a span. That of a whole file comes too late for the shards that
+        are made in the meantime, which the next run would keep after a kill.
+        """
+        second, start = as_file(self._download(span)[1]), span.start if span else 0
+        for chunk in chunks:
+            part = range(start, start := start + len(chunk))
+            if (other := second.read(len(chunk))) != chunk:
+                third = b"".join(self._download(part)[1])
+                if third not in (chunk, other) or len(third) != len(chunk):
+                    raise self._damaged(f"three downloads differ from byte {part.start:,} on")
+                chunk = third
+            yield chunk
+        if second.read(1):
+            raise self._damaged("two downloads have different lengths")
+
+    def _damaged(self, cause: object) -> DamagedDownload:
+        return DamagedDownload(
+            f"{self.url!r} arrived damaged: {cause}. Run the command again, and if this recurs, "
+            "upload the file again"
+        )
 
     def _checked(self, chunks: Iterator[bytes], checksum: Checksum) -> Iterator[bytes]:
         first, second = xxhash.xxh3_64(), xxhash.xxh3_64()
@@ -96,10 +133,7 @@ class InputFile:
                         second.update(chunk)
                 if first.digest() == second.digest():
                     return
-            raise DamagedDownload(
-                f"{self.url!r} arrived damaged: {error}. Run the command again, and if this "
-                "recurs, upload the file again"
-            ) from None
+            raise self._damaged(error) from None
 
     def _download(self, span: range | None) -> tuple[Checksum | None, Iterator[bytes]]:
         """A download that breaks goes on where it stopped."""
