@@ -48,17 +48,15 @@ def scaled_down(text, **mounts):
 
 def on_two_ranks(code):
     """Returns, for each rank, the arguments of each call of `train_step`."""
-    from functools import partial
-
-    import torch
-    from mdsfs_loader import Loader, causal_lm
+    import os
+    from unittest.mock import patch
 
     ranks = [[], []]
     for rank, calls in enumerate(ranks):
-        names = {"Loader": partial(Loader, rank=rank, world_size=2), "causal_lm": causal_lm}
-        names |= {"torch": torch, "rank": rank, "world_size": 2, "done": 0}
+        names = {"rank": rank, "world_size": 2, "done": 0}
         names["train_step"] = lambda *given, calls=calls: calls.append(plain(list(given)))  # noqa: F821
-        exec(code, names)
+        with patch.dict(os.environ, RANK=str(rank), WORLD_SIZE="2"):
+            exec(code, names)
     return ranks
 
 
