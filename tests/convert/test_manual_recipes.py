@@ -29,7 +29,7 @@ TRAIN = """
 
     for folder, tokenizer, code in json.loads(sys.argv[1]):
         batches, decode = [], tokenizers.Tokenizer.from_file(tokenizer).decode
-        exec(code.replace("mount/", f"{folder}/mount/"))
+        exec(code.replace("mount/", f"{folder}/mount/").replace("=4096", "=256"))
         key = "labels" if "chat" in folder else "input_ids"
         rows = [row for batch in batches for row in batch[key].tolist()]
         runs = [list(r) for row in rows for k, r in itertools.groupby(row, (0).__le__) if k]

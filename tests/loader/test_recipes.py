@@ -126,26 +126,26 @@ def test_batching_by_length_repeats_no_document_and_pads_little(corpus, with_tor
     assert sum(map(np.count_nonzero, rows)) > 0.85 * sum(map(len, rows))
 
 
-def go_round_a_spike(start, code):
+def go_round_a_spike(start, code, saved_after):
     import contextlib
     import io
 
     steps, printed = [], io.StringIO()
     exec(start, names := {"spike": 5, "train_step": steps.append})
     whole = [(inputs, names["loader"].state_dict()) for inputs in names["loader"]]
-    names["loader"].set_epoch(0)
     with contextlib.redirect_stdout(printed):
-        exec(code, names | {"state": whole[2][1]})
+        exec(code, names | {"state": whole[saved_after][1]})
     return plain([inputs for inputs, _ in whole]), plain(steps), printed.getvalue()  # noqa: F821
 
 
-def test_the_batch_of_a_spike_is_found_and_skipped(corpus, with_torch, mdsfs):
+@pytest.mark.parametrize("saved_after", [2, 4])
+def test_the_batch_of_a_spike_is_found_and_skipped(corpus, with_torch, mdsfs, saved_after):
     start, code = (
         scaled_down(code_blocks(page, "python", heading)[0], corpus=corpus)
         for page, heading in ((LOADER, "The loader"), (PRETRAINING, "When the loss spikes"))
     )
-    whole, resumed, printed = with_torch(go_round_a_spike, start, code)
-    np.testing.assert_equal(resumed, whole[3:5] + whole[6:])
+    whole, resumed, printed = with_torch(go_round_a_spike, start, code, saved_after)
+    np.testing.assert_equal(resumed, whole[saved_after + 1 : 5] + whole[6:])
     commands = [line.split() for line in printed.splitlines()]
     rows = Path(commands[0][2].partition("/shuffled")[0], "samples/input_ids/000000")
     found = [np.load(rows / f"{int(command[-1]):010d}.npy") for command in commands]
