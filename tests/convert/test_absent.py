@@ -281,3 +281,20 @@ def test_partitions_are_columns_of_any_input(tmp_path, convert, out):
     write(tmp_path / "in/label=fr/0.csv", b"text\nchat\n")
     convert(tmp_path / "in", out)
     assert rows_of(out) == [{"label": "en", "text": "cat"}, {"label": "fr", "text": "chat"}]
+
+
+@pytest.mark.parametrize("has_statistics", [True, False])
+def test_tokens_with_a_null_are_not_packed_until_it_is_left_out(
+    has_statistics, tmp_path, mount, mdsfs
+):
+    tokens = pa.array([None if n == 3 else [n] * 4 for n in range(5)], pa.list_(pa.int32(), 4))
+    source, options = tmp_path / "a.parquet", {"cache_dir": tmp_path / "cache"}
+    pq.write_table(pa.table({"input_ids": tokens}), source, write_statistics=has_statistics)
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "lists/null.txt").write_text("3\n")
+    mdsfs("scan", source, **options)
+    top = mount(source, lists_dir=tmp_path / "lists", **options)
+    assert not (top / "packed/length=8").exists()
+    assert "the tokens of sample 3 are malformed in 'input_ids', or absent" in top.log
+    paths = sorted((top / "select/except=null/packed/length=8/rows").glob("*/*"))
+    assert [json.loads(path.read_text())["input_ids"][::4] for path in paths] == [[0, 1], [2, 4]]

@@ -101,6 +101,8 @@ class RowCounter:
 
     async def count(self, documents: Documents, packing: Packing) -> Totals:
         """Raises `BadNameError`."""
+        if scan := self._scans.now:
+            await trio.to_thread.run_sync(_check_scanned, documents, scan)
         counts = await trio.to_thread.run_sync(documents.counts)
         added = await trio.to_thread.run_sync(documents.added_tokens, packing)
         if packing.fit == "best":
@@ -238,10 +240,7 @@ class RowCounter:
                 sizes = found.value_sizes
             sizes = sizes * kept
             if sizes.max() == MALFORMED:
-                raise BadNameError(
-                    f"the tokens of {sample(sizes.argmax())} are malformed in {column!r}, or "
-                    f"absent: {_LEAVE_OUT}, or drop all such samples with `mdsfs convert --map`"
-                )
+                raise _without_tokens(int(dataset.firsts[shard] + sizes.argmax()), column)
             lengths.append(sizes // np.uint32(dtype.itemsize))
             if len(lengths) > 1 and (differs := lengths[0] != lengths[-1]).any():
                 place = differs.argmax()
@@ -250,6 +249,22 @@ class RowCounter:
                     f"but {lengths[-1][place]} in {column!r}: {_LEAVE_OUT}"
                 )
         return lengths[0], kept
+
+
+def _check_scanned(documents: Documents, scan: Scan) -> None:
+    """Where the index fixes a column's length, only this shows a null that it did not announce."""
+    for column in documents.dtypes.keys() & scan.tokens.keys():
+        if (sample := scan.tokens[column].malformed) is not None:
+            shard, row = documents.view.dataset.locate(sample)
+            if row in documents.samples(shard):
+                raise _without_tokens(sample, column)
+
+
+def _without_tokens(sample: int, column: str) -> BadNameError:
+    return BadNameError(
+        f"the tokens of sample {sample} are malformed in {column!r}, or absent: {_LEAVE_OUT}, or "
+        "drop all such samples with `mdsfs convert --map`"
+    )
 
 
 def _counts_key(documents: Documents, shards: Ints, scan: Scan | None) -> str:
