@@ -20,11 +20,18 @@ MAX_SOURCES = 100_000
 class Dataset:
     """`given` has, for each SOURCE on the command line, the folders that it matched.
 
-    `joins` has the datasets that some of its columns come from: see `joined_columns`.
+    With --join, `joins` has the datasets that the columns `added` come from, and `first` is the
+    dataset without them: see `joined_columns`.
     """
 
-    def __init__(self, given: Sequence[Sequence[Source]], joins: Sequence["Dataset"] = ()) -> None:
-        self.given, self.joins = given, joins
+    def __init__(
+        self,
+        given: Sequence[Sequence[Source]],
+        joins: Sequence["Dataset"] = (),
+        first: "Dataset | None" = None,
+        added: frozenset[str] = frozenset(),
+    ) -> None:
+        self.given, self.joins, self._first, self.added = given, joins, first, added
         self._joined = [f"+{other.fingerprint}" for other in joins]
         self.sources = [source for group in given for source in group]
         indexes = [source.index for source in self.sources]
@@ -51,6 +58,10 @@ class Dataset:
         self.groups = [range(start, stop) for start, stop in pairwise(bounds)]
         # Searching a memoryview gives plain ints, at a fraction of the cost of a numpy call.
         self._firsts = self.firsts.data
+
+    @property
+    def first(self) -> "Dataset":
+        return self._first or self
 
     def all_sources(self) -> list[Source]:
         """Its own, and then those of its joins."""

@@ -17,9 +17,13 @@ from mdsfs.formats.encodings.optional import Optional
 from mdsfs.formats.encodings.plain import RawBytes
 from mdsfs.formats.facts import TOKEN_COLUMN, Facts, TokenizerFacts, common_facts
 from mdsfs.formats.framing import SizedFraming
-from mdsfs.formats.joining import TOO_LARGE, Part, Rows, first_difference, join_rows, stream_rows
+from mdsfs.formats.join_key import JoinKey
+from mdsfs.formats.joining import TOO_LARGE, JoinedSchema, Part, Rows, join_shard
 from mdsfs.formats.limits import MAX_SHARD_BYTES
 from mdsfs.formats.model import Column, Incoming, Ints, Schema, ShardEntry, Unpacked
+
+_LAYOUT = 2
+"""Part of the name of a cached shard. Change it if `formats.joining` lays shards out otherwise."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,8 @@ class _Join:
     other: Dataset
     names: frozenset[str]
     """The columns that it gives, which no later join replaces."""
-    key: str | None
-    """The column to compare, if it has the one that --join-on names."""
+    key: JoinKey | None
+    """Set if it has the column that --join-on names."""
 
     def shards_of(self, samples: range) -> Iterator[tuple[int, range]]:
         """Yields each shard that holds some of these samples, and their rows in it."""
@@ -80,12 +84,16 @@ def _check(dataset: Dataset, other: Dataset, key: str | None, known: set[str]) -
             "give --join-on COLUMN, with a column that both have and that tells samples apart."
         )
     for name in other.columns.keys() & dataset.columns.keys() - {key}:
-        encoding = dataset.columns[name].encoding
-        if encoding.is_array and encoding.dtype is not None and encoding.dtype.kind in "iu":
+        if _is_tokens(dataset.columns[name]):
             raise DatasetError(
                 f"{url} would replace the token column {name!r}. Make it without that column, "
                 "as with `mdsfs convert --columns`, or give the column another name."
             )
+
+
+def _is_tokens(column: Column) -> bool:
+    encoding = column.encoding
+    return encoding.is_array and encoding.dtype is not None and encoding.dtype.kind in "iu"
 
 
 def _joined(first: Dataset, others: Sequence[Dataset], key: str | None) -> Dataset:
@@ -93,24 +101,29 @@ def _joined(first: Dataset, others: Sequence[Dataset], key: str | None) -> Datas
     taken: set[str] = set()
     for other in reversed(others):
         names = frozenset(other.columns.keys() - taken - {key})
-        joins.insert(0, _Join(other, names, key if key in other.columns else None))
+        compared = JoinKey(key, other.sources[0].url) if key and key in other.columns else None
+        joins.insert(0, _Join(other, names, compared))
         taken |= names
     check_column_count(len(taken | first.columns.keys()))
     starts = iter(first.firsts[first.first_shards].tolist())
     joiner = _Joiner(joins)
     given = [[joiner.source(source, next(starts)) for source in group] for group in first.given]
-    return Dataset(given, others)
+    return Dataset(given, others, first, joiner.taken)
 
 
 class _Joiner:
     def __init__(self, joins: Sequence[_Join]) -> None:
         self._joins = joins
-        self._taken = frozenset().union(*(join.names for join in joins))
+        self.taken = frozenset().union(*(join.names for join in joins))
         self._sources = [source for join in joins for source in join.other.sources]
         self._schema: Callable[..., Schema] = cache(self._make_schema)
         self._sizes_before = [np.cumsum([0, *join.other.raw_sizes]) for join in joins]
         variants = [(s.version, s.index.variant) for s in self._sources]
-        self._described = _hash([variants, [(len(j.other.sources), j.key) for j in joins]])
+        keys = [(len(join.other.sources), join.key and join.key.name) for join in joins]
+        self._described = _hash([_LAYOUT, variants, keys])
+        self._adds_tokens = any(
+            _is_tokens(join.other.columns[name]) for join in joins for name in join.names
+        )
 
     def source(self, source: Source, start: int) -> Source:
         """`start` is the number of its first sample, which decides the rows that it is given."""
@@ -144,7 +157,7 @@ class _Joiner:
             schemas=schemas,
             schema_numbers=schema_numbers,
             entry=entry,
-            token_counts=None,
+            token_counts=None if self._adds_tokens else index.token_counts,
             is_encrypted=any(s.index.is_encrypted for s in (source, *self._sources)),
             conversions={
                 name: kind
@@ -176,14 +189,13 @@ class _Joiner:
         return own
 
     def _make_schema(self, own: Schema, theirs: Sequence[Sequence[Schema]]) -> Schema:
-        columns = [column for column in own.columns if column.name not in self._taken]
+        added = {}
         for join, schemas in zip(self._joins, theirs, strict=True):
             each = [{column.name: column.encoding for column in s.columns} for s in schemas]
             for name in join.other.columns:
                 if name in join.names and any(name in found for found in each):
-                    columns.append(Column(name, _one_encoding(name, [e.get(name) for e in each])))
-        encodings = [c.encoding for c in columns if isinstance(c.encoding, RawBytes)]
-        return SizedFraming([column.name for column in columns], encodings)
+                    added[name] = _one_encoding(name, [found.get(name) for found in each])
+        return JoinedSchema(own, SizedFraming(list(added), list(added.values())), self.taken)
 
     def _unpack(
         self, schema: Schema, samples: range, own: ShardEntry, incoming: Incoming
@@ -198,28 +210,9 @@ class _Joiner:
                 if sum(len(each.content) for each in theirs) > MAX_SHARD_BYTES:
                     raise DatasetError(TOO_LARGE)
             parts.append(Part(theirs, [c for c in schema.columns if c.name in join.names]))
-        sizes, blocks = stream_rows(own, incoming)
-        kept = [column for column in schema.columns if column.name not in self._taken]
-        return join_rows(sizes, self._compared(blocks, parts, samples), kept, parts)
-
-    def _compared(
-        self, blocks: Iterator[Rows], parts: Sequence[Part], samples: range
-    ) -> Iterator[Rows]:
-        start = 0
-        for rows in blocks:
-            for join, part in zip(self._joins, parts, strict=True):
-                if join.key is not None and (
-                    found := first_difference(rows, start, part.rows, join.key)
-                ):
-                    for _ in blocks:  # If the shard is damaged, that is the true cause.
-                        pass
-                    raise DatasetError(
-                        f"--join-on: sample {samples[found[0]]} has {found[1]:.100} in "
-                        f"{join.key!r}, but {found[2]:.100} in {join.other.sources[0].url!r}. "
-                        "Both datasets need the same samples in the same order"
-                    )
-            yield rows
-            start += len(rows)
+        pairs = zip(self._joins, parts, strict=True)
+        checks = [join.key.check_for(part, samples) for join, part in pairs if join.key]
+        return join_shard(own, incoming, parts, checks)
 
 
 def _one_encoding(name: str, each: Sequence[object]) -> RawBytes:

@@ -1,14 +1,23 @@
-"""Puts a joined shard together: the rows of a shard, each with its values from other datasets."""
+"""Puts a joined shard together, and finds the values in one.
 
-from collections.abc import Iterable, Iterator, Sequence
+    the first dataset's raw shard | a raw shard of the added columns, for `SizedFraming`
+
+The first part is unchanged, so a join costs no work for each byte of it. A column that is replaced
+stays in there, unused. The offsets of the second part count from its own start.
+"""
+
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, groupby, repeat
+from itertools import chain
 
+import msgspec
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
-from mdsfs.errors import DatasetError, MalformedError
+from mdsfs.errors import DamagedError, DatasetError
 from mdsfs.formats.block import Block
 from mdsfs.formats.conversion import to_raw_shard, with_header
 from mdsfs.formats.encodings.arrays import reader_of
@@ -17,15 +26,24 @@ from mdsfs.formats.framing import Framing, header_size
 from mdsfs.formats.hashes import Digests
 from mdsfs.formats.limits import MAX_SHARD_BYTES
 from mdsfs.formats.litdata.chunks import ByteStream
-from mdsfs.formats.model import Column, Incoming, Ints, Schema, ShardEntry, Unpacked, bounds_of
+from mdsfs.formats.model import (
+    MALFORMED,
+    Column,
+    Incoming,
+    Ints,
+    Read,
+    Schema,
+    ShardEntry,
+    ShardTable,
+    Unpacked,
+    bounds_of,
+)
 
 TOO_LARGE = (
     "a joined shard would be over the limit of 4 GiB. Swap the two datasets, so that the one with "
     "the larger samples comes first"
 )
 _BLOCK_BYTES = 2 << 20
-
-_Pieces = Iterable[tuple[bytes | memoryview, ...]]
 
 
 @dataclass(frozen=True)
@@ -82,71 +100,160 @@ class Part:
     rows: Sequence[Rows]
     columns: Sequence[Column]
 
+    def sizes(self) -> Ints:
+        """Of its values in the joined shard, with a row for each column."""
+        each = [_sizes(rows, self.columns) for rows in self.rows]
+        return np.hstack([np.zeros((len(self.columns), 0), np.int64), *each])
 
-def stream_rows(entry: ShardEntry, incoming: Incoming) -> tuple[Ints, Iterator[Rows]]:
-    """Returns the size of each sample's values, and the samples in blocks as they arrive."""
-    (size, chunks), digests = to_raw_shard(entry, incoming), Digests(entry.raw_hashes)
+    def sound(self) -> NDArray[np.bool_]:
+        return np.hstack([np.zeros(0, np.bool_), *(rows.layout[1] for rows in self.rows)])
 
-    def hashed() -> Iterator[bytes]:
-        for chunk in chunks:
-            digests.update(chunk)
-            yield chunk
-        digests.check()
+    def values(self, name: str) -> list[bytes]:
+        return [*chain.from_iterable(rows.values(name, slice(0, len(rows))) for rows in self.rows)]
 
-    stream = ByteStream(hashed())
-    header = stream.take(header_size(entry.samples))
-    offsets = entry.schema.offsets(reader_of(header), replace(entry, raw_size=size))
-    bounds = offsets.astype(np.int64)
-
-    def blocks() -> Iterator[Rows]:
-        stream.take(int(bounds[0]) - len(header))
-        for rows in _blocks(bounds):
-            own = offsets[rows.start : rows.stop + 1] - offsets[rows.start]
-            yield Rows.of(entry.schema, stream.take(int(own[-1])), own)
-        for _ in stream.rest():  # The hashes are compared only past the last chunk.
-            pass
-
-    return (np.diff(bounds) - _head_size(entry.schema)).clip(0), blocks()
+    def sample(self, row: int) -> bytes:
+        """A hash of all that it gives to one sample."""
+        ((rows, span),) = overlaps(self.rows, slice(row, row + 1))
+        values = [rows.values(column.name, span)[0] for column in self.columns]
+        return xxhash.xxh3_128_digest(msgspec.msgpack.encode(values))
 
 
-def join_rows(
-    own_sizes: Ints, blocks: Iterable[Rows], columns: Sequence[Column], others: Sequence[Part]
+Check = Callable[[Rows, int], None]
+"""Takes some samples of a shard and the row of the first, and may raise `DatasetError`."""
+
+
+class JoinedSchema:
+    """The `Schema` of a joined shard. `replaced` names the columns that are taken from `added`."""
+
+    def __init__(self, own: Schema, added: Schema, replaced: Container[str]) -> None:
+        self.own, self.added = own, added
+        self._kept = [n for n, column in enumerate(own.columns) if column.name not in replaced]
+        self.columns: Sequence[Column] = (*(own.columns[n] for n in self._kept), *added.columns)
+
+    def offsets(self, read: Read, shard: ShardEntry) -> NDArray[np.uint32]:
+        own, added = _entries(read, shard)
+        self.added.offsets(_after(read, own.raw_size), added)
+        return self.own.offsets(read, own)
+
+    def locate(self, read: Read, row: int) -> Sequence[tuple[int, int]]:
+        own, skipped = self.own.locate(read, row), own_size(read, _word(read, 0))
+        added = self.added.locate(_after(read, skipped), row)
+        return [own[n] for n in self._kept] + [(skipped + start, size) for start, size in added]
+
+    def table(self, read: Read, shard: ShardEntry) -> ShardTable:
+        own, added = _entries(read, shard)
+        found = dict(self.own.table(read, own).columns)
+        for name, column in self.added.table(_after(read, own.raw_size), added).columns.items():
+            np.add(column.starts, own.raw_size, out=column.starts)
+            found[name] = column
+        return ShardTable({column.name: found[column.name] for column in self.columns})
+
+
+def own_size(read: Read, samples: int) -> int:
+    """The size of a joined shard's first part."""
+    return _word(read, header_size(samples) - 4)
+
+
+def _word(read: Read, offset: int) -> int:
+    return int.from_bytes(read(offset, 4), "little")
+
+
+def _after(read: Read, skipped: int) -> Read:
+    return lambda offset, size: read(skipped + offset, size)
+
+
+def _entries(read: Read, shard: ShardEntry) -> tuple[ShardEntry, ShardEntry]:
+    if (size := own_size(read, shard.samples)) > shard.raw_size:
+        raise DamagedError(f"its samples end at byte {size}, but it has {shard.raw_size}")
+    return replace(shard, raw_size=size), replace(shard, raw_size=shard.raw_size - size)
+
+
+def join_shard(
+    entry: ShardEntry, incoming: Incoming, others: Sequence[Part], checks: Sequence[Check]
 ) -> Unpacked:
-    """Returns a raw shard for `SizedFraming`, of these `columns` and then those of the others.
+    """Returns the joined shard. Each check is given the first dataset's samples as they arrive.
 
-    The first two arguments are from `stream_rows`. A sample that is malformed anywhere stays so.
+    A sample that is malformed cannot be checked, so its added values are made malformed too.
     """
-    if (first := next(blocks := iter(blocks), None)) is None:
-        return with_header(own_sizes, None, iter(()))
-    if len(columns) < len(first.places):
-        # A column is replaced, so the samples' sizes are known only once all have arrived.
-        blocks = [first, *blocks]
-        own_sizes = np.hstack([_sizes(rows, columns).sum(axis=0) for rows in blocks])
-    else:
-        blocks = chain([first], blocks)
-    added = np.vstack([np.hstack([_sizes(r, part.columns) for r in part.rows]) for part in others])
-    sound = np.all([np.hstack([rows.layout[1] for rows in part.rows]) for part in others], axis=0)
-    head_size = 4 * (len(columns) + len(added))
-    lengths = head_size + own_sizes + added.sum(axis=0)
-    if header_size(len(lengths)) + lengths.sum() > MAX_SHARD_BYTES:
+    size, chunks = to_raw_shard(entry, incoming)
+    added = np.vstack([part.sizes() for part in others])
+    sound = np.all([part.sound() for part in others], axis=0)
+    lengths = 4 * len(added) + added.sum(axis=0)
+    if size + header_size(len(lengths)) + lengths.sum() > MAX_SHARD_BYTES:
         raise DatasetError(TOO_LARGE)
 
-    def body() -> Iterator[bytes]:
-        start = 0
-        for rows in blocks:
-            sizes = np.vstack([_sizes(rows, columns), added[:, start : start + len(rows)]])
-            heads = np.ascontiguousarray(sizes.T, "<u4").view(f"V{head_size}")[:, 0]
-            for own in _blocks(bounds_of(lengths[start : start + len(rows)])):
-                span = slice(start + own.start, start + own.stop)
-                pieces = [zip(heads[own].tolist()), _pieces(rows, columns, own)]
-                pieces += [_pieces_of_part(part, span) for part in others]
-                samples = list(zip(*pieces, strict=True))
-                for row in np.flatnonzero(~(sound[span] & rows.layout[1][own])).tolist():
-                    samples[row] = ((b"\xff" * int(lengths[span][row]),),)
-                yield b"".join(chain.from_iterable(chain.from_iterable(samples)))
-            start += len(rows)
+    def own() -> Iterator[bytes]:
+        stream = ByteStream(_hashed(chunks, Digests(entry.raw_hashes)))
+        yield (header := stream.take(header_size(entry.samples)))
+        offsets = entry.schema.offsets(reader_of(header), replace(entry, raw_size=size))
+        yield stream.take(int(offsets[0]) - len(header))
+        for span in _blocks(offsets.astype(np.int64)):
+            bounds = offsets[span.start : span.stop + 1] - offsets[span.start]
+            yield (content := stream.take(int(bounds[-1])))
+            if checks:
+                rows = Rows.of(entry.schema, content, bounds)
+                sound[span] &= rows.layout[1]
+                try:
+                    for check in checks:
+                        check(rows, span.start)
+                except DatasetError:
+                    deque(stream.rest(), 0)  # If the shard is damaged, that is the true cause.
+                    raise
+        deque(stream.rest(), 0)  # The hashes are compared only past the last chunk.
 
-    return with_header(lengths, None, body())
+    def body() -> Iterator[bytes]:
+        for span in _blocks(bounds_of(lengths)) if len(added) else ():
+            yield _added_samples(others, span, added[:, span], sound[span])
+
+    added_size, added_chunks = with_header(lengths, None, body())
+    return size + added_size, chain(own(), added_chunks)
+
+
+def _added_samples(
+    others: Sequence[Part], span: slice, sizes: Ints, sound: NDArray[np.bool_]
+) -> bytes:
+    head_size = 4 * len(sizes)
+    bounds = bounds_of(head_size + sizes.sum(axis=0))
+    out = np.empty(bounds[-1], np.uint8)
+    heads = np.ascontiguousarray(np.where(sound, sizes, MALFORMED).T, "<u4")
+    _windows(out.data, head_size)[bounds[:-1]] = heads.view(np.uint8)
+    places = iter(bounds[:-1] + head_size + sizes.cumsum(axis=0) - sizes)
+    for part in others:
+        for column in part.columns:
+            rest = next(places)
+            for rows, chosen in overlaps(part.rows, span):
+                here, rest = np.split(rest, [chosen.stop - chosen.start])
+                if prefix := _prefix(rows, column):
+                    out[here] = prefix[0]
+                if column.name in rows.places:
+                    starts, stops = rows.span(column.name)[:, chosen]
+                    _copy(rows.content, starts, stops - starts, out.data, here + len(prefix))
+    return out.tobytes()
+
+
+def _copy(content: bytes, starts: Ints, sizes: Ints, out: memoryview, places: Ints) -> None:
+    """Copies many values at once. Two windows of W bytes cover any value of W to 2W bytes."""
+    bits = np.frexp(sizes)[1]
+    for bit in np.unique(bits[bits > 0]).tolist():
+        width, chosen = 1 << (bit - 1), np.flatnonzero(bits == bit)
+        source, target = _windows(content, width), _windows(out, width)
+        extra = sizes[chosen] - width
+        for shift in [0, extra] if extra.any() else [0]:
+            target[places[chosen] + shift] = source[starts[chosen] + shift]
+
+
+def _windows(content: bytes | memoryview, width: int) -> NDArray[np.uint8]:
+    """Has a row of `width` bytes that begins at every byte."""
+    shape = len(content) - width + 1, width
+    windows: NDArray[np.uint8] = np.ndarray(shape, np.uint8, content, strides=(1, 1))
+    return windows
+
+
+def _hashed(chunks: Iterator[bytes], digests: Digests) -> Iterator[bytes]:
+    for chunk in chunks:
+        digests.update(chunk)
+        yield chunk
+    digests.check()
 
 
 def _blocks(bounds: Ints) -> Iterator[slice]:
@@ -162,7 +269,7 @@ def _head_size(schema: Schema) -> int:
     return 4 * sum(size is None for size in schema.sizes)
 
 
-def _overlaps(shards: Sequence[Rows], span: slice) -> Iterator[tuple[Rows, slice]]:
+def overlaps(shards: Sequence[Rows], span: slice) -> Iterator[tuple[Rows, slice]]:
     """Yields those that have some of this span of all their rows, and its rows in each."""
     start = 0
     for rows in shards:
@@ -186,66 +293,3 @@ def _sizes(rows: Rows, columns: Sequence[Column]) -> Ints:
         if column.name in rows.places:
             sizes[number] += np.diff(rows.span(column.name), axis=0)[0]
     return sizes
-
-
-def _pieces_of_part(part: Part, span: slice) -> _Pieces:
-    each = (_pieces(rows, part.columns, own) for rows, own in _overlaps(part.rows, span))
-    return chain.from_iterable(each)
-
-
-def _pieces(rows: Rows, columns: Sequence[Column], chosen: slice) -> _Pieces:
-    """Gives the pieces of each sample. Values that lie side by side are one piece."""
-
-    def run_of(numbered: tuple[int, Column]) -> tuple[int, int]:
-        number, column = numbered
-        return (1, number) if _prefix(rows, column) else (0, rows.places[column.name] - number)
-
-    content, count = memoryview(rows.content), chosen.stop - chosen.start
-    lists: list[Sequence[bytes | memoryview]] = []
-    for _, group in groupby(enumerate(columns), run_of):
-        run = [column for _, column in group]
-        if prefix := _prefix(rows, run[0]):
-            lists.append([prefix] * count)
-        if run[0].name in rows.places:
-            starts, stops = rows.span(run[0].name)[0, chosen], rows.span(run[-1].name)[1, chosen]
-            lists.append(
-                [content[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
-            )
-    return zip(*lists, strict=True) if lists else repeat((), count)
-
-
-def first_difference(
-    ours: Rows, start: int, theirs: Sequence[Rows], name: str
-) -> tuple[int, str, str] | None:
-    """Returns the first row whose values in this column differ, and those values as JSON.
-
-    `ours` begins at row `start` of `theirs`. An absent value equals nothing, since it cannot show
-    that two samples belong together.
-    """
-    done = 0
-    for rows, span in _overlaps(theirs, slice(start, start + len(ours))):
-        others = rows.values(name, span)
-        mine = ours.values(name, slice(done, done + len(others)))
-        if mine != others or not _are_comparable_as_stored(ours, rows, name, mine):
-            for row, pair in enumerate(zip(mine, others, strict=True)):
-                first, second = _as_json(ours, name, pair[0]), _as_json(rows, name, pair[1])
-                is_sound = ours.layout[1][done + row] and rows.layout[1][span.start + row]
-                if is_sound and (first != second or first == "null"):
-                    return start + done + row, first, second
-        done += len(others)
-    return None
-
-
-def _are_comparable_as_stored(ours: Rows, theirs: Rows, name: str, values: list[bytes]) -> bool:
-    if name not in ours.places or name not in theirs.places:
-        return False
-    first, second = (rows.schema.encodings[rows.places[name]] for rows in (ours, theirs))
-    is_alike = (type(first), first.name, first.dtype) == (type(second), second.name, second.dtype)
-    return is_alike and NULL not in values and b"null" not in values
-
-
-def _as_json(rows: Rows, name: str, stored: bytes) -> str:
-    try:
-        return rows.schema.encodings[rows.places[name]].to_json(stored).decode().strip()
-    except (KeyError, MalformedError):
-        return "null"

@@ -55,9 +55,9 @@ def hash_of(shard: ShardEntry) -> str:
 
 def is_converted(dataset: Dataset) -> bool:
     """Tells by the index alone, so that no other dataset costs a request."""
-    firsts = (source.index.entry(0) for source in dataset.sources if len(source.index.samples))
-    has_records = dataset.num_shards > 0 and not dataset.joins
-    return has_records and all(
+    indexes = (source.index for source in dataset.first.sources)
+    firsts = (index.entry(0) for index in indexes if len(index.samples))
+    return dataset.num_shards > 0 and all(
         hash_of(entry) and SHARD_NAME.fullmatch(entry.forms[0].name) for entry in firsts
     )
 

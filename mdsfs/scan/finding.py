@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from mdsfs.cache.folder import CacheFolder
 from mdsfs.dataset.joined import Dataset
 from mdsfs.dataset.source import Source
@@ -35,22 +37,25 @@ def outline_of(stored: StoredFile, dataset: Dataset) -> Outline:
 
     def outline(file: ScanFile) -> Outline:
         header, _ = file.header()
-        if (header.fingerprint, header.num_shards) != (dataset.fingerprint, dataset.num_shards):
+        usable = dataset.fingerprint, dataset.first.fingerprint
+        if header.fingerprint not in usable or header.num_shards != dataset.num_shards:
             raise ScanError(OTHER_VERSION)
         if file.summary_start() is None and header.parts > 1:
             raise ScanError(f"is incomplete: not all of its {header.parts} parts have finished")
-        return Outline(header.dtypes, file.summary(Summary)[0], stored.url, stored.version)
+        found = Outline(header.dtypes, file.summary(Summary)[0], stored.url, stored.version)
+        return replace(found, without_joins=header.fingerprint != dataset.fingerprint)
 
     return stored.use(outline)
 
 
 def has_totals(dataset: Dataset) -> bool:
     """Whether `converted_outline` needs no request."""
-    return all(stated_totals(source.index) for source in dataset.sources)
+    return all(stated_totals(source.index) for source in dataset.first.sources)
 
 
 def converted_outline(files: StoredFiles, dataset: Dataset, retyped: Collection[str]) -> Outline:
     """`retyped` are the columns of --column-dtype."""
+    first = dataset.first
 
     def totals_of(source: Source) -> ScanTotals:
         if totals := stated_totals(source.index):
@@ -62,20 +67,20 @@ def converted_outline(files: StoredFiles, dataset: Dataset, retyped: Collection[
         if dataset.sources[0].store is None and not has_totals(dataset):
             return outline_of(_joined_copy(files).latest(), dataset)
     with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
-        each = list(threads.map(totals_of, dataset.sources))
-    dtypes = header_for(dataset).dtypes
+        each = list(threads.map(totals_of, first.sources))
+    dtypes = header_for(first).dtypes
     for name in dtypes.keys() & retyped:
         seen = {totals.dtypes[name] for totals in each if name in totals.dtypes}
         if seen != {dtypes[name]}:
             dtypes[name] = "another"
-    summary, numbers = beside_index.joined_summary(dataset, each)
-    return Outline(dtypes, summary, files=numbers)
+    summary, numbers = beside_index.joined_summary(first, each)
+    return Outline(dtypes, summary, files=numbers, without_joins=bool(dataset.joins))
 
 
 def open_scan(outline: Outline, files: StoredFiles, dataset: Dataset) -> Scan:
     """It makes no request, so a new daemon can start while a store is down."""
     if outline.files:
-        return Scan(outline, _beside(files, dataset.sources), dataset)
+        return Scan(outline, _beside(files, dataset.first.sources), dataset)
     (stored,) = (file for file in [*files.places(), _joined_copy(files)] if file.url == outline.url)
     stored.version = outline.version
     with suppress(MdsfsError):

@@ -191,8 +191,8 @@ class LiveScan:
                 self._opened.journal.put(_OUTLINE_KEY, msgspec.msgpack.encode(outline))
                 self.files.hand_on(outline.url)
             self._use(scan)
-        if scan.differing:
-            names = ", ".join(map(repr, sorted(scan.differing)))
+        if scan.retyped:
+            names = ", ".join(map(repr, sorted(scan.retyped)))
             self._advise(url, "was made with another --column-dtype", f" for {names}")
         else:
             self._set_advice("")

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import ChangedError, DamagedError, DeniedError, MdsfsError, MissingError
 from mdsfs.formats.facts import Tokens
+from mdsfs.formats.joining import own_size
 from mdsfs.formats.model import Ints, Read, bounds_of
 from mdsfs.runtime.memory import MemoryCache
 from mdsfs.scan.beside_index import hash_of
@@ -40,6 +41,8 @@ class Outline(msgspec.Struct, frozen=True):
     version: Version | None = None
     files: list[int] = []
     """For converted sources, in place of `url`: which file has each shard's record."""
+    without_joins: bool = False
+    """It is the scan of a joined dataset's first one, which holds for the columns from there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,11 +72,14 @@ class Scan:
     """
 
     def __init__(self, outline: Outline, files: Sequence[StoredFile], dataset: Dataset) -> None:
-        summary, seen = outline.summary, outline.dtypes
-        self.differing = {
-            name for name, dtype in header_for(dataset).dtypes.items() if seen.get(name) != dtype
-        }
-        """Columns that were scanned under another `--column-dtype`. The scan ignores them."""
+        summary, seen, self._without_joins = outline.summary, outline.dtypes, outline.without_joins
+        added = dataset.added if outline.without_joins else frozenset()
+        dataset = dataset.first if outline.without_joins else dataset
+        dtypes = header_for(dataset).dtypes
+        self.retyped = {name for name in dtypes.keys() - added if seen.get(name) != dtypes[name]}
+        """Columns that were scanned under another `--column-dtype`."""
+        self.differing = self.retyped | added
+        """The columns that the scan does not describe."""
         self.tags = summary.tags
         """The version of each shard that was scanned."""
         self.tokens: dict[str, Tokens] = {
@@ -141,7 +147,9 @@ class Scan:
         except DamagedError:
             return False
         if notes.xxh3:
-            return notes.xxh3 == content_hash(read, shard.entry.raw_size)
+            entry = shard.entry
+            size = own_size(read, entry.samples) if self._without_joins else entry.raw_size
+            return notes.xxh3 == content_hash(read, size)
         # Release 0.1.0 recorded no hash. Its tag is SIZE-MTIME-INODE, and `cp -a` keeps the first
         # two. Another size means that the shard's other form was scanned.
         then, now = notes.tag.split("-"), shard.tag.split("-")

@@ -72,6 +72,7 @@ class StoredFiles:
         self.cache = cache
         self.path = scan_path(cache.path, dataset)
         """Where `mdsfs scan` leaves the scan in the cache."""
+        self._of_first = [scan_path(cache.path, dataset.first)] if dataset.joins else []
         self.kept: dict[str, int] = {}
         """For `mdsfs warm`: the room that each block takes, of those that have been used."""
         self._journal = journal
@@ -88,7 +89,7 @@ class StoredFiles:
             path, magic, self._journal.files().get(path.suffix) if self._journal else None
         )
         if not self._options.scan_file:
-            return [own]
+            return [own] if keys else [own, *map(OwnFile, self._of_first)]
         file = locate(self._options.scan_file)
         is_offline = self._options.offline and file.scheme != "file"
         store = None if is_offline else cache(partial(open_folder, file.parent, self._options))

@@ -207,3 +207,55 @@ def test_refusals(count, columns, key, cause, tmp_path):
         write_index(other, entries)
     with pytest.raises(MdsfsError, match=cause):
         opened(write_first(tmp_path / "a"), join=[other], join_on=key)
+
+
+@pytest.mark.parametrize(
+    ("key_of", "per_shard"),
+    [(lambda n: 0, 20), (lambda n: n // 10, 1), (lambda n: n % 20, 20), (lambda n: min(n, 58), 20)],
+    ids=["constant", "label", "row in its shard", "one repeat"],
+)
+def test_a_key_must_tell_samples_apart(key_of, per_shard, tmp_path, mount):
+    rows = [{"id": key_of(n), "n": n} for n in range(COUNT)]
+    first = write_mds(tmp_path / "a", {"id": "int"}, rows, per_shard=per_shard)
+    other = write_mds(tmp_path / "b", {"id": "int", "n": "int"}, rows, per_shard=7)
+    served = mount(first, join=other, join_on="id")
+    with pytest.raises(OSError, match="Input/output"):
+        rows_of(served)
+    assert "have one value in 'id', so it cannot show" in served.log
+
+
+def test_a_key_may_repeat_where_the_joined_values_do(tmp_path, mount):
+    rows = [{"id": n % 9, "text": "x" * (n % 9), "n": n} for n in range(COUNT)]
+    first = write_mds(tmp_path / "a", {"id": "int", "n": "int"}, rows, per_shard=20)
+    other = write_mds(tmp_path / "b", {"id": "int", "text": "str"}, rows, per_shard=7)
+    assert rows_of(mount(first, join=other, join_on="id")) == rows
+
+
+@pytest.mark.parametrize("counted_by", ["convert", "scan", "scan file of a copy"])
+def test_a_join_is_packed_with_the_counts_of_the_first_dataset(counted_by, tmp_path, mount, mdsfs):
+    first, options = write_first(tmp_path / "a"), {"cache_dir": tmp_path / "cache"}
+    if counted_by == "convert":
+        mdsfs("convert", mount(first), first := tmp_path / "converted", shard_size="1K", workers=1)
+    else:
+        options |= {"scan_file": tmp_path / "scan"} if "file" in counted_by else {}
+        mdsfs("scan", first, **options)
+    if "copy" in counted_by:
+        shutil.copytree(first.rename(tmp_path / "old"), first)
+    rows = [other_row(n) | {"more": [n] * (n % 4 + 1)} for n in range(COUNT)]
+    other = write_mds(tmp_path / "b", OTHER | {"more": "ndarray:int32"}, rows, per_shard=7)
+    plain, served = mount(first, **options), mount(first, join=other, join_on="id", **options)
+
+    def packed(top, name):
+        paths = sorted((top / f"packed/length=16,{name}/rows").glob("*/*"))
+        return [path.read_bytes() for path in paths]
+
+    served.kill_daemon()
+    for fit in "fit=cut", "fit=best":
+        assert packed(served, fit) == packed(plain, fit) != []
+    for n in range(COUNT):
+        assert served.sample("caption", n, "txt").read_text() == rows[n]["caption"]
+    assert "is not used" not in served.log
+    assert os.listdir(served / "tokens/more") and not packed(served, "column=more")
+    if "copy" not in counted_by:
+        mdsfs("scan", first, join=other, join_on="id", **options)
+        assert packed(served, "column=more")
