@@ -16,8 +16,8 @@ from mdsfs_loader.columns import Column, ColumnType, Ints, Rows, padded
 from mdsfs_loader.memory import VECTOR_BYTES, gather
 from mdsfs_loader.shards import COUNT, DTYPE, FIRST, PRESENT, SIZE, LentShard
 
-_GROUP_BYTES = 1 << 20
-"""Small batches share the cost of the copies and the checks. This much fits a CPU cache."""
+_GROUP_BYTES = 2 << 20
+"""Small batches share the cost of the copies and the checks. This much fills a huge page."""
 _LARGE_VALUE = 8 << 10
 """Values of this mean size are each read into a `bytes`, which saves copying them out again."""
 _LARGE_ROW = 32 << 10
@@ -79,7 +79,7 @@ class Gathering:
         edges = np.fromiter(accumulate(sizes, initial=0), np.int64)
         sound = int(edges.searchsorted(self._sound_rows, "right")) - 1
         batch_bytes = int(values[SIZE].sum()) // len(sizes)
-        few = min(max(_GROUP_BYTES // max(batch_bytes, 1), 1), most)
+        few = min(max(round(_GROUP_BYTES / max(batch_bytes, 1)), 1), most)
         firsts = [*range(0, sound, few), sound]
         edges = edges[firsts]
         row_edges: list[int] = edges.tolist()

@@ -304,3 +304,25 @@ def test_values_of_any_size_equal_those_of_files(tmp_path, mount, load, seed):
         batches, _ = load(mounted / path, dice.choice([1, 7, 1500]))
         for batch in batches:
             assert batch["text"] == [samples[i]["text"] for i in batch["__index__"]]
+
+
+def test_memory_is_used_again_only_once_the_loop_has_let_go_of_it(tmp_path, mount, with_torch):
+    def run(path):
+        import numpy as np
+        from mdsfs_loader import Loader
+
+        ways = [lambda t: t, lambda t: t[0, 5:], lambda t: t.numpy()[0], lambda t: t.numpy().data]
+        loader, kept, addresses = Loader(path, 1), {}, []
+        for number, batch in enumerate(loader):
+            addresses.append(batch["pixels"].data_ptr())
+            if number >= 48 and number % 4 == 0:
+                kept[number] = ways[number // 8 % 4](batch["pixels"])
+        assert loader.direct
+        found = {n: list(set(np.asarray(value).tobytes())) for n, value in kept.items()}
+        return found, addresses[:48:8]
+
+    samples = ({"pixels": np.full(40_000, n, np.uint8)} for n in range(160))
+    data = write_mds(tmp_path / "data", {"pixels": "ndarray:uint8:40000"}, samples, per_shard=160)
+    found, addresses = with_torch(run, mount(data) / "")
+    assert found == {n: [n] for n in range(48, 160, 4)}
+    assert len(set(addresses)) <= 3 and all(address % (2 << 20) == 0 for address in addresses)
