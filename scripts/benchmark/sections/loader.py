@@ -130,25 +130,29 @@ def _compare(bench, sheet, work, ranks, ours, litdata, streaming, forms=None):
         sheet.figure(f"{title}, the mount's CPU for a row", costs, "µs", "≤", 0.5)
 
 
+def _from_memory(folder, contender: Contender, **how) -> Run:
+    """A virtual machine may drop a contender's pages while the others run."""
+    page_in(folder)
+    return contender(**how)
+
+
 def _warm(bench, sheet, works, mount, above, sums, litdata, streaming):
     """`litdata` and `streaming` each have the expected sums, and their dataset's arguments."""
+    folders = mount.cache_dir, litdata[1]["source"], streaming[1]
     for work in works:
         for ranks in sorted(set(work.targets) & set(bench.readers)):
-            _compare(
-                bench,
-                sheet,
-                work,
-                ranks,
+            contenders = (
                 partial(_ours, bench, mount, above, sums, work, ranks),
                 partial(_read, bench, "litdata_loader", litdata[0], work, ranks, **litdata[1]),
                 partial(_streaming, bench, streaming[0], work, ranks, local=streaming[1]),
             )
+            pairs = zip(folders, contenders, strict=True)
+            _compare(bench, sheet, work, ranks, *(partial(_from_memory, *each) for each in pairs))
 
 
 def _documents(bench, sheet):
     data, source = bench.data, bench.corpus_url()
     chunks, shards, sums = data.by_peers() / "litdata-raw", data.mds_raw(), data.sums()
-    page_in(chunks, shards)
     with bench.mount(source, bench.warm_cache(source), timeout=3000) as mount:
         _warm(
             bench, sheet, [DOCUMENTS], mount, ".", sums, (sums, {"source": chunks}), (sums, shards)
@@ -162,7 +166,6 @@ def _packed_rows(bench, sheet):
     theirs = block_sums, {"source": blocks, "length": LENGTH}
     cache = bench.warm_cache(source)
     bench.mdsfs("scan", source, cache_dir=cache)
-    page_in(blocks, shards)
     with bench.mount(source, cache, timeout=3000) as mount:
         _warm(
             bench, sheet, ROWS, mount, PACKED, sums, theirs, (np.load(shards / "sums.npy"), shards)
@@ -194,7 +197,6 @@ def _images(bench, sheet):
     data, sums = bench.data, image_checksums(bench.data)
     chunks, shards = data.images_litdata(), data.images_mds()
     source = bench.in_store(shards)
-    page_in(chunks, shards)
     with bench.mount(source, bench.warm_cache(source), timeout=3000) as mount:
         works = [IMAGES, JPEGS]
         _warm(bench, sheet, works, mount, ".", sums, (sums, {"source": chunks}), (sums, shards))
