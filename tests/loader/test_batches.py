@@ -320,7 +320,9 @@ def test_a_kept_label_keeps_little_else(tmp_path, mount, with_torch, direct, wor
         used = tracemalloc.get_traced_memory()[0]
         first = next(iter(loader))["pixels"]
         del loader
-        return used, tracemalloc.get_traced_memory()[0] - used, first.nbytes
+        # The tracer does not see the loader's buffers, which were made before it began.
+        held = max(tracemalloc.get_traced_memory()[0] - used, first.untyped_storage().nbytes())
+        return used, held, first.nbytes
 
     samples = ({"label": n, "pixels": np.zeros(20_000, np.uint8)} for n in range(200))
     data = write_mds(tmp_path / "data", {"label": "int", "pixels": "ndarray:uint8:20000"}, samples)
