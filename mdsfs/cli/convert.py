@@ -127,6 +127,10 @@ def convert(
     folder, in any store. OUTPUT is a folder or an s3:// URL.
     An interrupted conversion resumes where it stopped.
     """
+    from mdsfs.convert.workers import ConvertWorker
+
+    # It does its imports while we do ours.
+    click.get_current_context().call_on_close((first := ConvertWorker()).stop)
     from mdsfs.convert import conversion
     from mdsfs.convert.inputs.model import Hints
     from mdsfs.convert.recipe import Recipe
@@ -167,7 +171,8 @@ def convert(
         typed=typed,
         hints=Hints(tokens, eos, _names(as_text or ""), quotes),
     )
-    outcome = conversion.convert(request, options, partial(progress, "converting", in_bytes=True))
+    show_progress = partial(progress, "converting", in_bytes=True)
+    outcome = conversion.convert(request, options, show_progress, first)
     facts = _facts(outcome, options)
     if as_json:
         return say_json(facts)

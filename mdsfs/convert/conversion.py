@@ -25,7 +25,7 @@ from mdsfs.convert.sections import cut_sections
 from mdsfs.convert.settings import choose_settings
 from mdsfs.convert.shards import ShardFormat, encodings_of
 from mdsfs.convert.state import State, inputs_digest
-from mdsfs.convert.workers import Workers
+from mdsfs.convert.workers import ConvertWorker, Workers
 from mdsfs.errors import MdsfsError, UsageError
 from mdsfs.formats.facts import TOKEN_COLUMN
 from mdsfs.formats.limits import MAX_SHARDS
@@ -73,7 +73,13 @@ class Outcome:
     """What this conversion added, if there was anything left to add."""
 
 
-def convert(request: Request, options: Options, show_progress: ShowProgress) -> Outcome:
+def convert(
+    request: Request,
+    options: Options,
+    show_progress: ShowProgress,
+    first: ConvertWorker | None = None,
+) -> Outcome:
+    """`first` is a worker that has been started already."""
     folder = OutputFolder(request.output, options)
     inputs = find_inputs(
         request.inputs, folder.url, options, request.hints, whole_files=request.whole_files
@@ -82,7 +88,7 @@ def convert(request: Request, options: Options, show_progress: ShowProgress) -> 
     tokenizer = xxhash.xxh3_64_hexdigest(recipe.tokenizer.read_bytes()) if recipe.tokenizer else ""
     # A worker takes as long to start as to convert a few blocks, unless --map is slow.
     useful = 1 + size // (_MIN_BLOCK_BYTES if recipe.map or recipe.chat else _BLOCK_BYTES)
-    with Workers(min(request.workers, useful), recipe) as workers:
+    with Workers(min(request.workers, useful), recipe, first) as workers:
         loaded: Loaded
         (loaded,) = workers.call(lambda: "at the start", "loaded")
         command = _command(request, inputs, tokenizer)

@@ -4,13 +4,14 @@ import struct
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from mdsfs.convert import columns, irregular
-from mdsfs.convert.documents import encode_documents
+from mdsfs.convert.at_once import encode_documents, encode_records
 from mdsfs.convert.inputs.extents import Extent
 from mdsfs.convert.inputs.model import Block, Mended, Record, RecordError
 from mdsfs.convert.inputs.tokens import Documents
@@ -27,7 +28,6 @@ MAX_SAMPLE_BYTES = (1 << 30) + (1 << 20)
 
 _REPLY_BYTES = 16 << 20
 _DROP = "leave it out with --columns"
-_pack_int = struct.Struct("<q").pack
 
 
 class Converter:
@@ -89,6 +89,11 @@ class Converter:
             and (encoded := encode_documents(block.records, numbers))
         ):
             return encoded
+        if is_plain and block.is_small and not self._needed:
+            with suppress(RecordError):  # It comes again below, where its record is known.
+                read_ahead = [*islice(block.records(), numbers.start, numbers.stop)]
+                if encoded := encode_records(read_ahead, numbers, encodings):
+                    return encoded
         encoders = {name: self._encoder(name, encoding) for name, encoding in encodings.items()}
         leaving = block.leaving if is_plain else None
         left = {name for name in encoders if encoders[name] is columns.as_bytes and leaving}
@@ -148,7 +153,7 @@ class Converter:
 
         def encode_int(value: Any) -> bytes:
             if type(value) is int and -limit <= value <= limit:
-                return _pack_int(value)
+                return value.to_bytes(8, "little", signed=True)
             stored = encode(value)
             if not -limit <= value <= limit:
                 self._note(LARGE + name)

@@ -76,7 +76,7 @@ class Pipeline:
             try:
                 start = self._receipts.read(chain[-1])[0].following if chain else None
                 for shard in self._shards(section, start or Position(), advance):
-                    # A shard takes no memory until its extents are read, and a writer does that.
+                    # Extents are read by the writers, so more of them have work to do.
                     while len(writing) >= (writers if shard.copies else 1):
                         writing.popleft().result()
                     place = section_number, len(chain) + written, parent

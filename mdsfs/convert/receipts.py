@@ -110,6 +110,7 @@ class Receipts:
         self._folder.create(f"{self.path}/{place}.{parent}.{hashed}{ending}", receipt)
         if content:
             self._folder.create(name, content)
+        shard.release()
         return hashed
 
     def read(self, link: Link) -> tuple[Receipt, bytes]:

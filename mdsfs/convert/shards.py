@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import xxhash
 import zstandard
+from numpy.typing import NDArray
 
 from mdsfs.convert import irregular
 from mdsfs.convert.columns import fixed_size
@@ -50,6 +51,8 @@ class FullShard:
     is_regular: bool
     copies: Sequence[Callable[[], None]]
     """They fill in the samples that have extents."""
+    release: Callable[[], None]
+    """Lets another shard have the memory of `raw`."""
 
 
 class Stored(NamedTuple):
@@ -144,6 +147,8 @@ class ShardFiller:
         # pages cost nothing, and numpy asks for huge ones, which fill much faster.
         self._head_room = shard_format.size + header_size(1) + len(shard_format.preamble)
         self._buffer, self._size = np.empty(self._head_room, np.uint8), 0
+        self._spare: list[NDArray[np.uint8]] = []
+        """The buffers of stored shards. New pages would cost more than the copy into them."""
         self._ends: list[Ints] = []
         self._copies: list[Callable[[], None]] = []
         self._count, self._is_regular = 0, True
@@ -183,7 +188,9 @@ class ShardFiller:
 
     def _extend(self, size: int) -> memoryview:
         if not self._count:
-            self._buffer = np.empty(self._head_room + max(self._format.size, size), np.uint8)
+            needed = self._head_room + max(self._format.size, size)
+            spare = self._spare.pop() if self._spare else np.empty(0, np.uint8)
+            self._buffer = spare if len(spare) == needed else np.empty(needed, np.uint8)
         self._size += size
         return self._buffer[self._head_room + self._size - size :][:size].data
 
@@ -204,7 +211,10 @@ class ShardFiller:
             ]
             records[kind] = len(numbers) - len(later)
         counts = Counts(dict(+self._by_span), dict(+Counter(records)))
-        shard = FullShard(raw, self._count, following, counts, self._is_regular, self._copies)
+        release = partial(self._spare.append, self._buffer)
+        shard = FullShard(
+            raw, self._count, following, counts, self._is_regular, self._copies, release
+        )
         self._is_regular, self._copies = True, []
         self._size, self._ends, self._count, self._by_span = 0, [], 0, Counter()
         return shard

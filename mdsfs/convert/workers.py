@@ -1,15 +1,19 @@
-"""The pool of worker processes, each of which serves calls of its `Converter`."""
+"""The pool of worker processes, each of which serves calls of its `Converter`.
+
+This module imports little, so that the first worker can start before the main process has numpy.
+"""
 
 import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from mdsfs.convert.converter import Converter
-from mdsfs.convert.recipe import Recipe
 from mdsfs.errors import MdsfsError
 from mdsfs.runtime.workers import Channel, GoneError, Worker
+
+if TYPE_CHECKING:
+    from mdsfs.convert.recipe import Recipe
 
 Place = Callable[[], str]
 """Names what a call works on, in case its worker dies."""
@@ -18,11 +22,11 @@ Place = Callable[[], str]
 class Workers:
     """A context manager. Any thread may make calls. One call after another has the same worker."""
 
-    def __init__(self, count: int, recipe: Recipe) -> None:
+    def __init__(self, count: int, recipe: "Recipe", first: "ConvertWorker | None") -> None:
         self.count = count
-        self._recipe = recipe
-        self._all: list[_Worker] = []
-        self._idle = LifoQueue[_Worker]()
+        self._recipe, self._first = recipe, first
+        self._all: list[ConvertWorker] = []
+        self._idle = LifoQueue[ConvertWorker]()
         # Calls get their workers in order. Otherwise later calls, whose replies wait to be read,
         # could hold every worker while their caller waits for an earlier one.
         self._in_order = ThreadPoolExecutor(1)
@@ -64,12 +68,13 @@ class Workers:
         return self._replies(taken, first, place)
 
     def _start(self) -> None:
-        self._all.append(worker := _Worker(serve, in_background=False))
+        self._all.append(worker := self._first or ConvertWorker())
+        self._first = None
         worker.send(self._recipe)
         self._idle.put(worker)
 
     def _replies(
-        self, taken: Future["_Worker"], first: Future[tuple[Any, bool]], place: Place
+        self, taken: Future["ConvertWorker"], first: Future[tuple[Any, bool]], place: Place
     ) -> Iterator[Any]:
         reply, is_last = first.result()
         yield reply
@@ -78,7 +83,7 @@ class Workers:
             yield reply
 
     def _exchange(
-        self, worker: "_Worker", place: Place, request: object = None
+        self, worker: "ConvertWorker", place: Place, request: object = None
     ) -> tuple[Any, bool]:
         reply, is_last = worker.failure, True
         try:
@@ -96,7 +101,7 @@ class Workers:
             raise reply
         return reply, is_last
 
-    def _death(self, worker: "_Worker") -> str:
+    def _death(self, worker: "ConvertWorker") -> str:
         if (status := worker.process.wait()) == -signal.SIGKILL:
             return "a worker was killed. If memory ran out, lower --workers"
         end = (
@@ -105,11 +110,16 @@ class Workers:
         return f"a worker {end}" + ", probably in --map" * bool(self._recipe.map)
 
 
-class _Worker(Worker):
+class ConvertWorker(Worker):
     failure: MdsfsError | None = None
+
+    def __init__(self) -> None:
+        super().__init__(serve, in_background=False)
 
 
 def serve(parent: Channel) -> None:
+    from mdsfs.convert.converter import Converter
+
     recipe: Recipe = parent.receive()
     converter: Converter | Exception
     try:

@@ -15,7 +15,7 @@ from mdsfs.options import Options
 
 
 class InlineWorkers(contextlib.AbstractContextManager):
-    def __init__(self, count, recipe):
+    def __init__(self, count, recipe, first):
         self.count, self._recipe, self._lock = count, recipe, threading.Lock()
         self._converter = Converter(recipe, lambda reply: self._replies.append(reply))
 

@@ -52,7 +52,7 @@ def whole_lines(chunks: Iterator[bytes], size: int) -> Iterator[bytes]:
 def block_of_lines(lines: bytes) -> Block:
     # numpy counts several times as fast as `bytes.count`.
     count = np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
-    return Block(int(count), partial(_records, lines))
+    return Block(int(count), partial(_records, lines), is_small=True)
 
 
 def parse(text: bytes) -> object:

@@ -69,6 +69,8 @@ class Block:
     """The MDS encoding of each column, if the input declares them."""
     structs: Collection[tuple[str, ...]] = ()
     """The paths of the dictionaries whose fields are columns, such as `image.bytes`."""
+    is_small: bool = False
+    """Whether all its records may be held at once, and cost little to read a second time."""
     files: Sequence["InputFile"] = ()
     """The local files in which its extents lie."""
     leaving: Callable[[Container[str]], Iterator[Record]] | None = None
