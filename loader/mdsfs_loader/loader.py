@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from mdsfs_loader.advice import advice
 from mdsfs_loader.batches import Batch
 from mdsfs_loader.columns import INDEX
 from mdsfs_loader.direct import DirectReads
@@ -81,7 +82,7 @@ class Loader:
         self._folder = Folder(path)
         self._source = DirectReads(self._folder, self.batch_size)
         self._progress = Progress(Place(0, (0,) * self._folder.lanes), self._schedule)
-        self._has_checked_ranks = False
+        self._checked_world_size = 0
         self._files_in_a_row = 0
 
     @property
@@ -183,7 +184,7 @@ class Loader:
 
     def _iterate(self) -> Iterator[Any]:
         rank = self.rank
-        self._check_ranks()
+        self._check_job()
         iteration = self._progress.begin()
         try:
             if iteration.schedule.is_too_short and not self.stand_ins:
@@ -227,18 +228,20 @@ class Loader:
     def _framework(self) -> Numpy:
         return Torch() if self.framework == "torch" else Numpy()
 
-    def _check_ranks(self) -> None:
-        if self._has_checked_ranks or self.world_size == 1:
+    def _check_job(self) -> None:
+        if self._checked_world_size == self.world_size:
             return
-        check_same_version(self._folder)
-        self._has_checked_ranks = True
-        if self._folder.lanes % self.world_size:
-            warnings.warn(
-                f"{self.world_size} ranks do not divide the {self._folder.lanes} lanes of "
-                f"{self.path}, so several nodes will fetch each shard. Read a plan under "
-                "shuffled/ whose lanes are a multiple of the world size.",
-                stacklevel=3,
+        if self.world_size > 1:
+            check_same_version(self._folder)
+        if self.drop_last and self.num_samples and not len(self):
+            raise ValueError(
+                f"with drop_last=True, {self.path} gives no batch: its {self.num_samples} samples "
+                f"do not fill one step of {self.world_size * self.batch_size}. Use a smaller "
+                "batch_size, or drop_last=False."
             )
+        self._checked_world_size = self.world_size
+        for message in advice(self._folder, self.batch_size, self.world_size):
+            warnings.warn(message, stacklevel=3)
 
     def _schedule(self, given: Sequence[int] | None = None) -> Schedule:
         return Schedule(

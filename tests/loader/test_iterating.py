@@ -63,7 +63,25 @@ def test_each_sample_comes_once_with_one_state_and_equal_steps(data, with_torch,
     path = data / f"shuffled/seed={seed},lanes={lanes}"
     seen, warned = with_torch(run_in_stages, str(path), stages)
     assert sorted(seen) == list(range(SAMPLES))
-    assert all(count == (lanes % world > 0) for world, count in warned)
+    assert all(count == (lanes % world > 0) + (lanes > 11 * world) for world, count in warned)
+
+
+def test_a_plan_that_does_not_suit_the_job_is_pointed_out(data, with_torch):
+    def warned(path, size):
+        import warnings
+
+        from mdsfs_loader import Loader
+
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            next(iter(Loader(path, size)))
+        return " ".join(str(each.message) for each in caught)
+
+    assert "hardly shuffled" in with_torch(warned, str(data / "shuffled/seed=1,lanes=12"), 4)
+    assert not with_torch(warned, str(data / "shuffled/seed=1,lanes=11"), 4)
+    groups = str(data / "shuffled/seed=1,share=1,until=96,group=8")
+    assert "will mix the sources" in with_torch(warned, groups, 16)
+    assert not with_torch(warned, groups, 4)
 
 
 def test_workers_give_the_same_batches_and_state(data, load):
@@ -79,6 +97,7 @@ def test_workers_give_the_same_batches_and_state(data, load):
     [
         (0, {}, "ValueError: batch_size must be at least 1"),
         (2.5, {}, "TypeError"),
+        (102, {"drop_last": True}, "gives no batch: its 101 samples do not fill one step of 102"),
         (70_000, {}, "batches/70000: a batch size is a number from 1 to 65536"),
         (1, {"rank": 2, "world_size": 2}, "ValueError: rank must be below world_size"),
     ],

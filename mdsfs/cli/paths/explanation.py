@@ -32,6 +32,7 @@ def explanation(path: MountPath, job: Job) -> dict[str, Any]:
         "ranks": job.ranks,
         "nodes": job.nodes,
         "batch_size": job.batch_size,
+        "shards": last["num_shards"],
         "lanes": reading.lanes,
         "lanes_per_node": job.lanes_per_node(reading.lanes),
         **(reading.mixing(job) or {"shards_per_batch": None, "shards_per_step": None}),
@@ -92,6 +93,8 @@ def say_explanation(found: Mapping[str, Any]) -> None:
         f"needs a cache of {size_text(found['cache_bytes_per_node'])}. "
         f"This mount's is {size_text(found['cache_budget'])}."
     )
+    if found["lanes"] > found["shards"] * found["ranks"] > 0:
+        say("  The data is hardly shuffled: use fewer lanes than shards.")
     if found["lanes"] % found["ranks"] and found["nodes"] > 1:
         say("  Every node fetches every shard: use a plan whose lanes are a multiple of the ranks.")
 
