@@ -60,7 +60,7 @@ def _parse() -> argparse.Namespace:
     add("--rounds", type=int, choices=range(1, 100), metavar="N", help="default: 5")
     add("--readers", type=int, choices=(1, 2, 8), action="append", help="repeatable; default: all")
     add("--report", action="store_true", help="measure nothing; report the kept results")
-    add("--publish", action="store_true", help="write the page and its chart into docs/")
+    add("--publish", action="store_true", help="write the figures into docs/ and README.md")
     given = parser.parse_args()
     if unknown := set(given.sections) - set(SECTIONS):
         parser.error(f"no section {unknown.pop()!r}; there are {', '.join(SECTIONS)}")

@@ -6,23 +6,9 @@ from pathlib import Path
 
 import matplotlib.figure
 
-from scripts.benchmark.sheet import (
-    LOADED_DOCUMENTS,
-    LOADED_IMAGES,
-    LOADED_ROWS,
-    PLAN_FILES,
-    Row,
-    Sheet,
-    find_rows,
-)
+from scripts.benchmark.sheet import HEADLINES, Row, Sheet, find_rows
 from scripts.benchmark.tables import number
 
-PANELS = (
-    ("loader", LOADED_DOCUMENTS),
-    ("loader", LOADED_ROWS.format(8)),
-    ("loader", LOADED_IMAGES),
-    ("order", PLAN_FILES),
-)
 OURS, PEER, LIMIT = "#1f6fc5", "#8b949e", "#d5d9de"
 
 
@@ -45,7 +31,7 @@ def main(results: Path, chart: Path) -> None:
     matplotlib.rcParams.update({"font.size": 9, "svg.hashsalt": "mdsfs"})
     figure = matplotlib.figure.Figure(figsize=(11, 5.2), layout="constrained")
     figure.suptitle("One rank on a warm cache. Bars are medians, lines the spread.")
-    for part, (section, table) in zip(figure.subfigures(2, 2).flat, PANELS, strict=True):
+    for part, (section, table) in zip(figure.subfigures(2, 2).flat, HEADLINES, strict=True):
         part.suptitle(table, fontweight="bold")
         axes = part.subplots()
         axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -3,10 +3,11 @@
 import itertools
 import statistics
 
-from scripts.benchmark.sheet import Row, Sheet
+from scripts.benchmark.sheet import HEADLINES, Row, Sheet
 from scripts.benchmark.tables import markdown, number
 
 _READERS = (1, 2, 8)
+_HEAD = ["Section", "Work", "mdsfs", "Fastest peer", "1 reader", "2 readers", "8 readers"]
 
 
 def _pairs(rows: list[Row]) -> dict[int, tuple[Row, Row]]:
@@ -29,6 +30,20 @@ def _ratio(ours: Row, peer: Row) -> str:
 
 
 def table(sheets: list[Sheet]) -> str:
+    return markdown(_HEAD, _lines(sheets))
+
+
+def headlines(sheets: list[Sheet]) -> str:
+    """For the README."""
+    lines = [line for line in _lines(sheets) if (line[0].strip("`"), line[1]) in HEADLINES]
+    return markdown(_HEAD[1:-1], [[*line[1:4], *map(_median, line[4:-1])] for line in lines])
+
+
+def _median(ratio: str) -> str:
+    return ratio.partition(" (")[0]
+
+
+def _lines(sheets: list[Sheet]) -> list[list[str]]:
     lines = []
     for sheet in sheets:
         for title in dict.fromkeys(row.table for row in sheet.rows):
@@ -40,5 +55,4 @@ def table(sheets: list[Sheet]) -> str:
             peers = dict.fromkeys(peer.name.partition(",")[0] for _, peer in pairs.values())
             ratios = [_ratio(*pairs[n]) if n in pairs else "" for n in _READERS]
             lines.append([f"`{sheet.section}`", title, speed, " or ".join(peers), *ratios])
-    head = ["Section", "Work", "mdsfs", "Fastest peer", "1 reader", "2 readers", "8 readers"]
-    return markdown(head, lines)
+    return lines

@@ -11,6 +11,7 @@ from tests.rig.environment import ROOT
 from tests.rig.peers import PEERS_PYTHON
 
 PAGE = ROOT / "docs" / "performance.md"
+README = ROOT / "README.md"
 _BLOCK = re.compile(r"(<!-- bench: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _BUSY_CORES = 0.3
 
@@ -51,6 +52,10 @@ def _report(sheets: list[Sheet], conditions: str) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def _filled(page: Path, blocks: dict[str, str]) -> str:
+    return _BLOCK.sub(lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}", page.read_text())
+
+
 def write(sheets: list[Sheet], sections, results: Path, folder: Path) -> str:
     """Write the page and its chart into `folder`, and say so."""
     if not sheets:
@@ -59,6 +64,8 @@ def write(sheets: list[Sheet], sections, results: Path, folder: Path) -> str:
     report = results / "report.md"
     report.write_text(_report(sheets, blocks["conditions"]))
     page, chart = folder / PAGE.name, folder / "performance.svg"
-    page.write_text(_BLOCK.sub(lambda m: f"{m[1]}{blocks[m[2]]}\n{m[3]}", PAGE.read_text()))
+    page.write_text(_filled(PAGE, blocks))
+    if page == PAGE:
+        README.write_text(_filled(README, {"headline": comparison.headlines(sheets)}))
     time_command([PEERS_PYTHON, "-m", "scripts.benchmark.chart", results, chart])
     return f"Wrote {page}, {chart} and {report}"

@@ -16,6 +16,12 @@ WARM_EPOCH = "Batch files, warm disk cache"
 COLD_EPOCH = "Batch files, cold store"
 PLAN_FILES = "Files in a plan's order, warm disk cache"
 OUR_LOADER = "mdsfs loader"
+HEADLINES = (
+    ("loader", LOADED_DOCUMENTS),
+    ("loader", LOADED_ROWS.format(8)),
+    ("loader", LOADED_IMAGES),
+    ("order", PLAN_FILES),
+)
 
 _RELATIONS = {
     "≥": operator.ge,
