@@ -1,6 +1,6 @@
 """The receipts of an unfinished conversion, by which any run on any machine can go on with it.
 
-This is a stored format: docs/convert.md describes it.
+This is a stored format: docs/formats.md describes it.
 
     SECTION.NUMBER.PARENT.HASH[.last|.empty]     a frame of `Receipt`, then the shard's scan record
     SECTION.NUMBER.VERSION[.last|.empty]         the same in version 1
