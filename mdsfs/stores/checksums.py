@@ -11,7 +11,6 @@ from typing import Protocol
 
 from mdsfs.errors import DamagedError
 
-_CRC_MODELS = {"crc32": "CRC32", "crc32c": "CRC32C", "crc64nvme": "CRC64-NVME"}
 _DIGEST_BYTES = {"crc32": 4, "crc32c": 4, "crc64nvme": 8, "sha256": 32, "sha1": 20, "md5": 16}
 """The fastest come first."""
 _USUAL_PART_MIB = (8, 16, 5, 50, 64, 100, 15, 10, 32, 128)
@@ -121,7 +120,7 @@ class _Running(Protocol):
 
 
 def _start(algorithm: str) -> _Running:
-    if algorithm in _CRC_MODELS:
+    if algorithm.startswith("crc"):
         return _Crc(algorithm)
     return hashlib.new(algorithm, usedforsecurity=False)
 
@@ -129,13 +128,16 @@ def _start(algorithm: str) -> _Running:
 class _Crc:
     def __init__(self, algorithm: str) -> None:
         import anycrc  # type: ignore[import-untyped]
+        from fastcrc import crc32
 
-        self._model = anycrc.Model(_CRC_MODELS[algorithm])
+        # fastcrc is four times as fast and holds no GIL, but it has no CRC64-NVME.
+        fast = {"crc32": crc32.iso_hdlc, "crc32c": crc32.iscsi}
+        self._extend = fast.get(algorithm) or anycrc.Model("CRC64-NVME").calc
         self._size = _DIGEST_BYTES[algorithm]
         self._value = 0
 
     def update(self, data: bytes) -> None:
-        self._value = self._model.calc(data, self._value)
+        self._value = self._extend(data, self._value)
 
     def digest(self) -> bytes:
         return self._value.to_bytes(self._size, "big")
