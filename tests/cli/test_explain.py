@@ -137,6 +137,16 @@ def test_the_manuals_example_runs(mounted, mdsfs):
     assert "7,000" in said and "A node reads 32 of 64 lanes" in said
 
 
+@pytest.mark.parametrize(
+    ("long", "fate"), [("cut", "cut into several rows"), ("drop", "480 tokens left out")]
+)
+def test_documents_that_are_longer_than_a_row_are_counted(mounted, mdsfs, long, fate):
+    said = mdsfs(
+        "explain", mounted / f"packed/length=6,fit=best,long={long}/shuffled/seed=1"
+    ).stdout
+    assert f"Longer than a row: 60 documents ({fate})." in said
+
+
 def test_a_path_outside_a_mount_is_refused(mdsfs, folders):
     done = mdsfs("explain", folders[0], check=False)
     assert done.returncode == 1 and "is not in an mdsfs mount" in done.stderr

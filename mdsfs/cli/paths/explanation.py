@@ -17,7 +17,7 @@ _RANGES = ("slice", "range")
 
 def explanation(path: MountPath, job: Job) -> dict[str, Any]:
     reading, last = Reading(path), path.steps[-1].description
-    urls = _urls(path.top.description)
+    urls, packed = _urls(path.top.description), path.last("packed").description
     return {
         "mount": str(path.top.folder),
         "mount_samples": path.top.description["num_samples"],
@@ -26,6 +26,8 @@ def explanation(path: MountPath, job: Job) -> dict[str, Any]:
             for step in path.steps[1:]
         ],
         "tokenizer": path.last("select").description["tokenizer"],
+        "long_documents": packed.get("num_long_documents"),
+        "dropped_tokens": packed.get("num_dropped_tokens"),
         "new_order_each_epoch": last.get("epoch_path") is not None,
         "sources": [each | {"urls": urls[each["source"]]} for each in reading.sources()],
         "phases": reading.phases(),
@@ -77,6 +79,10 @@ def say_explanation(found: Mapping[str, Any]) -> None:
         ends = [f"{key} {facts[key]}" for key in ("bos", "eos") if facts[key] is not None]
         stored = f", and each document is stored with the {' and '.join(ends)}" * bool(ends)
         say(f"The tokenizer is {facts['name']}{stored}.")
+    if long := found["long_documents"]:
+        lost = found["dropped_tokens"]
+        fate = f"{counted(lost, 'token')} left out" if lost else "cut into several rows"
+        say(f"Longer than a row: {counted(long, 'document')} ({fate}).")
     if found["new_order_each_epoch"]:
         say("The plan's name has no epoch, so each iteration of a Loader has a new order.")
     _say_sources(found, noun)
