@@ -10,6 +10,10 @@ from mdsfs.formats.encodings.optional import NULL
 from mdsfs.formats.joining import Check, Part, Rows, overlaps
 
 _MAX_KEPT_BYTES = 256
+_FOR_PATHS = (
+    ". With --files, add --order name, and sort the other's paths as `LC_ALL=C sort` does, which "
+    "puts 10.jpg before 2.jpg"
+)
 
 
 class JoinKey:
@@ -29,7 +33,8 @@ class JoinKey:
                 raise DatasetError(
                     f"--join-on: sample {samples[found[0]]} has {found[1]:.100} in "
                     f"{self.name!r}, but {found[2]:.100} in {self._url!r}. "
-                    "Both datasets need the same samples in the same order"
+                    "It only compares, and never reorders: both datasets need the same samples in "
+                    f"the same order{_FOR_PATHS * (self.name == 'path')}"
                 )
 
         return check

@@ -43,7 +43,7 @@ TOO_LARGE = (
     "a joined shard would be over the limit of 4 GiB. Swap the two datasets, so that the one with "
     "the larger samples comes first"
 )
-_BLOCK_BYTES = 2 << 20
+_BLOCK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,9 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
+
+    def first(self, count: int) -> "Rows":
+        return replace(self, bounds=self.bounds[: count + 1])
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -168,6 +171,18 @@ def _entries(read: Read, shard: ShardEntry) -> tuple[ShardEntry, ShardEntry]:
     return replace(shard, raw_size=size), replace(shard, raw_size=shard.raw_size - size)
 
 
+def stream_shard(entry: ShardEntry, size: int, chunks: Iterator[bytes]) -> Iterator[bytes | Rows]:
+    """Yields a raw shard's head, and then its samples in blocks as they arrive."""
+    stream = ByteStream(_hashed(chunks, Digests(entry.raw_hashes)))
+    header = stream.take(header_size(entry.samples))
+    offsets = entry.schema.offsets(reader_of(header), replace(entry, raw_size=size))
+    yield header + stream.take(int(offsets[0]) - len(header))
+    for span in _blocks(offsets.astype(np.int64)):
+        bounds = offsets[span.start : span.stop + 1] - offsets[span.start]
+        yield Rows.of(entry.schema, stream.take(int(bounds[-1])), bounds)
+    deque(stream.rest(), 0)  # The hashes are compared only past the last chunk.
+
+
 def join_shard(
     entry: ShardEntry, incoming: Incoming, others: Sequence[Part], checks: Sequence[Check]
 ) -> Unpacked:
@@ -183,23 +198,18 @@ def join_shard(
         raise DatasetError(TOO_LARGE)
 
     def own() -> Iterator[bytes]:
-        stream = ByteStream(_hashed(chunks, Digests(entry.raw_hashes)))
-        yield (header := stream.take(header_size(entry.samples)))
-        offsets = entry.schema.offsets(reader_of(header), replace(entry, raw_size=size))
-        yield stream.take(int(offsets[0]) - len(header))
-        for span in _blocks(offsets.astype(np.int64)):
-            bounds = offsets[span.start : span.stop + 1] - offsets[span.start]
-            yield (content := stream.take(int(bounds[-1])))
-            if checks:
-                rows = Rows.of(entry.schema, content, bounds)
-                sound[span] &= rows.layout[1]
+        start, blocks = 0, stream_shard(entry, size, chunks)
+        for block in blocks:
+            if isinstance(block, Rows) and checks:
+                sound[start : start + len(block)] &= block.layout[1]
                 try:
                     for check in checks:
-                        check(rows, span.start)
+                        check(block, start)
                 except DatasetError:
-                    deque(stream.rest(), 0)  # If the shard is damaged, that is the true cause.
+                    deque(blocks, 0)  # If the shard is damaged, that is the true cause.
                     raise
-        deque(stream.rest(), 0)  # The hashes are compared only past the last chunk.
+                start += len(block)
+            yield block.content if isinstance(block, Rows) else block
 
     def body() -> Iterator[bytes]:
         for span in _blocks(bounds_of(lengths)) if len(added) else ():

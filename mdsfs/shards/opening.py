@@ -12,6 +12,7 @@ from mdsfs.cache.decrypted import DecryptedNote, remove_decrypted
 from mdsfs.cache.folder import CacheFolder
 from mdsfs.cache.saved_sources import SavedSource, save_source
 from mdsfs.cache.space import smallest_budget
+from mdsfs.dataset import join_start
 from mdsfs.dataset.joined import Dataset
 from mdsfs.options import Options
 from mdsfs.runtime.journal import Journal
@@ -48,6 +49,9 @@ async def open_dataset(
         restored = None if journal is None else restore_dataset(journal, sources, options)
         if restored is None:
             dataset, saved = await read_sources(sources, options, counters)
+            if options.join_on is not None:
+                with trio.move_on_after(join_start.SECONDS):
+                    await in_thread(partial(join_start.check_start, dataset, options.join_on))
             moments = [source.not_after for source in dataset.all_sources()]
             times = iter(pin_times(dataset.fingerprint, moments))
             for each in dataset, *dataset.joins:

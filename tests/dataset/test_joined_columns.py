@@ -59,7 +59,7 @@ def test_shards_need_not_line_up_and_later_columns_replace_earlier_ones(tmp_path
     store = faulty(data)
     joins = f"--join={store.url}/other/*", f"--join={tmp_path}/last.parquet"
     served = mount(store / "a", data / "b", *joins, join_on="id")
-    assert not store.gets()
+    assert len(store.gets()) == 2
     truth = [first_row(n) | other_row(n) | {"score": f"s{n}"} for n in range(COUNT)]
     assert rows_of(served, 8) == truth[:8]
     served.kill_daemon()
@@ -139,7 +139,7 @@ def test_the_cache_and_scans_keep_joins_apart(tmp_path, mount, mdsfs, faulty):
         store.clock_ahead += 2
         store.requests.clear()
         mdsfs("scan", store / "a", **options)
-        assert len(store.gets("b/*.mds")) == 1
+        assert len(store.gets("b/*.mds")) == 2
         with mount(store / "a", offline=True, **options) as served:
             assert served.sample("caption", 59, "txt").stat().st_size == 59 * len(text)
             assert [row["caption"] for row in rows_of(served)] == [r["caption"] for r in rows]
@@ -211,8 +211,8 @@ def test_refusals(count, columns, key, cause, tmp_path):
 
 @pytest.mark.parametrize(
     ("key_of", "per_shard"),
-    [(lambda n: 0, 20), (lambda n: n // 10, 1), (lambda n: n % 20, 20), (lambda n: min(n, 58), 20)],
-    ids=["constant", "label", "row in its shard", "one repeat"],
+    [(lambda n: max(n // 10 * 10, n % 10), 1), (lambda n: n % 20, 20), (lambda n: min(n, 58), 20)],
+    ids=["label", "row in its shard", "one repeat"],
 )
 def test_a_key_must_tell_samples_apart(key_of, per_shard, tmp_path, mount):
     rows = [{"id": key_of(n), "n": n} for n in range(COUNT)]
@@ -222,6 +222,31 @@ def test_a_key_must_tell_samples_apart(key_of, per_shard, tmp_path, mount):
     with pytest.raises(OSError, match="Input/output"):
         rows_of(served)
     assert "have one value in 'id', so it cannot show" in served.log
+
+
+def test_a_mistake_in_the_first_samples_fails_the_mount(tmp_path, mount):
+    paths = [f"{n}.jpg" for n in range(12)]
+    (tmp_path / "photos").mkdir()
+    for path in paths:
+        (tmp_path / "photos" / path).write_text(path)
+
+    def table(name, paths):
+        columns = {"path": paths, "data": [b""] * 12, "caption": [p.upper() for p in paths]}
+        pq.write_table(pa.table(columns), tmp_path / f"{name}.parquet")
+        return {"files": True, "join": tmp_path / f"{name}.parquet", "join_on": "path"}
+
+    for options, cause in [
+        (table("sorted", sorted(paths)), "never reorders: .* add --order name"),
+        (table("natural", paths) | {"order": "name"}, 'sample 2 has "10.jpg" .* but "2.jpg"'),
+        (
+            table("natural", paths) | {"join_on": "data"},
+            "0 and 11 have one value in 'data'",
+        ),
+    ]:
+        with pytest.raises(AssertionError, match=cause):
+            mount(tmp_path / "photos", **options)
+    served = mount(tmp_path / "photos", order="name", **table("sorted", sorted(paths)))
+    assert [row["caption"] for row in rows_of(served, 12)] == sorted(map(str.upper, paths))
 
 
 def test_a_key_may_repeat_where_the_joined_values_do(tmp_path, mount):
