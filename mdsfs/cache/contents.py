@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mdsfs.cache.decrypted import remove_decrypted
-from mdsfs.cache.files import FORMAT_FOLDER, SHARD_FILE, open_private
+from mdsfs.cache.files import SHARD_FILE, open_private
 from mdsfs.cache.folder import SAVED_SOURCES, CacheFolder
 from mdsfs.cache.saved_sources import read_saved_source
 from mdsfs.cache.space import on_disk
 from mdsfs.errors import CacheError
+from mdsfs.runtime.default_folders import FORMAT_FOLDER
 from mdsfs.watch.counters import Counters
 
 

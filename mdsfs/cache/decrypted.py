@@ -14,12 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from mdsfs.cache.files import (
-    FORMAT_FOLDER,
     AutoClosingFile,
     open_private,
     remove_with_derived,
     try_lock,
 )
+from mdsfs.runtime.default_folders import FORMAT_FOLDER
 from mdsfs.runtime.journal import Journal
 
 _FOLDER = "decrypted"

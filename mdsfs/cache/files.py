@@ -8,7 +8,6 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-FORMAT_FOLDER = "v1"
 SHARD_FILE = re.compile(r"([0-9a-f]{32})-(\d{6})(|-[0-9a-f]{16})\.(?:shard|part)")
 PARQUET_PREFIX = b"parq".hex()
 """Starts the part of a Parquet file's name that in a shard's name is its source's version."""

@@ -30,12 +30,13 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from mdsfs.cache.files import FORMAT_FOLDER, SHARD_FILE, AutoClosingFile, open_private, try_lock
+from mdsfs.cache.files import SHARD_FILE, AutoClosingFile, open_private, try_lock
 from mdsfs.cache.ledger import Ledger
 from mdsfs.cache.placement import create_folders, reserve_of
 from mdsfs.cache.space import on_disk
 from mdsfs.dataset.joined import Dataset
 from mdsfs.errors import CacheError, DiskFullError, MdsfsError, TryAgainError
+from mdsfs.runtime.default_folders import FORMAT_FOLDER
 from mdsfs.watch.counters import Counters
 
 log = logging.getLogger(__name__)

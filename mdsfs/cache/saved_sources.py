@@ -14,11 +14,12 @@ from pathlib import Path
 import msgspec
 import zstandard
 
-from mdsfs.cache.files import FORMAT_FOLDER, open_private
+from mdsfs.cache.files import open_private
 from mdsfs.cache.folder import CacheFolder
 from mdsfs.cache.space import on_disk
 from mdsfs.errors import CacheError
 from mdsfs.formats.index import MAX_INDEX_BYTES
+from mdsfs.runtime.default_folders import FORMAT_FOLDER
 
 log = logging.getLogger(__name__)
 

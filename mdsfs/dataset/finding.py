@@ -10,13 +10,15 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mdsfs.errors import DeniedError, MissingError, UsageError
+from mdsfs.mounting.table import FSTYPE, mount_table
 from mdsfs.options import Options
+from mdsfs.runtime.default_folders import FORMAT_FOLDER
 from mdsfs.stores.base import BaseStore, Listing
 from mdsfs.stores.file_names import refuse_mixed_splits
 from mdsfs.stores.local import LocalStore
@@ -167,11 +169,22 @@ class Finder:
         if part == "**" and rest:
             following, rest = [_Folder(store, path, rest)], list(pattern)
         for name in self._matching(listing.folders, part, path):
-            following.append(_Folder(store.below(name), f"{path}{name}/", rest))
+            below = store.below(name)
+            if (rest and part != "**") or not self._is_our_own(below):
+                following.append(_Folder(below, f"{path}{name}/", rest))
         names = [] if rest else self._matching(listing.files, part, path)
         infos = self._describe(stats, store, names, listing)
         pairs = zip(names, infos, strict=True)
         return following, [Found(path + name, store, name, info) for name, info in pairs]
+
+    def _is_our_own(self, store: BaseStore) -> bool:
+        """A mount or the cache may lie among the data. It must not become more samples."""
+        return store.location.scheme == "file" and os.path.realpath(store.url) in self._own_folders
+
+    @cached_property
+    def _own_folders(self) -> set[str]:
+        mounts = {str(mount.path) for mount in mount_table() if mount.fstype == FSTYPE}
+        return mounts | {os.path.realpath(self._options.cache_dir / FORMAT_FOLDER)}
 
     def _matching(self, names: Collection[str], part: str, path: str) -> list[str]:
         matching = names if part == "*" else fnmatch.filter(names, part)

@@ -26,7 +26,7 @@ def explain_missing_index(
     parent, _, last = store.url.rpartition("/")
     if last.lower().endswith(".json"):
         return MissingError(f"{cause}. If that is an index, give {parent} and --index-name {last}.")
-    if is_json_lines(last):
+    if is_json_lines(last) or last.lower().endswith((".csv", ".tsv")):
         return MissingError(how_to_convert(store.url))
     index = store.local_path(index_name)
     if index and (mount := mount_on(index.parent.resolve())) and mount.fstype == FSTYPE:
@@ -69,7 +69,7 @@ def explain_missing_index(
 
 def how_to_convert(url: str) -> str:
     return (
-        "JSON Lines cannot be mounted as they are: make a dataset of them with "
+        "JSON Lines and CSV cannot be mounted as they are: make a dataset of them with "
         f"`mdsfs convert {shlex.quote(url)} OUTPUT`, and mount that."
     )
 

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from platformdirs import user_cache_path, user_log_path
 
+FORMAT_FOLDER = "v1"
+"""All that a cache folder holds is in this folder."""
+
 
 def default_cache_dir() -> Path:
     """The first usual place that we may write to. If there is none, the cache will say so."""

@@ -177,6 +177,17 @@ def test_the_version_depends_on_the_listing_alone(tmp_path):
     assert trio.run(has_newer_version, [str(tmp_path / "data")], second, options)
 
 
+def test_a_mount_and_a_cache_among_the_files_are_no_samples(tmp_path, mount):
+    files, cache = write_files(tmp_path / "data", 3), tmp_path / "data/cache"
+    served = mount(tmp_path / "data", files=True, cache_dir=cache)
+    assert dict(samples_of(served)) == files
+    (tmp_path / "data/mounted").symlink_to(served.path)
+    again = opened(tmp_path / "data", cache_dir=cache)
+    assert again.fingerprint == served.describe()["fingerprint"]
+    assert opened(tmp_path / "data/**/*.bin", cache_dir=cache).num_samples == 3
+    assert opened(served / "samples/data").num_samples == 3
+
+
 def test_any_span_of_a_shard_is_that_span_of_the_whole(tmp_path):
     write_files(tmp_path / "data", 9)
     (tmp_path / "data" / os.fsdecode(b"\xff\xfe.bin")).write_bytes(b"latin")
