@@ -51,7 +51,7 @@ class Pipeline:
         """Returns the number of shards that were written."""
         # One thread can decompress for about four workers, and a second hides a section's end.
         at_once = min(max(self._workers.count // 4, 2), 8, len(work) or 1)
-        writers = min(max(self._workers.count // at_once, 2), _MAX_WRITERS)
+        writers = min(max(self._workers.count // at_once, 1), _MAX_WRITERS)
         with ThreadPoolExecutor(at_once) as threads:
             try:
                 written = sum(threads.map(partial(self._convert, advance, writers), work))

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import sys
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -87,3 +88,16 @@ def test_workers_download_whole_files_and_repeat_a_damaged_one(tmp_path, faulty,
     store.inject("flip", "all/3*")
     mdsfs("convert", store / "all", out, files=True, order="name")
     assert [row["data"] for row in read(out)] == DATA[:5]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="obstore needs Python 3.11")
+def test_most_small_files_skip_boto3(tmp_path, convert, faulty, out, monkeypatch):
+    for n, data in enumerate(DATA):
+        write(tmp_path / f"in/all/{n:03d}", data)
+    store, slow, get = faulty(tmp_path / "in"), [], S3Store._get
+    monkeypatch.setattr(S3Store, "_get", lambda *given: slow.append(given) or get(*given))
+    store.inject("flip", "all/099")
+    options = Options(endpoint_url=store.endpoint, max_downloads=4)
+    convert(f"{store.url}/all", out, whole_files=True, order="name", options=options)
+    assert [row["data"] for row in read(out)] == DATA
+    assert len(slow) < 10

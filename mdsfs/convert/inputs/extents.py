@@ -52,6 +52,12 @@ def read_extents(files: Sequence[InputFile], extents: Ints, target: memoryview) 
         _read_into(files[numbers[first]], span, views)
 
 
+def read_whole(file: InputFile) -> bytes:
+    """As `file.read`, in a fraction of the time if the file is small."""
+    _read_into(file, range(file.size), [view := memoryview(bytearray(file.size))])
+    return bytes(view)
+
+
 def _read_into(file: InputFile, span: range, views: Sequence[memoryview]) -> None:
     with suppress(OSError):
         fd = os.open(f"{file.store.url}/{file.name}", os.O_RDONLY | os.O_NONBLOCK)

@@ -46,7 +46,8 @@ def find_inputs(
         for source in _inputs_of(locate(text), output, options, kinds):
             repeated = {m.identity for m in source.members if m.identity in seen}
             for member in source.members:
-                first = seen.setdefault(member.identity, member)
+                if (first := seen.setdefault(member.identity, member)) is member:
+                    continue
                 if isinstance(source, Mounted):
                     if first.version != member.version:
                         raise UsageError(

@@ -73,7 +73,7 @@ class Mounted:
             self.origin: tuple[str, ...] | None = None
             """As `Facts.made_from`, if this is the top of the mount."""
             if (folder / "status.json").exists():
-                content = facts["content_fingerprints"]
+                content = facts.get("content_fingerprints", [None])  # A mount of 0.3.0 has none.
                 self.origin = facts["fingerprint"], ",".join(content) if all(content) else ""
             unshuffled, above = facts, folder.resolve()
             while unshuffled.get("plan"):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate
 
-from mdsfs.convert.inputs.extents import MIN_BYTES, Extent
+from mdsfs.convert.inputs.extents import MIN_BYTES, Extent, read_whole
 from mdsfs.convert.inputs.model import Advance, Block, Member, Reading, Record, digest
 from mdsfs.convert.inputs.stored_file import InputFile
 from mdsfs.errors import DatasetError
@@ -55,12 +55,29 @@ class WholeFiles:
 
 def _downloaded(files: Sequence[InputFile]) -> Iterator[Record]:
     """Runs in a worker, so that reading grows with the cores."""
-    with ThreadPoolExecutor(files[0].access.at_once) as downloads:
-        for file, data in zip(files, downloads.map(InputFile.read, files), strict=True):
-            yield {"path": file.path, "data": data}
+    import asyncio  # It takes 30 ms, which local files need not wait for.
+
+    at_once, quick = files[0].access.at_once, {s: s.quick_get() for s in {f.store for f in files}}
+
+    async def read(file: InputFile, turns: asyncio.Semaphore) -> bytes:
+        async with turns:
+            data = await get(file.name, file.info.tag) if (get := quick[file.store]) else None
+            if data and len(data) == file.size:
+                return data
+            return await asyncio.wrap_future(threads.submit(file.read))
+
+    async def read_all() -> list[bytes]:
+        turns = asyncio.Semaphore(at_once)
+        return await asyncio.gather(*(read(file, turns) for file in files))
+
+    with ThreadPoolExecutor(at_once) as threads:
+        contents = asyncio.run(read_all())
+    for file, data in zip(files, contents, strict=True):
+        yield {"path": file.path, "data": data}
 
 
 def _local_records(files: Sequence[InputFile], left: Container[str] = ()) -> Iterator[Record]:
     for number, file in enumerate(files):
         is_left = "data" in left and file.size >= MIN_BYTES
-        yield {"path": file.path, "data": Extent(number, 0, file.size) if is_left else file.read()}
+        data = Extent(number, 0, file.size) if is_left else read_whole(file)
+        yield {"path": file.path, "data": data}

@@ -1,23 +1,19 @@
-"""`mdsfs convert` with no compression, on inputs that need little parsing, against `cp`."""
+"""`mdsfs convert` on inputs that need little parsing: against `cp`, and against one core."""
 
 import io
-import json
 import os
 import struct
 import tarfile
 from functools import partial
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, Popen
 
 import numpy as np
 
 from scripts.benchmark.bench import page_in
 from scripts.benchmark.datasets import jpegs, kept
-from scripts.benchmark.runs import WrongData, time_command
+from scripts.benchmark.runs import time_command
 from scripts.benchmark.sections.convert import ours
 from scripts.benchmark.sheet import speed_ratios
-from tests.rig.command import MDSFS, arguments
-from tests.rig.environment import environment_with
 
 TARS = 4
 DOCUMENTS_PER_IMAGE = 55
@@ -67,22 +63,18 @@ def _copy(bench, source: Path, count: int, then: str):
         return time_command(["sh", "-ec", script, source, folder], count)[0]
 
 
-def _main_share(bench, source: Path, count: int) -> float:
-    with bench.folder() as folder:
-        words = arguments(
-            "convert", source, folder / "out", files=True, compression="none", json=True
-        )
-        with Popen(
-            [MDSFS, *words], stdout=PIPE, stderr=DEVNULL, env=environment_with(None)
-        ) as command:
-            printed = command.stdout.read()
-            # Until it is reaped, a process that has ended shows its own times and its children's.
-            os.waitid(os.P_PID, command.pid, os.WEXITED | os.WNOWAIT)
-            fields = Path(f"/proc/{command.pid}/stat").read_text().rpartition(")")[2].split()
-    if json.loads(printed)["num_samples"] != count:
-        raise WrongData(printed)
-    times = list(map(int, fields[11:15]))
-    return 100 * sum(times[:2]) / sum(times)
+def _copies(bench, source: Path, count: int):
+    """The first copy is not counted: a virtual machine is slow to hand out memory that lay free."""
+    return [_copy(bench, source, count, then) for then in ("", "", 'sync "$1"/copy/*')][1:]
+
+
+def _files_on(cores: set[int], bench, source: Path, count: int):
+    usual = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        return ours(bench, source, count, files=True)
+    finally:
+        os.sched_setaffinity(0, usual)
 
 
 def measure(bench, sheet):
@@ -95,15 +87,21 @@ def measure(bench, sheet):
         runs = bench.alternate(
             {
                 "mdsfs convert": partial(ours, bench, source, count, compression="none"),
-                "limit: cp": partial(_copy, bench, source, count, ""),
-                "limit: cp, then sync": partial(_copy, bench, source, count, 'sync "$1"/copy/*'),
+                ("limit: cp", "limit: cp, then sync"): partial(_copies, bench, source, count),
             }
         )
         sheet.table(title, "samples", runs)
         mdsfs, copy, synced = runs.values()
         sheet.figure(f"{title}, against `cp`", speed_ratios(mdsfs, copy), "×", "≥", 0.5)
         sheet.figure("The same against `cp` and `sync`", speed_ratios(mdsfs, synced), "×")
-    # The main process's share limits how far more cores can help.
+    # With the default compression, since without it the disk sets the pace.
     page_in(source := class_folders(bench.data, images))
-    share = _main_share(bench, source, images)
-    sheet.figure("`convert --files`, the main process's share of the CPU time", [share], "%")
+    cores, half = os.sched_getaffinity(0), (bench, source / "*[02468]", images // 2)
+    runs = bench.alternate(
+        {
+            "mdsfs convert": partial(_files_on, cores, *half),
+            "the same on one core": partial(_files_on, {min(cores)}, *half),
+        }
+    )
+    sheet.table("Converting a folder with `--files`", "samples", runs)
+    sheet.figure("`convert --files`, on all cores against one", speed_ratios(*runs.values()), "×")
