@@ -8,6 +8,7 @@ from typing import IO
 
 import xxhash
 
+from mdsfs.convert.booleans import Held, absent_in, plainly_absent
 from mdsfs.convert.inputs.model import Input
 from mdsfs.convert.irregular import common_type
 from mdsfs.convert.output_folder import OutputFolder
@@ -32,13 +33,13 @@ def gather(
     """Writes `scan`, and also returns a hash of it."""
     samples = {source: 0 for section in sections for source, _ in section.spans}
     records, is_counted = Counter[str](), True
-    shards: list[tuple[Entry, dict[str, str], int]] = []
+    shards: list[tuple[Entry, dict[str, str], Held, int]] = []
     found: dict[str, set[str]] = defaultdict(set)
     with tempfile.TemporaryFile() as scratch:
         for section, receipt, record in _read_all(chains, receipts, folder.at_once):
             if receipt.entry:
                 own = receipt.types or encodings_of(receipt.entry)
-                shards.append((receipt.entry, own, scratch.write(record)))
+                shards.append((receipt.entry, own, receipt.held, scratch.write(record)))
                 for name, encoding in own.items():
                     found[name].add(encoding)
             if not receipt.counts:
@@ -54,18 +55,19 @@ def gather(
         scan.write(beside_index.opening(schema_of(types)))
         scratch.seek(0)
         hashed = xxhash.xxh3_64()
-        for entry, own, size in shards:
+        absent = absent_in([(own, held) for _, own, held, _ in shards])
+        for (entry, own, held, size), names in zip(shards, absent, strict=True):
             record = scratch.read(size)
-            if not _measures_alike(entry, own, types):
-                record = scan_record(raw_shard(entry, folder), entry, types)
+            if names != plainly_absent(held) or not _measures_alike(entry, own, types):
+                record = scan_record(raw_shard(entry, folder), entry, types, names)
             scan.write(record)
             hashed.update(record)
-    entries = [entry for entry, _, _ in shards]
+    entries = [entry for entry, *_ in shards]
     origins = (
         _origins(samples) if is_counted else [Origin(None, sum(e["samples"] for e in entries))]
     )
     counted = dict(records) if is_counted else {}
-    return Addition(entries, types, origins, counted, None, None), hashed.hexdigest()
+    return Addition(entries, types, absent, origins, counted, None, None), hashed.hexdigest()
 
 
 def _origins(samples: Mapping[Input, int]) -> list[Origin]:

@@ -66,6 +66,8 @@ class Addition:
 
     shards: Sequence[Entry]
     types: Mapping[str, str]
+    absent_booleans: Sequence[set[str]]
+    """For each shard, the columns that have some."""
     origins: Sequence[Origin]
     records: dict[str, int]
     tokenizer: TokenizerFacts | None
@@ -135,10 +137,15 @@ class Published:
             earlier = (Origin(None, total),)
         stored = {item for shard in added.shards for item in encodings_of(shard).items()}
         differing = {name: added.types[name] for name, e in stored if e != added.types[name]}
+        absent = {name: list(shards) for name, shards in self.about.absent_booleans.items()}
+        for number, names in enumerate(added.absent_booleans, len(self.shards)):
+            for name in names:
+                absent.setdefault(name, []).append(number)
         about = About(
             revision=1 if self.content is None else self.about.revision + 1,
             tokenizer=self.about.tokenizer if self.shards else added.tokenizer,
             columns=self.about.columns | differing,
+            absent_booleans=absent,
             made_from=None if self.shards else added.made_from,
             inputs=(*earlier, *added.origins),
             scans=tuple(dict.fromkeys([*self.about.scans, *scans])),

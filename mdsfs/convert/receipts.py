@@ -19,6 +19,7 @@ from typing import Any
 
 import msgspec
 
+from mdsfs.convert.booleans import Held
 from mdsfs.convert.inputs.model import digest
 from mdsfs.convert.output_folder import NOTES, OutputFolder
 from mdsfs.convert.shards import Counts, FullShard, Position, ShardFormat
@@ -39,6 +40,7 @@ class Receipt(msgspec.Struct, frozen=True):
     """Version 1 has none."""
     types: dict[str, str] = {}
     """The true encoding of each column, where the entry does not give it."""
+    held: Held = {}
 
 
 @dataclass(frozen=True)
@@ -96,8 +98,9 @@ class Receipts:
         place = f"{section:05d}.{number:05d}"
         content, entry, record, ending = None, None, b"", _EMPTY
         types: dict[str, str] = {}
+        held: Held = {}
         if shard.samples:
-            content, entry, types, record = format.finish(shard)
+            content, entry, types, record, held = format.finish(shard)
             ending = "" if shard.following else _LAST
         parent = before.result()
         hashed = digest([parent, entry, shard.following])
@@ -106,7 +109,7 @@ class Receipts:
                 if entry[key]:
                     entry[key]["basename"] = name = f"shard.{place}.{hashed}.mds{suffix}"
         # The receipt comes first, so that `remove` finds every shard.
-        receipt = json_frame(Receipt(entry, shard.following, shard.counts, types)) + record
+        receipt = json_frame(Receipt(entry, shard.following, shard.counts, types, held)) + record
         self._folder.create(f"{self.path}/{place}.{parent}.{hashed}{ending}", receipt)
         if content:
             self._folder.create(name, content)

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ import xxhash
 import zstandard
 from numpy.typing import NDArray
 
-from mdsfs.convert import irregular
+from mdsfs.convert import booleans, irregular
 from mdsfs.convert.columns import fixed_size
 from mdsfs.convert.inputs.stored_file import InputFile
 from mdsfs.convert.samples import Samples
@@ -63,6 +63,7 @@ class Stored(NamedTuple):
     """The true encoding of each column."""
     record: bytes
     """What a scan would find."""
+    held: booleans.Held
 
 
 class ShardFormat:
@@ -89,12 +90,14 @@ class ShardFormat:
             raw = memoryview(b"".join([_head(ends, json.dumps(facts).encode()), *samples]))
         entry = {**facts, "samples": shard.samples, "raw_data": described(raw), "zip_data": None}
         content: bytes | memoryview = raw
-        record = scan_record(content, entry, types)
+        as_json = [name for name, encoding in types.items() if encoding == "json"]
+        held = booleans.held_in(raw, shard.samples, schema_of(encodings_of(entry)), as_json)
+        record = scan_record(content, entry, types, booleans.plainly_absent(held))
         if self.compression:
             # zstd gives the same bytes for any number of threads from 1 up, but others for 0.
             content = zstandard.ZstdCompressor(threads=self._threads).compress(content)
             entry["zip_data"] = described(content)
-        return Stored(content, entry, types, record)
+        return Stored(content, entry, types, record, held)
 
     def _facts(self, encodings: Mapping[str, str]) -> dict[str, Any]:
         return {
@@ -119,11 +122,14 @@ def encodings_of(entry: Mapping[str, Any]) -> dict[str, str]:
 
 
 def scan_record(
-    raw: bytes | memoryview, entry: Mapping[str, Any], types: Mapping[str, str]
+    raw: bytes | memoryview,
+    entry: Mapping[str, Any],
+    types: Mapping[str, str],
+    absent: Container[str],
 ) -> bytes:
     """What a scan would record of a shard, as a mount caches it if its columns have these types."""
     samples, stored = entry["samples"], schema_of(encodings_of(entry))
-    schema, changes = restored(stored, types)
+    schema, changes = restored(stored, types, absent)
     if changes:
         rows = partial(rows_of, bytes(raw), samples, stored, changes)
         raw = collect(build_sized_shard(samples, rows, lambda: None)[1])

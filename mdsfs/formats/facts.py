@@ -76,6 +76,8 @@ class Facts(msgspec.Struct, frozen=True):
     """The files beside the index that together hold what a scan would find."""
     columns: dict[str, str] = {}
     """The true encoding of each column that some shards store in another: see `mds.absent`."""
+    absent_booleans: dict[str, list[Count]] = {}
+    """For each JSON column of booleans, the shards that have a null in it. That null is absent."""
     made_from: tuple[str, ...] | None = None
     """Set if each sample came from that of the same number at the top of a mount.
 

@@ -245,6 +245,32 @@ def test_a_mount_and_convert_read_parquet_alike(tmp_path, convert, mount, out, c
         assert read_folder(out)[0]["image.bytes"].file == b"a"
 
 
+@pytest.mark.parametrize("with_scan", [True, False])
+def test_an_absent_boolean_has_no_file_as_in_parquet(with_scan, tmp_path, convert, mount, out):
+    flags = [True, False] * 20 + [None] * 40 + [True, None, False, None] * 10
+    (tmp_path / "in").mkdir()
+    for part in range(2):
+        other = [None, ["x"], None] * 40
+        table = pa.table({"ok": flags[:: part * 2 - 1], "other": other, "text": ["x" * 90] * 120})
+        pq.write_table(table, tmp_path / f"in/{part}.parquet")
+        convert(tmp_path / f"in/{part}.parquet", out, shard_size=2048, append=bool(part))
+    for name in about(out)["scans"] * (not with_scan):
+        (out / name).unlink()
+
+    def files(top, column):
+        paths = (top / "samples" / column).glob("*/*")
+        return {int(path.stem): json.loads(content(path)) for path in paths}
+
+    converted, direct = mount(out), mount(tmp_path / "in")
+    truth = {n: flag for n, flag in enumerate(flags[::-1] + flags) if flag is not None}
+    assert files(converted, "ok") == files(direct, "ok") == truth
+    assert files(converted, "other") == files(direct, "other")
+    batch = safetensors.numpy.load(content(converted / "batches/240/000000/0000000000.safetensors"))
+    assert np.flatnonzero(batch["ok.present"]).tolist() == list(truth)
+    assert [row_of(converted, n)["ok"] for n in range(240)] == flags[::-1] + flags
+    assert "warning" not in converted.log or not with_scan
+
+
 def test_a_map_that_changes_nothing_keeps_the_dtypes_of_lists(tmp_path, convert, out):
     lists = {"ids": pa.list_(pa.uint16()), "emb": pa.list_(pa.float32(), 2)}
     table = pa.table({name: pa.array([[1, 2]], kind) for name, kind in lists.items()})

@@ -9,12 +9,15 @@ all else is a `pkl` of one of these forms, which are parsed here and never unpic
               the dtype, as in "<u2" | 96 | u64 size | the elements | 87 "R."
 
 `Facts.columns` has the true encoding. A shard that stores another is converted as it is cached.
+Booleans are always `json`, so `Facts.absent_booleans` names the shards where some are absent.
 """
 
 import json
 import re
 import struct
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,12 +25,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mdsfs.errors import MalformedError
-from mdsfs.formats.conversion import Change
+from mdsfs.formats.conversion import Change, with_changes
 from mdsfs.formats.encodings.arrays import Array, reader_of
 from mdsfs.formats.encodings.optional import NULL, PRESENT, Optional
 from mdsfs.formats.encodings.plain import RawBytes, Text, dump_json
 from mdsfs.formats.framing import Framing, SizedFraming
 from mdsfs.formats.mds.encodings import array_head, encoding_named
+from mdsfs.formats.model import Index
 
 _NONE, _BYTES, _ARRAY = b"\x80\x05N.", b"\x80\x05\x8e", b"\x80\x05cnumpy\nndarray\n("
 _ARRAY_HEAD = re.compile(
@@ -60,7 +64,26 @@ def as_nullable(encoding: RawBytes, stored: bytes | None) -> bytes:
     )
 
 
-def restored(schema: Framing, types: Mapping[str, str]) -> tuple[Framing, dict[int, Change]]:
+def with_true_types(index: Index, schemas: Sequence[Framing]) -> Index:
+    """`schemas` are the index's own. One that has absent booleans in some shards gets a copy."""
+    facts, numbers, absent = index.facts, index.schema_numbers.copy(), defaultdict(set)
+    for name, shards in facts.absent_booleans.items():
+        for shard in shards:
+            absent[shard].add(name)
+    kinds = {(number, frozenset[str]()): number for number in range(len(schemas))}
+    for shard in absent.keys() & range(len(numbers)):
+        kind = int(numbers[shard]), frozenset(absent[shard])
+        numbers[shard] = kinds.setdefault(kind, len(kinds))
+    index = replace(index, schemas=[schemas[number] for number, _ in kinds], schema_numbers=numbers)
+    changed = [restored(schemas[number], facts.columns, names) for number, names in kinds]
+    return with_changes(
+        index, changed, dict.fromkeys(facts.absent_booleans, "bool") | facts.columns
+    )
+
+
+def restored(
+    schema: Framing, types: Mapping[str, str], absent_booleans: Container[str]
+) -> tuple[Framing, dict[int, Change]]:
     """Returns a shard's schema under its columns' true encodings, and how its values change."""
     encodings, changes = list(schema.encodings), dict[int, Change]()
     for number, (column, stored) in enumerate(zip(schema.columns, schema.encodings, strict=True)):
@@ -69,6 +92,9 @@ def restored(schema: Framing, types: Mapping[str, str]) -> tuple[Framing, dict[i
             changes[number] = partial(_restore, stored, true)
             nullable = stored.name in ("json", "pkl")
             encodings[number] = true if name == "json" else Optional(true, nullable=nullable)
+        elif column.name in absent_booleans and stored.name == "json":
+            changes[number] = lambda value: NULL if value == b"null" else PRESENT + value
+            encodings[number] = Optional(stored, nullable=True)
     names = [column.name for column in schema.columns]
     return SizedFraming(names, encodings) if changes else schema, changes
 

@@ -10,13 +10,13 @@ from msgspec import Raw
 from mdsfs.errors import DatasetError
 from mdsfs.formats.columns import check_column_count, check_column_names
 from mdsfs.formats.compression import codec_of
-from mdsfs.formats.conversion import converted, with_changes
+from mdsfs.formats.conversion import converted
 from mdsfs.formats.encodings.npy import MAX_RANK
 from mdsfs.formats.facts import parse_facts
 from mdsfs.formats.framing import Framing, header_size
 from mdsfs.formats.index_builder import Form, IndexBuilder, check_shard_count
 from mdsfs.formats.limits import MAX_SHARD_BYTES
-from mdsfs.formats.mds.absent import restored
+from mdsfs.formats.mds.absent import with_true_types
 from mdsfs.formats.mds.encodings import mds_encoding
 from mdsfs.formats.mds.text_shards import TextShards
 from mdsfs.formats.model import Index, Settings, ShardEntry
@@ -92,8 +92,8 @@ def parse_mds(data: bytes, settings: Settings) -> Index:
     index = builder.finish(formats, schemas.distinct)
     if head.mdsfs != _NULL:
         index = replace(index, facts=parse_facts(head.mdsfs))
-        if types := index.facts.columns:
-            index = with_changes(index, [restored(s, types) for s in schemas.distinct], types)
+        if index.facts.columns or index.facts.absent_booleans:
+            index = with_true_types(index, schemas.distinct)
     return _with_text_shards(index, schemas.text, settings.json_columns) if schemas.text else index
 
 
