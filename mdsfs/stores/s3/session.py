@@ -124,7 +124,7 @@ class Session:
         self._sent = threading.local()
 
     def quick_get(self, folder: Location) -> QuickGet | None:
-        """It gives nothing until boto3 has fetched a file, and `fetched` has been called."""
+        """It gives nothing until boto3 has made a request, and `fetched` has been called."""
         try:
             self._connect()
             keys = self._credentials.get_frozen_credentials() if self._credentials else None
@@ -190,7 +190,8 @@ class Session:
                 if not self._options.no_sign_request:
                     self._credentials = core.get_credentials()
                 if self._options.files:
-                    self._client.meta.events.register("before-send.s3.GetObject", self._note_sent)
+                    for call in "GetObject", "ListObjectsV2":
+                        self._client.meta.events.register(f"before-send.s3.{call}", self._note_sent)
                     bundle = core.get_config_variable("ca_bundle") or os.getenv(
                         "REQUESTS_CA_BUNDLE"
                     )

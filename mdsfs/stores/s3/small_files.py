@@ -42,8 +42,9 @@ class SmallFiles:
         self._client: Callable[..., Any] = lru_cache(maxsize=16)(self._make_client)
 
     def learn(self, file: Location, request: Any) -> None:
-        """Takes the request by which boto3 has just fetched this file."""
-        url, ending = request.url, "/" + quote(file.path)
+        """Takes the request by which boto3 has just fetched this file, or listed its bucket."""
+        url, is_listing, _ = request.url.partition("?list-type=")
+        url, ending = (url.rstrip("/"), "") if is_listing else (url, "/" + quote(file.path))
         signature = request.headers.get("Authorization", b"")
         # Directory buckets and some access points are signed in other ways.
         scope = re.search(rb"^AWS4-HMAC-SHA256 .*?/\d{8}/([^/]*)/s3/aws4_request", signature)

@@ -134,6 +134,7 @@ class S3Store(BaseStore):
                 found += [
                     (file["Key"], _listed_info(file, now)) for file in page.get("Contents", ())
                 ]
+        self.session.fetched(self.location)
         return found
 
     @contextmanager
