@@ -19,13 +19,13 @@ from numpy.typing import NDArray
 
 from mdsfs.errors import DamagedError, DatasetError
 from mdsfs.formats.block import Block
+from mdsfs.formats.byte_stream import ByteStream
 from mdsfs.formats.conversion import to_raw_shard, with_header
 from mdsfs.formats.encodings.arrays import reader_of
 from mdsfs.formats.encodings.optional import NULL, PRESENT, Optional
 from mdsfs.formats.framing import Framing, header_size
 from mdsfs.formats.hashes import Digests
 from mdsfs.formats.limits import MAX_SHARD_BYTES
-from mdsfs.formats.litdata.chunks import ByteStream
 from mdsfs.formats.model import (
     MALFORMED,
     Column,

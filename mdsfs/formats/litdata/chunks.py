@@ -18,6 +18,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from mdsfs.errors import DamagedError
+from mdsfs.formats.byte_stream import ByteStream
 from mdsfs.formats.compression import CODECS, decompress
 from mdsfs.formats.conversion import check_size, collect, with_header
 from mdsfs.formats.framing import check_first_offset, header_size, parse_offsets
@@ -28,36 +29,6 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _FRAMED_MAGIC = b"LDFZ01\0\0"
 _FRAMED_PREFIX = struct.Struct("<8xHH4s4xI")
 _FRAME_ENTRY_SIZE = 24
-
-
-class ByteStream:
-    """Reads from an iterator of bytes. Asking for more than it holds allocates nothing extra."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._held = memoryview(b"")
-
-    def _pieces(self, size: int) -> list[memoryview]:
-        """Removes up to `size` bytes, and copies none."""
-        pieces = []
-        while len(self._held) < size and (chunk := next(self._chunks, None)) is not None:
-            pieces.append(self._held)
-            size, self._held = size - len(self._held), memoryview(chunk)
-        last, self._held = self._held[:size], self._held[size:]
-        return [*pieces, last]
-
-    def peek(self, size: int) -> bytes:
-        start = b"".join(self._pieces(size))
-        self._held = memoryview(start + self._held)
-        return start
-
-    def take(self, size: int) -> bytes:
-        if len(taken := b"".join(self._pieces(size))) < size:
-            raise DamagedError("it is cut short")
-        return taken
-
-    def rest(self) -> Iterator[bytes]:
-        return chain([bytes(self._held)], self._chunks)
 
 
 def decompressed_stream(chunks: Iterator[bytes]) -> ByteStream:

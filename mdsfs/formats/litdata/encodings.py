@@ -18,10 +18,10 @@ from mdsfs.formats.encodings.arrays import (
     dtype_named,
 )
 from mdsfs.formats.encodings.images import ImageList, Pixels
+from mdsfs.formats.encodings.json_leaf import JsonLeaf
 from mdsfs.formats.encodings.npy import MAX_RANK
 from mdsfs.formats.encodings.numbers import Number
 from mdsfs.formats.encodings.plain import RawBytes, Text, Unknown
-from mdsfs.formats.litdata.json_leaf import JsonLeaf
 from mdsfs.formats.model import Ints, Read
 
 Dtypes = Mapping[int, np.dtype[Any]]

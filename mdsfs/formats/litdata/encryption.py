@@ -19,9 +19,10 @@ from itertools import pairwise
 from typing import Any, Protocol
 
 from mdsfs.errors import DamagedError, DatasetError, UsageError
+from mdsfs.formats.byte_stream import ByteStream
 from mdsfs.formats.conversion import build_shard, collect
 from mdsfs.formats.framing import header_size
-from mdsfs.formats.litdata.chunks import ByteStream, decompressed_stream, take_offsets
+from mdsfs.formats.litdata.chunks import decompressed_stream, take_offsets
 from mdsfs.formats.model import Unpacked
 from mdsfs.formats.probes import OpenFile
 

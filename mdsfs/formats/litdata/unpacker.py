@@ -5,10 +5,11 @@ import struct
 from dataclasses import dataclass
 from functools import partial
 
+from mdsfs.formats.byte_stream import ByteStream
 from mdsfs.formats.conversion import build_sized_shard, collect, rows_of
 from mdsfs.formats.encodings.numbers import parse_int
 from mdsfs.formats.litdata.arrow_tables import RecordUnpacker
-from mdsfs.formats.litdata.chunks import ByteStream, decompressed_stream, unpack_samples
+from mdsfs.formats.litdata.chunks import decompressed_stream, unpack_samples
 from mdsfs.formats.litdata.encryption import Decryptor
 from mdsfs.formats.litdata.lists import ARROW_MAGIC
 from mdsfs.formats.model import Incoming, Schema, ShardEntry, Unpacked

@@ -10,8 +10,8 @@ from typing import Any
 
 from mdsfs.formats.encodings.arrays import BareArray
 from mdsfs.formats.encodings.images import Pixels
+from mdsfs.formats.encodings.json_leaf import JsonLeaf
 from mdsfs.formats.encodings.optional import Optional
-from mdsfs.formats.litdata.json_leaf import JsonLeaf
 from mdsfs.formats.model import Encoding
 from mdsfs.views.batches.tensors import INDEX, BatchColumn
 from mdsfs.views.dataset_view import DatasetView

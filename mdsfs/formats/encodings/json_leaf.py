@@ -1,4 +1,4 @@
-"""The `json` leaf: lists and mappings in a binary form of litdata's own, served as JSON."""
+"""LitData's `json` leaf: lists and mappings in a binary form of its own, served as JSON."""
 
 from mdsfs.errors import MalformedError
 from mdsfs.formats.decoders import decode_json_leaf, is_json_text
