@@ -100,7 +100,7 @@ def measure(bench, sheet):
     runs = bench.alternate(
         {
             "mdsfs convert": partial(_files_on, cores, *half),
-            "the same on one core": partial(_files_on, {min(cores)}, *half),
+            "mdsfs convert, on one core": partial(_files_on, {min(cores)}, *half),
         }
     )
     sheet.table("Converting a folder with `--files`", "samples", runs)
