@@ -36,6 +36,10 @@ class WrongData(Exception):
     """A contender did not read what the dataset holds, so its time means nothing."""
 
 
+class ReaderFailed(Exception):
+    """A contender raised an error, or hung."""
+
+
 def own_cpu_seconds(pid: int) -> float:
     """Of one process, by the clock that clock_getcpuclockid(3) names."""
     return time.clock_gettime(~pid << 3 | 2)
@@ -127,7 +131,7 @@ class Forker:
         daemon_cpu = cpu_seconds(daemon) - before if daemon else 0
         results = self._hear()
         if errors := [result["error"] for result in results if "error" in result]:
-            raise RuntimeError(f"{reader} failed\n{max(errors, key=len)}")
+            raise ReaderFailed(f"{reader} failed\n{max(errors, key=len)}")
         sums = [value for result in results for value in result["sums"]]
         check_sums(sums, expected, count)
         return Run(

@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,7 @@ import xxhash
 
 from scripts.benchmark import servers
 from scripts.benchmark.bench import page_in, page_out, plan
-from scripts.benchmark.runs import Run
+from scripts.benchmark.runs import ReaderFailed, Run
 from scripts.benchmark.sections.derived import LENGTH, PACKED, packed_sums
 from scripts.benchmark.sheet import (
     LOADED_DOCUMENTS,
@@ -90,11 +91,18 @@ def lasting(contender: Contender, seconds: float) -> Callable[[], Run]:
 
 
 def at_its_best(contender: Contender, settings: dict, seconds: float):
-    """Tries each setting for so long. Gives the fastest's name, that contender, and its trial."""
-    trials = {
-        name: lasting(partial(contender, **setting), seconds)()
-        for name, setting in settings.items()
-    }
+    """Tries each setting for so long. Gives the fastest's name, that contender, and its trial.
+
+    A setting in which litdata times out is left out. It sometimes does with workers, when cold.
+    """
+    trials = {}
+    for name, setting in settings.items():
+        try:
+            trials[name] = lasting(partial(contender, **setting), seconds)()
+        except ReaderFailed as error:
+            if "litdata.exceptions.ChunkWaitTimeoutError" not in str(error):
+                raise
+            print(f"  litdata timed out with {name}", file=sys.stderr)
     best = max(trials, key=lambda name: trials[name].rate)
     return best, partial(contender, **settings[best]), trials[best]
 
