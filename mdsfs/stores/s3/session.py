@@ -1,4 +1,4 @@
-"""Configures the boto3 client, renews its credentials, and translates its errors into ours."""
+"""Holds the boto3 client, renews its credentials, and translates its errors into ours."""
 
 import os
 import re
@@ -6,16 +6,11 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import boto3
-import botocore.session
-from botocore import UNSIGNED, exceptions
-from botocore.config import Config
-from botocore.configprovider import ConfiguredEndpointProvider
+from botocore import exceptions
 from botocore.credentials import Credentials
-from botocore.loaders import Loader, create_loader
 
 from mdsfs.errors import DamagedError, DeniedError, MdsfsError, TryAgainError, UsageError
 from mdsfs.options import Options
@@ -23,15 +18,15 @@ from mdsfs.stores.checksums import Checksum, Guesses, checked, stated_checksum
 from mdsfs.stores.model import QuickGet
 from mdsfs.stores.network import (
     connection_error,
-    pool_size,
     shared,
     silence_logs,
     stall_seconds,
     status_error,
 )
 from mdsfs.stores.rate_limits import RateLimits
+from mdsfs.stores.s3.configuration import client_config, core_session, find_endpoint
 from mdsfs.stores.s3.small_files import SmallFiles
-from mdsfs.stores.urls import Location, locate_endpoint
+from mdsfs.stores.urls import Location
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -104,7 +99,7 @@ class Session:
     def __init__(self, options: Options, keys: Keys | None = None) -> None:
         self._options = options
         self._keys = keys
-        self._config = _config(options)
+        self._config = client_config(options)
         paying = os.environ.get("MOSAICML_STREAMING_AWS_REQUESTER_PAYS", "")
         self._paying_buckets = {bucket.strip() for bucket in paying.split(",")}
         self._lock = threading.Lock()
@@ -115,7 +110,7 @@ class Session:
         self._guesses = Guesses()
         self._renewals = 0
         self._limits = RateLimits()
-        self._endpoint_url = _endpoint_url(options)
+        self._endpoint_url = find_endpoint(options)
         self._over_tls = not (self._endpoint_url or "").startswith("http:")
         # All of AWS's regional endpoints lead to the same buckets, so they count as one.
         is_aws = re.search(r"\.amazonaws\.com$", self._endpoint_url or ".amazonaws.com")
@@ -178,7 +173,7 @@ class Session:
         """Makes the client at the first request, as finding credentials may need the network."""
         with self._lock:
             if self._client is None:
-                core = _core_session(self._options)
+                core = core_session(self._options)
                 if self._keys:
                     core.set_credentials(self._keys.access_key, self._keys.secret_key)
                 self._client = boto3.Session(botocore_session=core).client(
@@ -264,7 +259,7 @@ class Session:
     def _keys_were_replaced(self, client: "S3Client | None") -> bool:
         if self._client is client:
             try:
-                fresh = _core_session(self._options).get_credentials()
+                fresh = core_session(self._options).get_credentials()
                 if _frozen(fresh) == _frozen(self._credentials):
                     return False
             except Exception:  # The next request meets the same failure, and reports it.
@@ -325,61 +320,3 @@ def _sts_error(code: str, status: int, file: Location) -> MdsfsError:
 
 def _frozen(credentials: Credentials | None) -> object:
     return credentials and credentials.get_frozen_credentials()
-
-
-@cache
-def _api_models() -> Loader:
-    """One loader for all clients, or each renewal would parse megabytes of JSON again."""
-    return create_loader()
-
-
-def _core_session(options: Options) -> botocore.session.Session:
-    core = botocore.session.Session(profile=options.profile)
-    core.register_component("data_loader", _api_models())
-    # As the session's default, this also applies to the client that assumes a role.
-    seconds = stall_seconds(options)
-    core.set_default_client_config(
-        Config(
-            retries={"total_max_attempts": 1, "mode": "standard"},
-            connect_timeout=seconds,
-            read_timeout=seconds,
-        )
-    )
-    return core
-
-
-def _endpoint_url(options: Options) -> str | None:
-    """Finds the endpoint as boto3 does, but without a client: --offline has no credentials."""
-    core = _core_session(options)
-    try:
-        scoped = core.get_scoped_config()
-        url = options.endpoint_url
-        if not url and not core.get_config_variable("ignore_configured_endpoint_urls"):
-            url = ConfiguredEndpointProvider(core.full_config, scoped, "s3").provide()
-    except exceptions.ProfileNotFound:
-        raise UsageError(
-            f"there is no AWS profile {core.profile!r}: check --profile and AWS_PROFILE"
-        ) from None
-    except exceptions.BotoCoreError as error:
-        raise UsageError(
-            f"cannot read the AWS configuration ({type(error).__name__}): check the files in ~/.aws"
-        ) from None
-    return locate_endpoint(url) if url else None
-
-
-def _config(options: Options) -> Config:
-    style = options.addressing_style
-    if options.force_path_style:
-        if style == "virtual":
-            raise UsageError("--force-path-style contradicts --addressing-style virtual: drop one")
-        style = "path"
-    s3_settings: Any = {"addressing_style": style} if style else None
-    return Config(
-        signature_version=UNSIGNED if options.no_sign_request else None,
-        s3=s3_settings,
-        max_pool_connections=pool_size(options),
-        tcp_keepalive=True,
-        # Many stores other than AWS reject the checksums that boto3 adds by default.
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-    )
