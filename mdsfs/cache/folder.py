@@ -31,7 +31,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from mdsfs.cache.files import SHARD_FILE, AutoClosingFile, open_private, try_lock
-from mdsfs.cache.ledger import Ledger
+from mdsfs.cache.ledger import SILENT_SECONDS, Ledger, lock_ledger
 from mdsfs.cache.placement import create_folders, reserve_of
 from mdsfs.cache.space import on_disk
 from mdsfs.dataset.joined import Dataset
@@ -44,8 +44,6 @@ log = logging.getLogger(__name__)
 SAVED_SOURCES = f"sources/{'[0-9a-f]' * 32}.source"
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
-_SILENT_SECONDS = 5.0
-"""A live download touches its file every second, so this one's process has been stopped."""
 _PIN_SECONDS = 10.0
 """For this long after its download, nothing evicts a pinned shard. For this long after its last
 use, no prefetch does."""
@@ -92,8 +90,7 @@ class CacheFolder:
         """The budget when we joined. If another process lowers it, we still admit one shard."""
         self.is_local = True
         """False on shared storage, where any call may stall."""
-        self.in_ledger = threading.Lock()
-        """Held while one of our threads holds the ledger's lock, or waits for it."""
+        self._one_thread = threading.Lock()
         self._counters = counters
         self._membership: int | None = None
         self._oldest_first: deque[tuple[int, str]] = deque()
@@ -182,8 +179,7 @@ class CacheFolder:
             below = [self.path, self.shard_path(""), self.path / "sources"]
             self.is_local = create_folders(self.root, below)
             self._reserve = reserve_of(self.path)
-        with self.in_ledger, open_private(self.path / "ledger", os.O_RDWR | os.O_CREAT) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+        with self._one_thread, lock_ledger(self.path / "ledger") as file:
             self._keep_membership()
             if (ledger := Ledger.read(file)) is None:
                 ledger = Ledger(file, 0, self._agreed)
@@ -236,6 +232,8 @@ class CacheFolder:
                 if self._others_hold_room():
                     return False
             ledger.add(size)
+            if not ledger.is_current():
+                return False
             try:
                 grow()
             except OSError as error:
@@ -271,7 +269,7 @@ class CacheFolder:
     def remove_if_silent(self, ledger: Ledger, name: str) -> bool:
         """Takes a partial file from a stopped process, which notices when it is continued."""
         with suppress(FileNotFoundError), open_private(self.shard_path(name), os.O_RDWR) as file:
-            if abs(time.time() - os.fstat(file.fileno()).st_mtime) > _SILENT_SECONDS:
+            if abs(time.time() - os.fstat(file.fileno()).st_mtime) > SILENT_SECONDS:
                 self.remove(ledger, file, name)
                 return True
         return False

@@ -141,8 +141,9 @@ def rename_shard(
 ) -> FileIdentity:
     """Gives a published shard the name in `trailer`, unless `confirm` raises."""
     with folder.ledger() as ledger:
+        raw_size = os.fstat(file.fileno()).st_size - TRAILER_SIZE
         confirm()
-        write_trailer(file.fileno(), os.fstat(file.fileno()).st_size - TRAILER_SIZE, trailer)
+        write_trailer(file.fileno(), raw_size, trailer)
         os.fchmod(file.fileno(), 0o600)
         return _rename(folder, ledger, file, name, trailer.name)
 

@@ -1,8 +1,6 @@
 """Runs the asynchronous part of a command that mounts nothing."""
 
 import logging
-import signal
-import threading
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
@@ -60,20 +58,9 @@ def run_on_shards(
             open_dataset(sources, options, Counters(), Trace(options.trace)) as opened,
             open_shards(opened) as shards,
         ):
-            signal.signal(signal.SIGTSTP, lambda *_: _suspend(opened.cache.in_ledger))
             return await work(opened, shards)
 
     return run(main)
-
-
-def _suspend(in_ledger: threading.Lock) -> None:
-    """Obeys Ctrl-Z, but never with the cache's ledger locked, which would stall every mount."""
-    locked = in_ledger.acquire(timeout=1)
-    handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-    signal.raise_signal(signal.SIGTSTP)
-    signal.signal(signal.SIGTSTP, handler)
-    if locked:
-        in_ledger.release()
 
 
 async def visit_shards(

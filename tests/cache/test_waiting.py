@@ -1,12 +1,16 @@
 """A download that waits for room, or for another process, gets its turn."""
 
+import fcntl
 import os
 import signal
 import subprocess
 import threading
+from types import SimpleNamespace
 
 import pytest
 
+from mdsfs.cache.folder import CacheFolder
+from mdsfs.watch.counters import Counters
 from tests.rig.command import MDSFS, arguments
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
@@ -78,6 +82,45 @@ def test_a_mount_does_not_wait_behind_a_stopped_warm(faulty, client, cache_dir, 
         warm.send_signal(signal.SIGCONT)
     assert warm.wait(30) == 0
     assert litter(cache_dir) == []
+
+
+def test_a_mount_does_not_wait_behind_a_process_that_stopped_with_the_ledger_locked(
+    data, store, client, cache_dir
+):
+    limit, grown = data.room_for(2), []
+    reader = client(store, cache_size=limit, fetch_timeout=20)
+    stopped = CacheFolder(cache_dir, Counters())
+    with stopped.ledger() as ledger:
+        assert [reader.read(number) for number in range(3)] == data.raw[:3]
+        # When it is continued, it takes no room by its outdated figures.
+        assert not stopped.make_room(ledger, 4096, lambda: grown.append(True), None)
+    assert grown == []
+    with stopped.ledger() as ledger:
+        assert ledger.budget == limit
+        assert stopped.make_room(ledger, 4096, lambda: grown.append(True), None)
+    stopped.leave()
+    assert litter(cache_dir) == []
+
+
+def test_the_ledger_is_not_taken_from_a_process_that_is_at_work(cache_dir, monkeypatch):
+    """The waiter's clock gains a second at each look, and the holder writes between two looks."""
+    holder, waiter = CacheFolder(cache_dir, Counters()), CacheFolder(cache_dir, Counters())
+    with holder.ledger() as ledger:
+        looks = []
+
+        def work(_):
+            looks.append(len(looks))
+            os.utime(ledger.file.fileno(), (len(looks),) * 2)
+            if len(looks) == 20:
+                fcntl.flock(ledger.file, fcntl.LOCK_UN)
+
+        clock = SimpleNamespace(monotonic=lambda: len(looks), sleep=work)
+        monkeypatch.setattr("mdsfs.cache.ledger.time", clock)
+        with waiter.ledger():
+            assert len(looks) == 20
+            assert ledger.is_current()
+    holder.leave()
+    waiter.leave()
 
 
 def test_a_running_download_is_not_taken_over_while_its_store_is_silent(
