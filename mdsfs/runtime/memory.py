@@ -110,10 +110,12 @@ class MemoryCache(Generic[K, V]):
             if key in self._idle:
                 self._idle[key] = time.monotonic()
                 self._idle.move_to_end(key)
+            elif key in self._held_at:
+                return self.hold(key)
             return self.peek(key)
 
     def hold(self, key: K) -> V | None:
-        """Like `get`, for work that will need the entry again. It lasts a minute at most."""
+        """Like `get`, for work that will need the entry again. A minute with no use ends it."""
         with self._lock:
             if key in self._entries:
                 self._idle.pop(key, None)
@@ -124,8 +126,9 @@ class MemoryCache(Generic[K, V]):
     def release(self, key: K) -> None:
         """Ends a hold, and makes the entry the next one to be evicted."""
         with self._lock:
-            if self._held_at.pop(key, None) is not None:
-                self._idle[key] = time.monotonic()
+            if (used := self._held_at.pop(key, None)) is not None:
+                # The times must stay in order, since `_make_room` looks only at the first.
+                self._idle[key] = min(used, next(iter(self._idle.values()), used))
                 self._idle.move_to_end(key, last=False)
 
     def put(self, key: K, value: V) -> None:

@@ -64,6 +64,23 @@ def test_a_cache_that_is_gone_gives_its_memory_back():
     assert budget.used_bytes() == 0
 
 
+@pytest.mark.parametrize("released", [False, True])
+def test_holds_that_end_do_not_keep_unused_entries_alive(released, monkeypatch):
+    now = 0
+    monkeypatch.setattr(memory.time, "monotonic", lambda: now)
+    cache = MemoryCache(1000, len, MemoryBudget(1000), idle_seconds=60)
+    cache.put("unused", b"1")
+    cache.put("in use", b"1")
+    cache.hold("in use")
+    for now in range(0, 1000, 25):
+        assert cache.get("in use")
+        cache.put(now, b"1")
+        cache.hold(now)
+        if released:
+            cache.release(now)
+    assert kept(cache, ["unused", *range(0, 900, 25)]) == []
+
+
 def test_an_entry_that_nobody_uses_goes_when_another_comes(monkeypatch):
     now = 0
     monkeypatch.setattr(memory.time, "monotonic", lambda: now)
