@@ -69,9 +69,6 @@ class OutputFolder:
     def read(self, name: str) -> bytes | None:
         return self._read(name)[0]
 
-    def modified(self, name: str) -> int | None:
-        return self._retries(partial(self._store.stat, name, Precondition())).modified
-
     def write(self, name: str, content: Content) -> None:
         self._put(name, content, None)
 

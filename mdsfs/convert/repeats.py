@@ -13,9 +13,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from mdsfs.convert.inputs.model import Input
-from mdsfs.convert.inputs.stored_file import InputFile
 from mdsfs.convert.inputs.whole_files import WholeFiles
-from mdsfs.convert.output_folder import NOTES, OutputFolder
+from mdsfs.convert.output_folder import OutputFolder
 from mdsfs.convert.published import Addition, Entry, raw_shard, section_in_version_1
 from mdsfs.convert.state import State
 from mdsfs.formats.framing import header_size, parse_offsets
@@ -24,15 +23,13 @@ log = logging.getLogger(__name__)
 
 _FIRST_SAMPLES = 100
 """Records may be equal by chance, so an input is a repeat only if this many first ones are."""
-_CLOCKS_DIFFER = 3600 * 10**9
 
 
 def find_repeat(
     inputs: Sequence[Input], added: Addition, state: State, folder: OutputFolder
 ) -> Input | None:
-    """Reads the old shards only if an input is old enough to be in them."""
-    times = [folder.modified(f"{NOTES}/{id}.json") or 1 << 62 for id in state.unrecorded]
-    if not (times and any(_is_older(source, max(times) + _CLOCKS_DIFFER) for source in inputs)):
+    """Reads the old shards whatever an input's time is, since a copy has a new one."""
+    if not state.has_unrecorded:
         return None
     log.warning("release 0.3.0 did not record the dataset's inputs: comparing the samples")
     new = np.concatenate([np.zeros(0, np.uint64), *_hashes(added.shards, folder)])
@@ -51,12 +48,6 @@ def find_repeat(
         if len(hashes) and rule(map(found.__contains__, hashes.tolist())):
             return source
     return None
-
-
-def _is_older(source: Input, time: int) -> bool:
-    return any(
-        not isinstance(m, InputFile) or (m.info.modified or 0) < time for m in source.members
-    )
 
 
 def _hashes(shards: Iterable[Entry], folder: OutputFolder) -> Iterator[NDArray[Any]]:

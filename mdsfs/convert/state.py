@@ -64,8 +64,8 @@ class State:
         self.id = next((id for id, m in manifests.items() if m.command == command), self.id)
         self.receipts = Receipts(folder, self.id)
         folder.scratch = self.receipts.path
-        self.unrecorded: list[str] = []
-        """The conversions of version 1 whose inputs `known` could not find."""
+        self.has_unrecorded = False
+        """Whether `known` could not find the inputs of a conversion of version 1."""
         self._found = manifests.pop(self.id, None)
         self.begun = self._found if self._found and self.receipts.links() else None
         """This conversion's manifest, if it has stored anything."""
@@ -120,8 +120,7 @@ class State:
                 run = _inputs_with_digest(inputs, map_version, manifest.inputs)
                 if id in self._same and not run:
                     raise self._changed_since()
-                if not run:
-                    self.unrecorded.append(id)
+                self.has_unrecorded |= not run
                 known |= {member.identity for source in run for member in source.members}
         return known
 

@@ -404,20 +404,18 @@ def test_append_knows_the_inputs_of_version_1_around_a_newer_one(tmp_path, conve
     assert convert(tmp_path / "in", out, append=True).passed_over == 2
 
 
-def test_append_finds_an_input_of_version_1_by_its_samples(tmp_path, convert, out, monkeypatch):
+@pytest.mark.parametrize("modified", [1, 10**9], ids=["old", "copied later"])
+def test_append_finds_an_input_of_version_1_by_its_samples(tmp_path, convert, out, modified):
     shutil.copytree(STORED / "finished", out)
+    os.utime(out / ".mdsfs-convert/00000.json", (2, 2))
     before, given = files(out), {"tokenizer": BYTE_TOKENIZER, "append": True}
     rows = list(map(json.loads, (STORED / "input.jsonl").read_text().splitlines()))
     old = write(tmp_path / "in/b.jsonl", rows[5:])
     new = write(tmp_path / "in/a.jsonl", [rows[0], {"id": 99, "text": "new"}])
     for path in old, new:
-        os.utime(path, (1, 1))
+        os.utime(path, (modified, modified))
     with pytest.raises(UsageError, match=r"has samples of '.*/b\.jsonl' already"):
         convert(tmp_path / "in", out, **given)
     assert files(out) == before
     convert(new, out, **given)
     assert len(read(out)) == len(rows) + 2
-
-    os.utime(out / ".mdsfs-convert/00000.json", (1, 1))
-    monkeypatch.delattr("mdsfs.convert.repeats.raw_shard")
-    convert(write(tmp_path / "later.jsonl", [{"id": 100, "text": "later"}]), out, **given)
