@@ -7,9 +7,11 @@ All workers serve all sections, so one large compressed file keeps them as busy 
 Large values of local files skip the workers: the last threads read them into the shards.
 """
 
+import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import replace
 from functools import partial
 
 from mdsfs.convert.inputs.model import Advance, Reading
@@ -21,6 +23,8 @@ from mdsfs.convert.settings import Settings
 from mdsfs.convert.shards import FullShard, Position, ShardFiller, ShardFormat
 from mdsfs.convert.workers import Workers
 from mdsfs.errors import DatasetError
+
+log = logging.getLogger(__name__)
 
 Work = tuple[int, Section, str, Chain]
 """A section after its number, then its version and what is stored of it."""
@@ -67,14 +71,19 @@ class Pipeline:
 
     def _convert(self, advance: Advance, writers: int, work: Work) -> int:
         section_number, section, version, chain = work
-        written, parent = 0, Future[str]()
-        parent.set_result(chain[-1].hash if chain else version)
+        written = 0
         if self._failures:
             return 0
         writing = deque[Future[str]]()
         with ThreadPoolExecutor(writers) as writer:
             try:
-                start = self._receipts.read(chain[-1])[0].following if chain else None
+                last = self._receipts.read(chain[-1])[0] if chain else None
+                if last and last.unchecked and not section.confirms(last.unchecked):
+                    log.warning("the last run's download was damaged: converting that part again")
+                    self._receipts.disown(section_number)
+                    chain, last = [], None
+                (parent := Future[str]()).set_result(chain[-1].hash if chain else version)
+                start = last.following if last else None
                 for shard in self._shards(section, start or Position(), advance):
                     # Extents are read by the writers, so more of them have work to do.
                     while len(writing) >= (writers if shard.copies else 1):
@@ -89,7 +98,7 @@ class Pipeline:
                 self._fail(error)
                 # A download's checksum comes last, and damage may stop its parser before that.
                 if isinstance(error, DatasetError) and section.is_downloaded:
-                    wait([parent])
+                    wait(writing)
                     self._receipts.disown(section_number)
         return written
 
@@ -105,7 +114,8 @@ class Pipeline:
                     for samples in replies:
                         size += len(samples.data)
                         place = placed.position, placed.span_number
-                        yield from filler.add(samples, *place, placed.block.files)
+                        full = filler.add(samples, *place, placed.block.files)
+                        yield from map(partial(replace, unchecked=placed.unchecked), full)
                 if self._reading.for_map:
                     fitting = _CALL_BYTES * len(numbers) // size
                     self._call_records = max(min(fitting, 2 * self._call_records, 1 << 30), 1)

@@ -22,6 +22,7 @@ import msgspec
 from mdsfs.convert.booleans import Held
 from mdsfs.convert.inputs.model import digest
 from mdsfs.convert.output_folder import NOTES, OutputFolder
+from mdsfs.convert.sections import Unchecked
 from mdsfs.convert.shards import Counts, FullShard, Position, ShardFormat
 from mdsfs.errors import MissingError
 from mdsfs.formats.encodings.arrays import reader_of
@@ -41,6 +42,8 @@ class Receipt(msgspec.Struct, frozen=True):
     types: dict[str, str] = {}
     """The true encoding of each column, where the entry does not give it."""
     held: Held = {}
+    unchecked: Unchecked | None = None
+    """Runs read ahead differently, so this can differ under one name. Each run's is valid."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +112,10 @@ class Receipts:
                 if entry[key]:
                     entry[key]["basename"] = name = f"shard.{place}.{hashed}.mds{suffix}"
         # The receipt comes first, so that `remove` finds every shard.
-        receipt = json_frame(Receipt(entry, shard.following, shard.counts, types, held)) + record
-        self._folder.create(f"{self.path}/{place}.{parent}.{hashed}{ending}", receipt)
+        receipt = json_frame(
+            Receipt(entry, shard.following, shard.counts, types, held, shard.unchecked)
+        )
+        self._folder.create(f"{self.path}/{place}.{parent}.{hashed}{ending}", receipt + record)
         if content:
             self._folder.create(name, content)
         shard.release()

@@ -5,19 +5,26 @@ Sections depend only on the inputs' sizes and on --shard-size, so the shards' by
 however the work is shared. How they are cut is part of the format of an unfinished conversion.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import cast
 
 from mdsfs.convert.inputs.model import Advance, Block, Input, Reading, Record, RecordError, digest
 from mdsfs.convert.inputs.stored_file import InputFile
 from mdsfs.errors import DatasetError
 from mdsfs.formats.arrow_columns import partition_values
 
+log = logging.getLogger(__name__)
+
 SHARDS_PER_SECTION = 8
 """A section's last shard is short. More shards would hide that, and fewer would suit more parts."""
+
+Unchecked = tuple[int, int, str]
+"""A span's number, and the size and hash of the bytes that were read before its file's checksum."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,7 @@ class PlacedBlock:
     span: range
     span_number: int
     in_span: int
+    unchecked: Unchecked | None
 
     def place(self, numbers: range | None = None) -> str:
         """Names these records of the block, or all of them."""
@@ -74,11 +82,26 @@ class Section:
                     if partitions:
                         block.records = partial(_with_fields, partitions, block.records)
                         block.leaving = None
-                    yield PlacedBlock(block, position + in_span, source, span, number, in_span)
+                    place = position + in_span, source, span, number, in_span
+                    yield PlacedBlock(block, *place, self._unchecked(number))
                     in_span += block.count
             except RecordError as error:
                 raise DatasetError(f"{source.place(span, in_span)}: {error}.") from None
             position += in_span
+
+    def confirms(self, unchecked: Unchecked) -> bool:
+        """Whether an earlier run got the file's true bytes. It downloads the whole file."""
+        number, size, hashed = unchecked
+        file = cast("InputFile", self.spans[number][0].members[0])
+        log.warning("downloading %r to check the shards that the last run made of it", file.url)
+        return file.begins_with(size, hashed)
+
+    def _unchecked(self, number: int) -> Unchecked | None:
+        source, span = self.spans[number]
+        if len(span) == source.size and isinstance(file := source.members[0], InputFile):
+            found = file.access.unchecked.get(file.url)
+            return found and (number, *found)
+        return None
 
 
 def _partitions(source: Input) -> Record:

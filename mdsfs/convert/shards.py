@@ -17,6 +17,7 @@ from mdsfs.convert import booleans, irregular
 from mdsfs.convert.columns import fixed_size
 from mdsfs.convert.inputs.stored_file import InputFile
 from mdsfs.convert.samples import Samples
+from mdsfs.convert.sections import Unchecked
 from mdsfs.formats.conversion import build_sized_shard, check_size, collect, rows_of
 from mdsfs.formats.framing import Framing, header_size
 from mdsfs.formats.mds.absent import restored
@@ -53,6 +54,7 @@ class FullShard:
     """They fill in the samples that have extents."""
     release: Callable[[], None]
     """Lets another shard have the memory of `raw`."""
+    unchecked: Unchecked | None = None
 
 
 class Stored(NamedTuple):

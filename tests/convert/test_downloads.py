@@ -1,6 +1,7 @@
 """Inputs are checked against the store's checksums, and workers download whole files themselves."""
 
 import hashlib
+import math
 import pickle
 import sys
 from contextlib import contextmanager
@@ -13,6 +14,8 @@ import pytest
 
 from mdsfs.convert.inputs.finding import find_inputs
 from mdsfs.convert.inputs.model import Hints, Reading
+from mdsfs.convert.inputs.stored_file import InputFile
+from mdsfs.convert.output_folder import OutputFolder
 from mdsfs.errors import DatasetError
 from mdsfs.options import Options
 from mdsfs.stores.s3.store import S3Store
@@ -42,6 +45,39 @@ def test_a_rerun_keeps_no_shard_of_a_damaged_download(
     assert len(damaged) > 26, "the changed byte is in a stored shard"
     convert(f"{store.url}/a.tar", out, **given)
     assert read(out) == SAMPLES
+    assert len(files(out, "shard.*")) == 34
+
+
+@pytest.mark.parametrize("is_damaged", [True, False])
+@pytest.mark.parametrize("name", ["a.tar", "b.bin"])
+def test_with_tls_a_run_that_died_before_the_checksum_leaves_only_right_shards(
+    tmp_path, convert, faulty, out, monkeypatch, name, is_damaged
+):
+    write(tmp_path / "in/a.tar", TAR)
+    write(tmp_path / "in/b.bin", b"".join(DATA))
+    write(tmp_path / "in/b.idx", megatron_index([15_000] * 100, 8, 2))
+    monkeypatch.setattr(InputFile, "_lacks_tls", False)
+    monkeypatch.setattr("mdsfs.convert.conversion._BLOCK_BYTES", 4096)
+    monkeypatch.setattr("mdsfs.convert.sections.SHARDS_PER_SECTION", 100)
+    store, put = faulty(tmp_path / "in"), OutputFolder._put
+    given = {"options": Options(endpoint_url=store.endpoint), "shard_size": 100_000}
+    convert(tmp_path / "in" / name, tmp_path / "local", **given)
+
+    def put_or_die(*arguments):
+        """Of 34 shards, the 26th has the changed byte."""
+        if len(list(out.glob("shard.*"))) == 27:
+            raise SystemExit
+        return put(*arguments)
+
+    if is_damaged:
+        store.inject("flip", name, times=math.inf)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(OutputFolder, "_put", put_or_die)
+        convert(f"{store.url}/{name}", out, **given)
+    store.heal()
+    written = convert(f"{store.url}/{name}", out, **given).shards_written
+    assert stored(out) == stored(tmp_path / "local")
+    assert written == (34 if is_damaged else 7)
     assert len(files(out, "shard.*")) == 34
 
 

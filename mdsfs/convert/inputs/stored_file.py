@@ -31,6 +31,8 @@ class Access:
     def __init__(self, location: Location, options: Options, retries: Retries) -> None:
         self.retries, self.at_once = retries, options.max_downloads
         self.pickled = pickle.dumps((location, options))
+        self.unchecked: dict[str, tuple[int, str]] = {}
+        """By URL, the size and hash of what has come of a download whose checksum is to come."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,10 +87,29 @@ class InputFile:
         checksum, chunks = self._download(span)
         if self._lacks_tls and not (checksum and is_held):
             chunks = self._confirmed(chunks, span)
-        for chunk in self._checked(chunks, checksum) if checksum else chunks:
+        if checksum:
+            chunks = self._checked(chunks, checksum)
+            chunks = chunks if is_held else self._noted(chunks)
+        for chunk in chunks:
             if advance:
                 advance(len(chunk))
             yield chunk
+
+    def begins_with(self, size: int, hashed: str) -> bool:
+        """Compares an entry of `Access.unchecked` with a whole download, which is checked."""
+        found = xxhash.xxh3_64()
+        for chunk in self.chunks(is_held=True):
+            found.update(chunk[:size])
+            size = max(size - len(chunk), 0)
+        return found.hexdigest() == hashed
+
+    def _noted(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        url, size, hashed = self.url, 0, xxhash.xxh3_64()
+        for chunk in chunks:
+            hashed.update(chunk)
+            self.access.unchecked[url] = (size := size + len(chunk)), hashed.hexdigest()
+            yield chunk
+        self.access.unchecked.pop(url, None)
 
     @property
     def _lacks_tls(self) -> bool:
@@ -98,8 +119,8 @@ class InputFile:
     def _confirmed(self, chunks: Iterator[bytes], span: range | None) -> Iterator[bytes]:
         """Yields only bytes on which two downloads agree.
 
-        A store has no checksum for a span. That of a whole file comes too late for the shards that
-        are made in the meantime, which the next run would keep after a kill.
+        A store has no checksum for a span. That of a whole file comes only at its end, when damage
+        costs all the shards that were made of it.
         """
         second, start = as_file(self._download(span)[1]), span.start if span else 0
         for chunk in chunks:
