@@ -127,4 +127,8 @@ def parse_listing(data: bytes) -> Index:
     encodings = [mds_encoding("bytes", None), mds_encoding("str", None)]
     index = builder.finish("mds", [Framing(["data", "path"], encodings, [None, None])])
     # Copies on several nodes differ in their ctimes, so it names cached shards, not the dataset.
-    return replace(index, conversions={"data": str(listing.changed)} if listing.changed else {})
+    return replace(
+        index,
+        conversions={"data": str(listing.changed)} if listing.changed else {},
+        paths=lambda: (path.decode() for shard in shards for path in shard.files().path_values()),
+    )

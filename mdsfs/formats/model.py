@@ -228,6 +228,8 @@ class Index:
     content_hash: str | None = None
     """A hash of the shards' own hashes, which is the same for a copy. None if one has no hash."""
     facts: Facts = field(default_factory=Facts)
+    paths: Callable[[], Iterator[str]] | None = None
+    """With --files, it lists each sample's `path`."""
 
     @property
     def tokenizer(self) -> TokenizerFacts | None:

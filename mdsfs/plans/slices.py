@@ -1,5 +1,6 @@
 """Which samples of each shard lie in a selection's `slice`. docs/orders.md specifies it."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -65,6 +66,16 @@ def entry_keys(entries: Iterable[tuple[int, int, int, str]]) -> Hashes:
 
 def needs_entry_keys(selection: Selection) -> bool:
     return selection.by == "sample" and selection.slice != WHOLE
+
+
+def files_in_slice(selection: Selection, paths: Hashes) -> Ints:
+    """The numbers of the samples that a slice takes under --files, from the hashes of their paths.
+
+    One new file changes every shard, so only its own path may decide where a file belongs.
+    """
+    places = splitmix(derive_key("path", selection.seed), paths.view(np.int64)) >> np.uint64(32)
+    low, high = (math.ceil(fraction * 2**32) for fraction in selection.slice)
+    return np.flatnonzero((low <= places) & (places < high))
 
 
 def make_slice(

@@ -20,6 +20,7 @@ from mdsfs.shards.versions.updates import has_newer_version
 from mdsfs.stores.model import Precondition
 from mdsfs.stores.s3.small_files import SmallFiles
 from tests.formats.mounted import assert_eio
+from tests.plans.reference import key, splitmix
 
 STORED = Path(__file__).parents[1] / "cache/stored/file-listing-1"
 
@@ -66,6 +67,32 @@ def test_it_has_the_samples_and_the_order_of_convert(order, tmp_path, mount, mds
         key["Key"].removeprefix("data/")
         for key in minio.client.list_objects_v2(Bucket=remote.url.split("/")[2])["Contents"]
     )
+
+
+def test_a_file_stays_in_its_slice_when_others_come_and_go(tmp_path, mount):
+    def paths_in(served, keys):
+        return {file.read_text() for file in served.path.glob(f"select/{keys}/samples/path/*/*")}
+
+    files = write_files(tmp_path / "data", 600)
+    (tmp_path / "lists").mkdir()
+    (tmp_path / "lists/first.txt").write_text("\n".join(map(str, range(300))))
+    before = mount(tmp_path / "data", files=True)
+    held_out = paths_in(before, "slice=0.9:1")
+    assert held_out == {
+        path for path in files if (splitmix(key("path", 0), key(path)) >> 32) * 10 >= 9 << 32
+    }
+    assert 40 < len(held_out) < 80
+    assert paths_in(before, "slice=0.9:1,seed=1") != held_out
+
+    (tmp_path / "data" / (gone := min(held_out))).unlink()
+    for name in "ab":
+        (tmp_path / "data" / name).write_text(name)
+    after = mount(tmp_path / "data", files=True, order="name", lists_dir=tmp_path / "lists")
+    assert paths_in(after, "slice=0.9:1") - {"a", "b"} == held_out - {gone}
+    assert paths_in(after, "slice=0:0.9") - {"a", "b"} == files.keys() - held_out
+    first = paths_in(after, "list=first")
+    assert paths_in(after, "slice=0.9:1,list=first") == paths_in(after, "slice=0.9:1") & first
+    assert paths_in(after, "slice=0.9:1,except=first") == paths_in(after, "slice=0.9:1") - first
 
 
 def test_each_order_is_a_version_of_its_own(tmp_path, mount, mdsfs, faulty):

@@ -1,6 +1,7 @@
 """A selection as a dataset: some of the mount's samples and columns, in the mount's order."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +12,10 @@ import xxhash
 from mdsfs.errors import BadNameError
 from mdsfs.formats.model import Column
 from mdsfs.plans.caches import GrowingCache
-from mdsfs.plans.hashing import Hashes
+from mdsfs.plans.hashing import Hashes, hash_texts
 from mdsfs.plans.names import quote_names
-from mdsfs.plans.selection import Selection, parse_selection
-from mdsfs.plans.slices import entry_keys, make_slice, needs_entry_keys
+from mdsfs.plans.selection import WHOLE, Selection, parse_selection
+from mdsfs.plans.slices import entry_keys, files_in_slice, make_slice, needs_entry_keys
 from mdsfs.plans.subset import KeptRows, Subset
 from mdsfs.runtime.journal import MemoryJournal
 from mdsfs.views.context import Context
@@ -166,10 +167,20 @@ class Selector:
         excepted: SampleList | None,
         key: str,
     ) -> Subset:
+        only, without = (None if each is None else each.numbers for each in (listed, excepted))
+        if needs_entry_keys(selection) and self._path_keys is not None:
+            files = files_in_slice(selection, self._path_keys)
+            only = files if only is None else np.intersect1d(only, files, assume_unique=True)
+            selection = replace(selection, slice=WHOLE)
         entries = self._entry_keys if needs_entry_keys(selection) else None
         sliced = make_slice(selection, self._dataset.samples, groups, entries)
-        only, without = (None if each is None else each.numbers for each in (listed, excepted))
         return Subset(sliced, self._dataset.firsts, only, without, key, self._kept_rows)
+
+    @cached_property
+    def _path_keys(self) -> Hashes | None:
+        """With --files, all SOURCEs make one source."""
+        paths = self._dataset.sources[0].index.paths
+        return hash_texts(paths()) if paths else None
 
     @cached_property
     def _entry_keys(self) -> Hashes:
