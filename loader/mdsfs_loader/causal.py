@@ -1,5 +1,6 @@
 """The inputs of a causal language model, from a batch of packed rows."""
 
+import re
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
@@ -11,6 +12,7 @@ from mdsfs_loader.columns import INDEX
 
 IGNORED = -100
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
+_LIKE_A_MASK = re.compile(r"(?!attention_mask$|special_tokens_mask$).*(mask|label)", re.IGNORECASE)
 
 
 def causal_lm(batch: Mapping[str, Any], flatten: bool = False) -> dict[str, Any]:
@@ -28,6 +30,12 @@ def causal_lm(batch: Mapping[str, Any], flatten: bool = False) -> dict[str, Any]
     It gives numpy arrays for a batch of those, and otherwise tensors.
     """
     given = _tokens(batch)
+    for name in batch.keys() - {"labels", *_MASKS}:
+        if _LIKE_A_MASK.match(name) and batch[name] is not given:
+            raise ValueError(
+                f"causal_lm would ignore the column {name!r}. In your transform, rename it to "
+                "'labels' or 'loss_mask' if it says which tokens to train on, or else pop it."
+            )
     convert: Any = (
         np.asarray if isinstance(given, np.ndarray) else import_module("torch").from_numpy
     )

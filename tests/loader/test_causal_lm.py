@@ -69,6 +69,14 @@ def test_a_batch_with_no_label_says_to_divide_by_one(with_torch, columns, index)
     assert (inputs["labels"], inputs["num_items_in_batch"]) == ([[X] * 5] * 2, 1)
 
 
+@pytest.mark.parametrize("name", ["assistant_mask", "label", "Labels"])
+def test_a_mask_of_another_name_is_not_ignored(with_torch, name):
+    harmless = PACKED | dict.fromkeys(["attention_mask", "weights"], PACKED["tokens"])
+    assert with_torch(inputs_of, harmless) == with_torch(inputs_of, PACKED)
+    with pytest.raises(AssertionError, match=f"would ignore the column '{name}'"):
+        with_torch(inputs_of, harmless | {name: [[1, 0, 1, 0, 1]] * 2})
+
+
 def test_a_batch_that_is_not_packed_is_refused(with_torch):
     with pytest.raises(AssertionError, match="takes a batch of packed rows"):
         with_torch(inputs_of, {"tokens": PACKED["tokens"]})

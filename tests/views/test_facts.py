@@ -171,12 +171,14 @@ def tuning(scanned_mount, tmp_path_factory):
     ids = {"input_ids": "ndarray:uint16", "extra": "ndarray:uint16"}
     both = ids | {"labels": "ndarray:int32", "loss_mask": "ndarray:uint8"}
     as_json = [each | {"completion_mask": each["loss_mask"].tolist()} for each in samples]
+    misnamed = [each | {"assistant_mask": each["loss_mask"]} for each in samples]
     return scanned_mount(
         write_mds(top / "both", both, samples),
         write_with_facts(top / "known", both, samples, BASE),
         write_mds(top / "plain", ids, samples),
         write_mds(top / "json", ids | {"completion_mask": "json"}, as_json),
         write_mds(top / "text", {"text": "str"}, [{"text": "a"}]),
+        write_mds(top / "misnamed", ids | {"assistant_mask": "ndarray:uint8"}, misnamed),
     )
 
 
@@ -209,12 +211,19 @@ def test_labels_and_masks_go_with_their_tokens_and_stay_whole(tuning, source, ke
         ("0", "columns=input_ids+labels", "leave out the keys column and columns"),
         ("0", "column=extra", "give columns=extra+labels+loss_mask"),
         ("3", "", "--column-dtype completion_mask=uint8"),
+        ("5", "", "leaves 'assistant_mask' behind"),
         ("0+2", "partial=true", "/plain', lacks the column 'labels'"),
         ("2+4", "", "/text', lacks the column 'input_ids'"),
     ],
 )
 def test_nothing_is_left_behind_unasked(tuning, sources, keys, reason):
     assert reason in refusal(tuning, f"select/sources={sources}/packed/length=12,{keys}")
+
+
+@pytest.mark.parametrize("keys", ["partial=true", "columns=input_ids+assistant_mask"])
+def test_a_mask_of_another_name_may_be_left_or_taken_on_purpose(tuning, keys):
+    (batch,) = batches_of(tuning / f"select/sources=5/packed/length=12,{keys}", 1000)
+    assert ("assistant_mask" in batch) == ("columns" in keys)
 
 
 def test_partial_and_spelt_out_columns_keep_their_rows_and_fingerprints(tuning):

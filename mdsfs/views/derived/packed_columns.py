@@ -1,6 +1,7 @@
 """Chooses the columns that a packing takes, and checks that it leaves no data behind unasked."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from mdsfs.scan.token_columns import token_dtypes
 from mdsfs.views.dataset_view import DatasetView
 
 _ATTENTION_MASK = "attention_mask"
+_LIKE_A_MASK = re.compile(r"(?!attention_mask$|special_tokens_mask$).*(mask|label)", re.IGNORECASE)
 _DECLARE = "for tokens that are bytes, JSON or arrays of no fixed dtype, mount with --column-dtype"
 
 
@@ -37,6 +39,7 @@ def packed_columns(view: DatasetView, name: PackingName) -> Dtypes:
     _check_names(view, names, tokens, numbers, for_loss)
     if not name.partial:
         _check_none_left(names, [column for column in for_loss if column not in names], numbers)
+        _check_no_other_mask(view, (column for column in numbers if column not in names))
     _check_sources(view, names, name.partial)
     return {column: numbers[column] for column in names}
 
@@ -109,6 +112,16 @@ def _check_none_left(names: Sequence[str], left: Sequence[str], numbers: Mapping
         f"this packing leaves {quote_names(left)} behind, so prompts would be trained on: "
         f"{remedy}. If that is what you want, add partial=true"
     )
+
+
+def _check_no_other_mask(view: DatasetView, left: Iterable[str]) -> None:
+    for name in left:
+        if _LIKE_A_MASK.match(name) and _has(view, name):
+            raise BadNameError(
+                f"this packing leaves {name!r} behind. If that column says which tokens to train "
+                f"on, rename it to {LABELS} or loss_mask with `mdsfs convert --map`, or name it in "
+                "the key columns and apply it yourself. If it does not, add partial=true"
+            )
 
 
 def _check_sources(view: DatasetView, names: Sequence[str], partial: bool) -> None:
