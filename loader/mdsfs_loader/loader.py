@@ -25,6 +25,7 @@ from mdsfs_loader.workers import in_workers
 
 _BATCHES_TOGETHER = 8
 """So many may share the memory of a column. A worker's share none, since it sends each alone."""
+_MOST_LOOKS = 20
 
 
 class UnequalStepsError(ValueError):
@@ -187,6 +188,13 @@ class Loader:
         self._check_job()
         iteration = self._progress.begin()
         try:
+            if iteration.repeats >= _MOST_LOOKS and self._folder.follows_epoch:
+                raise RuntimeError(
+                    f"next(iter(loader)) has given the same batch of {self.path} {_MOST_LOOKS} "
+                    "times. To go through the data, keep one iterator: batches = iter(loader), "
+                    "and then next(batches). If you want that batch each time, add epoch=0 to "
+                    "the plan."
+                )
             if iteration.schedule.is_too_short and not self.stand_ins:
                 raise UnequalStepsError(
                     f"the samples of {self.path} cannot be dealt to {self.world_size} ranks in "

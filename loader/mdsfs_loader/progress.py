@@ -5,12 +5,16 @@ tells that from the start of a loop until a second batch is asked for. So only t
 iteration use up its epoch, and it does not displace one that is further along and still open.
 """
 
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from mdsfs_loader.schedule import Schedule
 from mdsfs_loader.state import Place
+
+_LOOKS_APART = 60.0
+"""Looks that are further apart in seconds are taken to be for a log, and not for training."""
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +28,8 @@ class Iteration:
     is_loop: bool = False
     """Whether it was asked for more than one batch."""
     is_open: bool = True
+    repeats: int = 0
+    """How many looks in quick succession have just been given its first batch."""
 
 
 class Progress:
@@ -35,6 +41,7 @@ class Progress:
         self._last: Iteration | None = None
         """The iteration that the state describes. With none, it describes `next`."""
         self._loads = 0
+        self._newest: tuple[Iteration, float] | None = None
 
     @property
     def epoch(self) -> int:
@@ -75,6 +82,12 @@ class Progress:
 
     def begin(self) -> Iteration:
         iteration = Iteration(self.next, self._schedule(self.next.given), self._loads)
+        now = time.monotonic()
+        if self._newest is not None:
+            before, began = self._newest
+            if before.start is self.next and before.steps and now - began < _LOOKS_APART:
+                iteration.repeats = before.repeats + 1
+        self._newest = iteration, now
         if self._running() is None:
             self._last = iteration
         return iteration

@@ -117,6 +117,37 @@ def test_each_iteration_is_the_next_epoch_unless_the_name_has_one(data, with_tor
     assert found == ([order(1), order(1)[:3], order(1), order(1)], 8)
 
 
+def test_training_on_looks_is_refused_where_each_loop_has_a_new_order(data, with_torch):
+    def looks(path, how):
+        from types import SimpleNamespace
+
+        from mdsfs_loader import Loader, progress
+
+        loader, clock = Loader(path, 4), progress.time
+        state = loader.state_dict()
+        try:
+            for count in range(30):
+                if how == "slowly":
+                    progress.time = SimpleNamespace(monotonic=lambda count=count: 100 * count)
+                elif how == "each epoch":
+                    loader.set_epoch(count)
+                elif how == "after a load":
+                    loader.load_state_dict(state)
+                next(iter(loader))
+        except RuntimeError as error:
+            assert "keep one iterator" in str(error)
+            assert sum(len(batch["n"]) for batch in loader) == loader.num_samples
+            return count
+        finally:
+            progress.time = clock
+
+    assert with_torch(looks, str(data / PLAN), "quickly") == 20
+    for how in "slowly", "each epoch", "after a load":
+        assert with_torch(looks, str(data / PLAN), how) is None
+    for path in data, data / f"{PLAN},epoch=0":
+        assert with_torch(looks, str(path), "quickly") is None
+
+
 def test_a_state_resumes_its_epoch_even_if_nothing_is_left(data, with_torch):
     def iterate(path):
         from mdsfs_loader import Loader
