@@ -101,7 +101,13 @@ class Folder:
         """Returns an error like the one given, with what the mount has to say about it."""
         message = f"{what}: {error.strerror}"
         if error.errno == errno.ENOENT:
-            if reason := _why_refused(Path(error.filename or self.path)):
+            missing = Path(error.filename or self.path)
+            if missing.name == "dataset.json" and missing.parent.is_dir():
+                message = (
+                    f"{what}: it has no dataset.json. Give a mount point, or a folder in one "
+                    "such as shuffled/seed=1"
+                )
+            elif reason := _why_refused(missing):
                 message = f"{what}: {reason}"
             return OSError(error.errno, message)
         # From the top down, since a name such as `shuffled/status.json` would itself be an error.

@@ -19,7 +19,7 @@ class Texts:
     """Its methods change the sample that they are given, and raise `RecordError`."""
 
     MADE: tuple[str, ...] = (TOKEN_COLUMN,)
-    _FLAG = "--text-column"
+    _FLAG = "--text-column (or with --chat, if it holds messages)"
 
     def __init__(self, path: Path, column: str) -> None:
         self._column, self.version = column, ""

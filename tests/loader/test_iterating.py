@@ -118,7 +118,8 @@ def test_each_wrong_path_gets_its_own_reason_which_is_that_of_explain(data, with
                 paths[path] = error.strerror.partition("mdsfs mount: ")[2]
         return paths
 
-    reasons = {f"shuffled/sead{n}=1": f"a plan has no key 'sead{n}'" for n in range(20)}
+    reasons = dict.fromkeys(["shuffled", "samples", "/"], "it has no dataset.json")
+    reasons |= {f"shuffled/sead{n}=1": f"a plan has no key 'sead{n}'" for n in range(20)}
     reasons["shuffled/seed=1/select/slice=0:0.5"] = "the steps of a path come in this order"
     reasons["select/slice=2:3/shuffled/sead0=1"] = "slice"
     reasons["nothing"] = "No such file or directory"
