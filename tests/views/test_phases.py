@@ -202,8 +202,10 @@ def test_two_windows_fetch_each_shard_once_a_pass_and_none_waits_at_a_phase(
             truth = [corpus.tokens(i % 512) for i in batch["__index__"].tolist()]
             assert np.array_equal(batch["input_ids"], np.concatenate(truth))
             # These windows are so small that a reader could pass two between the relay's reports.
+            # If a file is filled between its open and its read, the next three may go unreported.
             if number % 4 == 3:
-                wait_until((mounted.path.parent / f"heard-{8 * number}").exists, "the report")
+                heard = [mounted.path.parent / f"heard-{8 * (number - back)}" for back in range(4)]
+                wait_until(lambda heard=heard: any(map(os.path.exists, heard)), "the report")
 
     def fetched():
         return Counter(get.name for get in store.gets())
