@@ -42,6 +42,7 @@ class Progress:
         """The iteration that the state describes. With none, it describes `next`."""
         self._loads = 0
         self._newest: tuple[Iteration, float] | None = None
+        """The iteration that began last, and when, unless a loop has gone on since."""
 
     @property
     def epoch(self) -> int:
@@ -105,7 +106,7 @@ class Progress:
                     )
             elif last is None or last.start.epoch <= iteration.start.epoch:
                 self._last = iteration
-        iteration.is_loop = True
+        iteration.is_loop, self._newest = True, None
         if self._last is iteration and self.next is iteration.start:
             self.next = Place(iteration.start.epoch + 1, self._beginning)
 
