@@ -77,6 +77,10 @@ class Bench(contextlib.ExitStack):
     def _forker(self) -> Forker:
         return self.enter_context(contextlib.closing(Forker(self._scratch / "peers.log")))
 
+    def renew_forker(self) -> None:
+        """A reader inherits what earlier runs left in memory, which can hide its own growth."""
+        vars(self).pop("_forker", None)
+
     def read(self, reader: str, expected, **settings) -> Run:
         return self._forker.read(reader, expected, **settings)
 

@@ -259,6 +259,7 @@ def _cold(bench, sheet):
 def _memory(bench, sheet):
     """The peak includes the batches, and the checksums that the benchmark keeps."""
     peaks = []
+    bench.renew_forker()
     for shards in COLD_SHARDS // 5, COLD_SHARDS:
         source, sums = bench.corpus_url(shards), bench.data.sums(shards)
         with bench.mount(source, bench.warm_cache(source)) as mount:
