@@ -28,6 +28,7 @@ from tests.rig import patches
 from tests.rig.corpus import Corpus
 from tests.rig.environment import wait_until
 from tests.rig.patching import constant
+from tests.rig.usage import open_files
 
 CORPUS = Corpus(shards=6, per_shard=2000, mean_tokens=300)
 PLAIN = range(len(CORPUS))
@@ -183,10 +184,8 @@ def test_a_filler_that_dies_or_hangs_is_replaced(mount, data, tmp_path, victim, 
     m = mount(data, program=patched_relay(tmp_path, ONE_FILLER, patch))
     check(m, range(300))
     pusher, lister = first = wait_until(lambda: len(found := fillers_of(m)) == 2 and found)
-    assert "/dev/fuse" in map(os.readlink, Path(f"/proc/{pusher}/fd").iterdir())
-    wait_until(
-        lambda: "/dev/fuse" not in map(os.path.realpath, Path(f"/proc/{lister}/fd").iterdir())
-    )
+    assert "/dev/fuse" in open_files(pusher)
+    wait_until(lambda: "/dev/fuse" not in open_files(lister))
     os.kill({"pusher": pusher, "lister": lister}[victim], signum)
     numbers = iter(range(300, len(CORPUS)))
 

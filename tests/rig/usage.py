@@ -27,6 +27,15 @@ def resources(pid: int) -> dict[str, float]:
     }
 
 
+def open_files(pid: int) -> list[str]:
+    """What a process's descriptors point to. One that is closed meanwhile is left out."""
+    targets = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            targets.append(os.readlink(link))
+    return targets
+
+
 def _blocks(folder: Path, pids: Iterable[int]) -> dict[tuple[str, int], int]:
     paths = {f"{parent}/{name}": None for parent, _, names in os.walk(folder) for name in names}
     for pid in (member for root in pids for member in family(root)):

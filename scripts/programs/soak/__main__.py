@@ -7,7 +7,6 @@ limit, or memory, threads or descriptors that grow.
 
 import argparse
 import contextlib
-import os
 import signal
 import statistics
 import sys
@@ -36,7 +35,7 @@ from tests.rig.environment import enter_safe_environment, wait_until
 from tests.rig.faulty import FaultyStore
 from tests.rig.mds import read_index
 from tests.rig.mounts import Mount
-from tests.rig.usage import disk_use, resources
+from tests.rig.usage import disk_use, open_files, resources
 
 LOADERS = 2
 ALLOWED_GROWTH = {"memory": 8, "threads": 4, "descriptors": 8}
@@ -47,10 +46,7 @@ def relay_resources(pid: int) -> dict[str, float]:
 
     A piece map that leaks still shows, since its shards stay open after they are evicted.
     """
-    targets = []
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(OSError):
-            targets.append(os.readlink(link))
+    targets = open_files(pid)
     others = [name for name in targets if not (name.endswith(".shard") or "mdsfs-payload" in name)]
     return resources(pid) | {"descriptors": len(others)}
 
