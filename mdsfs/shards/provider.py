@@ -155,7 +155,7 @@ class Shards:
     def mark_read(self, numbers: Iterable[int]) -> None:
         """Counts reads of lent files as uses, for eviction."""
         for number in numbers:
-            self._uses.used(number)
+            self._uses.reported(number)
             if number in self._open:
                 self._open.move_to_end(number)
 

@@ -22,14 +22,25 @@ class Uses:
         self._name = partial(shard_name, dataset)
         self._cache = cache
         self._unsaved: dict[int, int] = {}
+        self._finished: set[int] = set()
         self._saving = trio.Lock()
 
     def used(self, number: int) -> None:
         self._unsaved[number] = time.time_ns()
+        self._finished.discard(number)
+
+    def reported(self, number: int) -> None:
+        """Like `used`, but a finished shard stays finished.
+
+        A report comes late, and names all the shards of a run of files, whether read or not.
+        """
+        if number not in self._finished:
+            self.used(number)
 
     def finished(self, number: int) -> None:
         """Makes the shard the first to be evicted, until it is used again."""
         self._unsaved[number] = 0
+        self._finished.add(number)
 
     async def save(self) -> None:
         with trio.move_on_after(_SAVE_SECONDS):

@@ -79,6 +79,21 @@ def test_a_prefetch_evicts_the_oldest_shard_that_nobody_claims(
         assert cached(cache_dir).keys() == set(model)
 
 
+@pytest.mark.parametrize(("read_again", "evicted"), [(False, 0), (True, 1)])
+def test_a_report_does_not_keep_a_finished_shard_but_a_read_does(
+    read_again, evicted, even, faulty, client, cache_dir
+):
+    reader = client(faulty(even.folder), cache_size=even.room_for(2))
+    assert [reader.read(0), reader.read(1)] == even.raw[:2]
+    reader.call(lambda: reader.shards.release(0, finished=True))
+    if read_again:
+        reader.read(0)
+        reader.read(1)
+    reader.call(reader.shards.mark_read, [0])
+    assert reader.read(2) == even.raw[2]
+    assert cached(cache_dir).keys() == {0, 1, 2} - {evicted}
+
+
 def test_a_prefetch_that_waits_for_room_gets_it_when_a_claim_ends(even, faulty, client, cache_dir):
     store = faulty(even.folder)
     reader = client(store, cache_size=even.room_for(2))
