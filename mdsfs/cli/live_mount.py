@@ -18,8 +18,8 @@ _MUST_AGREE = {
     *("lists_dir", "column_dtype", "index_name", "files", "order", "join_on"),
 }
 """These decide who may read, and what they read."""
-_MUST_BE_ASKED_FOR = {"offline", "range_reads"}
-"""A mount with one of these checks less than one without."""
+_MUST_BE_ASKED_FOR = {"offline", "range_reads", "keep_decrypted"}
+"""A mount with one of these is less safe than one without."""
 _REMEDY = "run `mdsfs unmount` on it between jobs, or choose another mount point"
 
 

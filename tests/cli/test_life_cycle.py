@@ -246,13 +246,14 @@ def test_the_same_url_at_another_endpoint_is_another_dataset(mdsfs, mount, fault
 
 def test_a_live_mount_is_refused_for_other_modes_or_types(mdsfs, mount, data, tmp_path):
     own = {"allow_other": True, "column_dtype": "input_ids=int64"}
-    mounted = mount(data, range_reads=True, **own)
-    own["range_reads"] = True
+    own |= {"range_reads": True, "keep_decrypted": True}
+    mounted = mount(data, **own)
     for change, named in [
         ({"file_mode": "440"}, "--file-mode is not given there, and 440 here"),
         ({"allow_other": False}, "--allow-other is on there, and not given here"),
         ({"column_dtype": "input_ids=uint64"}, "input_ids=int64 there, and input_ids=uint64 here"),
         ({"range_reads": False}, "--range-reads is on there"),
+        ({"keep_decrypted": False}, "--keep-decrypted is on there"),
     ]:
         refused = mdsfs("mount", data, mounted, check=False, **own | change)
         assert refused.returncode == 1 and named in refused.stderr
