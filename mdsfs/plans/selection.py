@@ -31,7 +31,7 @@ class Selection:
     """The names after the key `list`, sorted."""
     excepted: tuple[str, ...] = ()
     """The names after the key `except`, sorted."""
-    version: int = 1
+    version: int | None = None
 
 
 def parse_selection(name: str) -> Selection:
@@ -48,7 +48,7 @@ def parse_selection(name: str) -> Selection:
         by=by,
         listed=_names("list", given["list"]) if "list" in given else (),
         excepted=_names("except", given["except"]) if "except" in given else (),
-        version=parse_version(given.get("version", "1"), "selection", 1),
+        version=parse_version(given["version"], "selection", 2) if "version" in given else None,
     )
 
 

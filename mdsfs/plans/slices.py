@@ -1,6 +1,7 @@
 """Which samples of each shard lie in a selection's `slice`. docs/orders.md specifies it."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -66,6 +67,20 @@ def entry_keys(entries: Iterable[tuple[int, int, int, str]]) -> Hashes:
 
 def needs_entry_keys(selection: Selection) -> bool:
     return selection.by == "sample" and selection.slice != WHOLE
+
+
+def is_numbered(names: Sequence[str]) -> bool:
+    """Whether the names differ only in a number that counts up from 0.
+
+    If that is so both before and after files come or go, every other file has kept its place.
+    """
+    return len(names) < 2 or any(
+        all(
+            name == f"{names[0][: zeros.start()]}{n:0{len(zeros[0])}}{names[0][zeros.end() :]}"
+            for n, name in enumerate(names)
+        )
+        for zeros in re.finditer("0+", names[0])
+    )
 
 
 def files_in_slice(selection: Selection, paths: Hashes) -> Ints:

@@ -16,11 +16,15 @@ from mdsfs.errors import DatasetError, MissingError, UsageError
 from mdsfs.formats.index import parse_index
 from mdsfs.formats.litdata.footers import Footer, read_footers
 from mdsfs.options import Options
+from mdsfs.plans.slices import is_numbered
 from mdsfs.shards.versions.choice import read_dataset
 from mdsfs.shards.versions.updates import has_newer_version
 from tests.formats.mounted import assert_eio, assert_npy, assert_views_agree, content, row_of
+from tests.plans import reference
 from tests.rig.environment import wait_until
+from tests.rig.mds import write_mds
 from tests.stores.sites import SITES
+from tests.views.derived import entries_of, refusal
 
 
 def write(path, first=0, count=2, **columns):
@@ -65,6 +69,49 @@ def test_footers_are_read_in_parallel_and_only_once(tmp_path, mount, mdsfs, faul
     longer = mount(source, cache_dir=cache)
     assert [row_of(longer, n)["n"] for n in range(10)] == list(range(10))
     assert {get.name for get in store.gets("*.parquet")} == {"part-4.parquet"}
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("data", True),
+        ("0 1 2", True),
+        ("2020/train-00000-of-00002 2020/train-00001-of-00002", True),
+        ("part-0 part-1 part-10 part-2", False),
+        ("part-1 part-2", False),
+        ("part-0 part-2", False),
+        ("part-0-a part-1-b", False),
+        ("en/part-0 fr/part-0", False),
+    ],
+)
+def test_which_names_count_as_numbered(names, expected):
+    assert is_numbered([f"{name}.parquet" for name in names.split()]) is expected
+
+
+def test_a_new_file_never_moves_a_held_out_sample_into_training(tmp_path, mount):
+    def held_out(served, keys):
+        folder = served / f"select/slice=0.8:1,{keys}"
+        return [row_of(folder, n)["n"] for n in range(len(np.load(folder / "order.npy")))]
+
+    def by_the_manual(files, places):
+        pairs = zip(places, files, strict=True)
+        shards = [(place, 50, file.stat().st_size, file.name) for place, file in pairs]
+        return reference.selection([shards], ("0.8", 1))
+
+    files = [write(tmp_path / f"data/part-{k}.parquet", 50 * k, 50) for k in range(3)]
+    mds = write_mds(tmp_path / "mds", {"n": "int64"}, ({"n": n} for n in range(60)), per_shard=20)
+    before = mount(tmp_path / "data")
+    assert held_out(before, "") == held_out(before, "version=1") == by_the_manual(files, range(3))
+    stable = held_out(before, "version=2")
+    assert stable == by_the_manual(files, [0] * 3) != held_out(before, "")
+
+    write(tmp_path / "data/extra.parquet", 1000, 50)
+    after = mount(mds, tmp_path / "data")
+    assert "source 1 are not numbered from 0" in refusal(after, "select/slice=0:0.8")
+    assert [n for n in held_out(after, "sources=1,version=2") if n < 1000] == stable
+    of_mds = reference.selection([entries_of(mds)], ("0.8", 1))
+    assert held_out(after, "sources=0") == held_out(after, "sources=0,version=2") == of_mds
+    assert (after / "select/columns=n").is_dir()
 
 
 def test_a_file_that_is_replaced_is_never_served_under_the_old_version(tmp_path, mount):

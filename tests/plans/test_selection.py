@@ -136,14 +136,15 @@ def test_a_slice_of_a_billion_samples_needs_no_table_of_them():
 @pytest.mark.parametrize(
     "name",
     [
-        "columns=Text+a%2Cb%2B%3D+%,sources=0+2,slice=0:0.5,by=shard,seed=3,list=Mine,except=z+x y",
+        "columns=Text+a%2Cb%2B%3D+%,sources=0+2,slice=0:0.5,by=shard,seed=3,list=Mine,except=z+x y,"
+        "version=1",
         " EXCEPT = x%20y + z+z,list=Mine, Seed=03,by=SHARD,slice= :.50,sources=2 + 0+2,version=1,"
         "columns=% + a%2cb%2b%3d+Text+Text,",
     ],
 )
 def test_spellings_of_one_selection_agree(name):
     assert parse_selection(name) == Selection(
-        {"Text", "a,b+=", ""}, {0, 2}, (0, Fraction(1, 2)), 3, "shard", ("Mine",), ("x y", "z")
+        {"Text", "a,b+=", ""}, {0, 2}, (0, Fraction(1, 2)), 3, "shard", ("Mine",), ("x y", "z"), 1
     )
 
 
@@ -164,7 +165,7 @@ def test_spellings_of_one_selection_agree(name):
         ("by=row", "sample or shard"),
         ("list=a+", "needs a name"),
         ("list=a,list=b", "given twice"),
-        ("version=2", "no version 2 of a selection"),
+        ("version=3", "no version 3 of a selection"),
     ],
 )
 def test_a_bad_name_is_refused_with_its_reason(name, reason):

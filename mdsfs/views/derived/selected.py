@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from mdsfs.plans.caches import GrowingCache
 from mdsfs.plans.hashing import Hashes, hash_texts
 from mdsfs.plans.names import quote_names
 from mdsfs.plans.selection import WHOLE, Selection, parse_selection
-from mdsfs.plans.slices import entry_keys, files_in_slice, make_slice, needs_entry_keys
+from mdsfs.plans.slices import entry_keys, files_in_slice, is_numbered, make_slice, needs_entry_keys
 from mdsfs.plans.subset import KeptRows, Subset
 from mdsfs.runtime.journal import MemoryJournal
 from mdsfs.views.context import Context
@@ -64,6 +64,7 @@ class Selector:
             context.opened.journal or MemoryJournal(),
             context.counters,
         )
+        self._entry_keys = cache(self._hash_entries)
         # Each takes tens of megabytes while it opens, and more threads would only share the GIL.
         self._limiter = trio.CapacityLimiter(2)
 
@@ -71,6 +72,9 @@ class Selector:
         """Raises `BadNameError`."""
         selection = parse_selection(name)
         columns, sources = self._columns(selection), self._sources(selection)
+        if selection.version is None:
+            self._refuse_unstable_slice(selection, sources)
+            selection = replace(selection, version=1)
         listed = await self._lists.union(selection.listed, keep=selection.excepted)
         excepted = await self._lists.union(selection.excepted, keep=selection.listed)
         samples_key = fingerprint_of(
@@ -159,6 +163,18 @@ class Selector:
             )
         return sources
 
+    def _refuse_unstable_slice(self, selection: Selection, sources: Sequence[int]) -> None:
+        """Version 2 cannot be the default: it would change the slices of runs that have begun."""
+        for number in sources if needs_entry_keys(selection) else ():
+            index = self._dataset.given[number][0].index
+            if index.format == "parquet" and not is_numbered(index.names()):
+                raise BadNameError(
+                    f"the Parquet files of source {number} are not numbered from 0, so a new "
+                    "file could move held-out samples into training. Add version=2 to each slice, "
+                    "which prevents that. If you have already trained on slices of this mount, add "
+                    "version=1 instead, and give any newer files as a source of their own"
+                )
+
     def _subset(
         self,
         selection: Selection,
@@ -172,7 +188,9 @@ class Selector:
             files = files_in_slice(selection, self._path_keys)
             only = files if only is None else np.intersect1d(only, files, assume_unique=True)
             selection = replace(selection, slice=WHOLE)
-        entries = self._entry_keys if needs_entry_keys(selection) else None
+        entries = None
+        if needs_entry_keys(selection):
+            entries = self._entry_keys(selection.version)
         sliced = make_slice(selection, self._dataset.samples, groups, entries)
         return Subset(sliced, self._dataset.firsts, only, without, key, self._kept_rows)
 
@@ -182,10 +200,9 @@ class Selector:
         paths = self._dataset.sources[0].index.paths
         return hash_texts(paths()) if paths else None
 
-    @cached_property
-    def _entry_keys(self) -> Hashes:
+    def _hash_entries(self, version: int | None) -> Hashes:
         return entry_keys(
-            (place, *entry)
+            (0 if version == 2 and index.format == "parquet" else place, *entry)
             for index in (source.index for source in self._dataset.sources)
             for place, entry in enumerate(
                 zip(index.samples.tolist(), index.stated_sizes.tolist(), index.names(), strict=True)
