@@ -16,6 +16,7 @@ from mdsfs.relay.fill.fills import FIRST_NODE, FIRST_OFFSET, Fillers, Fills
 from mdsfs.relay.fill.streams import MAX_BYTES_AHEAD, Streams
 from mdsfs.relay.kernel import wire
 from mdsfs.relay.kernel.forwarding import Forwarder
+from mdsfs.relay.kernel.polling import Poller
 from mdsfs.relay.kernel.unchecked import CheckingForwarder, Handler, ModeChecks
 from mdsfs.relay.protocol import COPYING_NS, FILE_KIND, KIND_MASK, LARGE, NAMED, OPENS, Message
 from mdsfs.relay.warm.answers import WarmReads
@@ -156,22 +157,25 @@ class Router:
     def serve(self) -> None:
         """Returns after the unmount, and raises if /dev/fuse fails for good.
 
-        This loop has a thread to itself, so that it can block in `read` and needs no `poll`. That
-        saves a system call for each request.
+        This loop has a thread to itself, so that it can block in `read`. That saves a system call
+        for each request.
         """
         read, handlers, forward = self._device.read, self._handlers, self._forward
         unpack, lock, answer_by = wire.REQUEST.unpack_from, self._lock, self._device.answer_by
+        poll = Poller(self._device.fd).wait
         while data := read():
-            _, opcode, unique, inode, _, _, _ = unpack(data)
+            _, opcode, unique, inode, _, _, pid = unpack(data)
             if opcode == wire.IOCTL and inode != wire.ROOT:
                 # Python's `open` asks each file whether it is a terminal.
                 self._device.write(wire.REPLY.pack(wire.REPLY.size, -errno.ENOTTY, unique))
-                continue
-            with lock:
-                if self._is_idle:
-                    self._is_idle, self._active_until = False, time.monotonic() + _ACTIVE_SECONDS
-                    self._wake()
-                answer_by(handlers.get(opcode, forward), unique, data, unique, inode)
+            else:
+                with lock:
+                    if self._is_idle:
+                        self._is_idle = False
+                        self._active_until = time.monotonic() + _ACTIVE_SECONDS
+                        self._wake()
+                    answer_by(handlers.get(opcode, forward), unique, data, unique, inode)
+            poll(pid)
 
     def _report(self) -> bool:
         """Tells the daemon what was served, in a line of JSON and then the files reached."""
