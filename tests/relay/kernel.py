@@ -3,6 +3,7 @@
 import itertools
 import json
 import mmap
+import os
 import threading
 from array import array
 from dataclasses import dataclass
@@ -32,6 +33,9 @@ class Sent:
 
 
 class FakeDevice(wire.Device):
+    fd = os.open(os.devnull, os.O_RDONLY)
+    """It is always ready, so the router's poll returns at once."""
+
     def __init__(self):
         self.sent: list[Sent] = []
         self.inbox = []
